@@ -1,0 +1,124 @@
+# Every key, with its default. Override one as KEY=VALUE; add to a {} mapping as +KEY.NAME=VALUE.
+defaults:
+  - _self_
+  - recipe: null  # a folder of recipes/
+  - hardware: null  # cpu, gpu, node or cluster
+  - override hydra/job_logging: none
+  - override hydra/hydra_logging: none
+
+model:
+  path: null  # a Hugging Face name or folder; required
+  trust_remote_code: false  # run the Python files that come with the model
+  enable_gradient_checkpointing: false  # recompute each layer in the backward pass, to save memory
+
+data:
+  train_files: null  # JSONL or parquet paths, URLs or globs, or FILE.py:NAME returning rows; required
+  val_files: null  # the same, for validation
+  val_fraction: 0.0  # share of the training tasks to hold out, instead of val_files
+  prompt_key: prompt  # column with the prompt, as text or messages
+  answer_key: null  # column with the answer; null reads reward_model.ground_truth, else answer
+  default_source: default  # source of rows that have no data_source
+  train_batch_size: 32  # prompts a step
+  max_prompt_length: 1024  # tokens of the rendered prompt; longer tasks are left out and counted
+  max_response_length: 512  # tokens after the prompt
+  shuffle: true  # a new order each epoch
+  apply_chat_template_kwargs: {}  # passed to the chat template
+
+rollout:
+  name: auto  # vllm, torch, or auto: vllm where it is installed and can serve the run
+  n: 8  # episodes for each prompt
+  temperature: 1.0  # of training episodes; above 0
+  top_p: 1.0  # 1 is off
+  top_k: -1  # -1 or 0 is off
+  candidate_replay: true  # under top_p or top_k, train on the truncated distribution that was sampled
+  candidate_cap: 128  # top_k that replay adds when only top_p is set
+  max_staleness: 4  # updates between a group's oldest token and its training; 0 is synchronous
+  late_policy: wait  # wait for a group that is due, or drop it and queue its task again
+  n_devices: null  # GPUs under split (null: half); without GPUs, processes (null: one replica)
+  tensor_model_parallel_size: 1  # devices of one replica; vllm only
+  gpu_memory_utilization: 0.7  # share of a GPU for the engine's weights and KV cache
+  max_num_seqs: 256  # sequences that one replica decodes at once
+  sync_bucket_mb: 256  # size of one weight transfer; a larger tensor travels alone
+  engine_kwargs: {}  # vllm: any AsyncEngineArgs field; torch: kv_cache_memory_bytes, max_num_batched_tokens
+  val_kwargs:
+    n: 1  # episodes for each validation task
+    temperature: 0.0  # 0 is greedy
+    top_p: 1.0  # 1 is off
+    top_k: -1  # -1 or 0 is off
+
+actor:
+  n_devices: null  # GPUs under split (null: those left); without GPUs, processes (null: 1)
+  optim:
+    name: adamw  # the only optimizer
+    lr: 1.0e-6  # constant after warm-up
+    lr_warmup_steps: 0  # steps of linear warm-up
+    betas: [0.9, 0.999]  # Adam's moment decays
+    eps: 1.0e-8  # Adam's denominator term
+    weight_decay: 0.0  # decoupled
+  grad_clip: 1.0  # largest gradient norm
+  max_nonfinite_steps: 3  # a non-finite gradient skips its update; this many in a row stop the run
+  loss_agg_mode: prompt-mean  # or token-mean, seq-mean-token-mean, seq-mean-token-sum
+  policy_loss:
+    loss_mode: mimo  # mimo: masked importance weights (Eq. 1); vanilla: PPO's clipped loss
+    positive_bounds: [0.2, 5.0]  # mimo: ratios kept where the advantage is at least 0
+    negative_bounds: [0.2, 5.0]  # mimo: ratios kept where the advantage is negative
+  clip_ratio_low: 0.2  # vanilla: the ratio is clipped at 1 minus this
+  clip_ratio_high: 0.2  # vanilla: the ratio is clipped at 1 plus this
+  clip_ratio_c: 3.0  # vanilla: dual clip for negative advantages; null is off
+  kl_loss_coef: 0.0  # weight of the KL to the starting model; above 0 starts the reference pool
+  kl_loss_type: low_var_kl  # or kl, abs, mse
+  entropy_coeff: 0.0  # weight of the entropy bonus
+  ppo_mini_batch_size: null  # prompts an optimizer step; null is the whole batch
+  ppo_max_token_len_per_gpu: null  # tokens of a micro-batch; null is 16384 on a GPU, 2048 on a CPU
+  logits_chunk_mb: 256  # size of the fp32 logits computed at once
+  freeze_router: true  # keep a mixture of experts' routers fixed
+  fsdp_config:
+    offload_policy: false  # keep weights, gradients and optimizer state in CPU memory
+
+ref:
+  n_devices: null  # GPUs under split (null: shares the actor's); without GPUs, processes (null: 1)
+
+algorithm:
+  adv_estimator: grpo  # reward minus the group's mean
+  norm_adv_by_std_in_grpo: false  # also divide by the group's standard deviation
+  filter_groups:
+    enable: true  # replace groups whose rewards are all equal
+  max_rejected_groups: null  # this many filtered or failed in a row stop the run; null is 8 batches, at least 128
+
+reward:
+  fn: null  # math, or FILE.py:NAME; required
+  kwargs: {}  # further arguments for the function
+  num_workers: 2  # scoring processes on each node
+  max_concurrent: 256  # calls of an async function that one process runs at once
+  timeout_s: 30.0  # a call that takes longer is killed
+  timeout_score: null  # score of such a call, if the response is to blame; null leaves the episode out
+
+trainer:
+  placement: colocated  # colocated: the pools take turns on each device; split: each has its own
+  nnodes: 1  # nodes to use
+  n_gpus_per_node: null  # null is all that the nodes have; 0 trains on the CPU
+  total_training_steps: null  # null derives it from total_epochs
+  total_epochs: 1  # steps = this × tasks ÷ train_batch_size, rounded up
+  save_freq: 50  # checkpoint every this many steps and at the end; -1 or 0 is never
+  max_actor_ckpt_to_keep: null  # older checkpoints are deleted; null keeps all
+  test_freq: 10  # validate every this many steps and at the end; -1 or 0 is never
+  val_before_train: true  # validate at step 0
+  project_name: verl_lite  # for trackers and the default run folder
+  experiment_name: null  # the same; null takes a new name each time
+  run_dir: null  # a path or fsspec URL; null is runs/PROJECT/EXPERIMENT
+  resume_allow_changes: false  # resume although the model path or the tasks differ from the checkpoint's
+  seed: 0  # of the task order and all sampling
+  logger: [console]  # any of console, wandb, tensorboard; metrics.jsonl is always written
+  stall_timeout_s: 3600.0  # stop if a pool does not answer, or no group finishes, for this long
+
+hydra:
+  output_subdir: null
+  run:
+    dir: .
+  sweep:
+    dir: runs
+    subdir: .
+  job:
+    chdir: false
+  help:
+    app_name: verl-lite train

@@ -1,0 +1,1 @@
+"""One episode: from a task to a scored sequence of tokens."""

@@ -1,0 +1,1 @@
+"""The verl-lite command, one module for each subcommand."""

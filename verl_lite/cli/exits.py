@@ -1,0 +1,19 @@
+"""Errors as messages and exit codes."""
+
+import contextlib
+import sys
+from collections.abc import Iterator
+
+from verl_lite.errors import RunError, UsageError
+
+
+@contextlib.contextmanager
+def exit_on_error() -> Iterator[None]:
+    try:
+        yield
+    except (UsageError, RunError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, UsageError) else 1)
+    except KeyboardInterrupt:
+        print("interrupted", file=sys.stderr)
+        sys.exit(130)

@@ -1,0 +1,30 @@
+"""Picks the subcommand."""
+
+import argparse
+import importlib
+import sys
+
+from verl_lite.cli.exits import exit_on_error
+
+_COMMANDS = {
+    "train": "[recipe=NAME] KEY=VALUE…  train, or resume if the run folder has a checkpoint",
+    "score": "FILE KEY=VALUE…           score rows that carry a response",
+}
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(
+        prog="verl-lite",
+        description="Reinforcement learning for language-model agents.",
+        epilog="commands:\n" + "\n".join(f"  {name} {text}" for name, text in _COMMANDS.items()),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("command", choices=_COMMANDS)
+    argv = sys.argv[1:] if argv is None else argv
+    command = parser.parse_args(argv[:1]).command
+
+    from verl_lite.observe.console import show_messages
+
+    show_messages()
+    with exit_on_error():
+        importlib.import_module(f"verl_lite.cli.{command}").run(argv[1:])

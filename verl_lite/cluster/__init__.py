@@ -1,0 +1,1 @@
+"""Pools of Ray actors. No other package imports Ray."""

@@ -1,0 +1,74 @@
+"""Reserves the run's nodes as a placement group, and starts actors on its seats."""
+
+from typing import Any
+
+import ray
+from ray.util.placement_group import placement_group, placement_group_table, remove_placement_group
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from verl_lite.config.schema import Config
+from verl_lite.errors import UsageError
+from verl_lite.schedule.layout import Seat, plan_layout
+
+_RESERVE_TIMEOUT_S = 15.0
+# glibc would return each large tensor to the system and fault it in again, which costs a CPU a third of a step.
+_ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(2**32), "MALLOC_TRIM_THRESHOLD_": str(2**32)}
+
+
+class Placement:
+    """One bundle a node holds all of the run's GPUs there.
+
+    Actors are told their GPUs by id instead of asking Ray for them: pools share devices, and a
+    tensor-parallel replica spans several.
+    """
+
+    def __init__(self, config: Config) -> None:
+        nodes = {n["NodeID"]: n["Resources"] for n in ray.nodes() if n["Alive"] and n["Resources"].get("CPU", 0) >= 1}
+        self.layout = plan_layout(config, [int(resources.get("GPU", 0)) for resources in nodes.values()])
+        nnodes, gpus = self.layout.nnodes, self.layout.gpus_per_node
+        bundle = {"CPU": 1.0, "GPU": float(gpus)} if gpus else {"CPU": 1.0}
+        self._group = placement_group([bundle] * nnodes, strategy="STRICT_SPREAD")
+        self._actors: list[Any] = []
+        if not self._group.wait(_RESERVE_TIMEOUT_S):
+            remove_placement_group(self._group)
+            free = ray.available_resources()
+            raise UsageError(
+                f"the run wants {gpus} GPUs and a CPU on each of {nnodes} node(s) (trainer.n_gpus_per_node, "
+                f"trainer.nnodes); available beside other jobs are {free.get('GPU', 0):g} GPUs "
+                f"and {free.get('CPU', 0):g} CPUs"
+            )
+        node_ids = placement_group_table(self._group)["bundles_to_node_id"]
+        self.cores = [int(nodes[node_ids[node]]["CPU"]) for node in range(nnodes)]
+        self._gpu_ids: list[list[str]] = []
+        if gpus:
+            probe = ray.remote(num_cpus=0, num_gpus=gpus)(_assigned_gpus)
+            self._gpu_ids = ray.get([probe.options(scheduling_strategy=self._on(n)).remote() for n in range(nnodes)])
+
+    def spawn(self, worker: type, seat: Seat, *arguments: object, threads: int = 1, is_async: bool = False) -> Any:
+        variables = {
+            "CUDA_VISIBLE_DEVICES": ",".join(self._gpu_ids[seat.node][gpu] for gpu in seat.gpus),
+            "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1",
+            "OMP_NUM_THREADS": str(threads),
+            "TOKENIZERS_PARALLELISM": "false",
+            **({} if self.layout.on_gpu else _ALLOCATOR),
+        }
+        # Waiting requests count against an async actor's concurrency, and must not keep out the call that frees them.
+        concurrency = {"max_concurrency": 1_000_000} if is_async else {}
+        actor_class: Any = ray.remote(worker)
+        actor = actor_class.options(
+            num_cpus=0, scheduling_strategy=self._on(seat.node), runtime_env={"env_vars": variables}, **concurrency
+        ).remote(*arguments)
+        self._actors.append(actor)
+        return actor
+
+    def release(self) -> None:
+        for actor in self._actors:
+            ray.kill(actor)
+        remove_placement_group(self._group)
+
+    def _on(self, node: int) -> PlacementGroupSchedulingStrategy:
+        return PlacementGroupSchedulingStrategy(self._group, node)
+
+
+def _assigned_gpus() -> list[str]:
+    return sorted(map(str, ray.get_gpu_ids()), key=lambda gpu: (len(gpu), gpu))

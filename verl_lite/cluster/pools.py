@@ -1,0 +1,174 @@
+"""The run's pools, and how they take turns on shared devices."""
+
+import asyncio
+import contextlib
+from typing import Any
+
+from verl_lite.cluster.placement import Placement
+from verl_lite.cluster.pool import Pool
+from verl_lite.cluster.rollout_workers import HarnessHost, Replica
+from verl_lite.cluster.store import PayloadStore
+from verl_lite.cluster.training_workers import ReferenceRank, TrainerRank
+from verl_lite.cluster.weight_sync import Receivers, choose_transport
+from verl_lite.config.schema import Config
+from verl_lite.data.task import Task
+from verl_lite.errors import RunError
+from verl_lite.observe.episode_log import LoggedEpisode
+from verl_lite.observe.run_folder import RunFolder
+from verl_lite.reward.pool import RewardPool
+from verl_lite.rollout.protocol import EngineName, EngineSpec
+from verl_lite.schedule.dispatch import Order
+from verl_lite.schedule.layout import Seat
+from verl_lite.schedule.plan import Assignment, balance
+from verl_lite.training.objective import REFERENCE
+from verl_lite.trajectory import Sample
+
+_CLOSE_TIMEOUT_S = 20.0
+
+
+class Pools:
+    def __init__(self, config: Config, placement: Placement, engine: EngineName) -> None:
+        self.engine = engine
+        self._config, self._placement, self.layout = config, placement, placement.layout
+        self._colocated = config.trainer.placement == "colocated"
+        self._reference_shares = self._colocated or self.layout.reference == self.layout.actor
+        self._engines_awake = self._trainer_loaded = True
+
+        nodes = [Seat(node) for node in range(self.layout.nnodes)]
+        self.actor = self._spawn("actor", TrainerRank, self.layout.actor)
+        self.rollout = self._spawn("rollout", Replica, self.layout.rollout, is_async=True)
+        self.reference = self._spawn("reference", ReferenceRank, self.layout.reference)
+        self.reward = self._spawn("reward", RewardPool, nodes, config.reward, is_async=True)
+        self.harness = self._spawn("harness", HarnessHost, nodes, is_async=True)
+        self.store = self._spawn("store", PayloadStore, nodes)
+
+    async def start(self, max_model_len: int, checkpoint: str | None) -> None:
+        """Checks everything that can be checked, then loads weights. The engines are left paused."""
+        config, on_gpu = self._config, self.layout.on_gpu
+        transport = choose_transport(self.engine, on_gpu=on_gpu, colocated=self._colocated)
+        spec = EngineSpec(config.model, config.rollout, max_model_len, on_gpu, transport, self._colocated)
+        neighbours = zip(self.reward.actors, self.store.actors, strict=True)
+        await asyncio.gather(
+            self.reward.call("start"),
+            self.rollout.call("prepare", self.engine, spec),
+            self.harness.scatter("prepare", [(config, self.rollout.actors, *own) for own in neighbours]),
+        )
+        if self._colocated and on_gpu:  # vLLM sizes its cache by what is free when it starts
+            await self._start_models(checkpoint)
+            await self._engines("start")
+        else:
+            await asyncio.gather(self._start_models(checkpoint), self._engines("start"))
+        if self._colocated:
+            await self._sleep_engines()
+        width, bucket_bytes = config.rollout.tensor_model_parallel_size, int(config.rollout.sync_bucket_mb * 2**20)
+        await self.actor.call("connect", Receivers(self.rollout.actors, self.engine, transport, width, bucket_bytes))
+
+    async def run_group(self, order: Order, task: Task) -> Sample:
+        sample: Sample = await self.harness.submit(self.layout.rollout[order.replica].node, "run_group", order, task)
+        return sample
+
+    async def update(self, plan: list[list[Assignment]], version: int) -> dict[str, float]:
+        """Under split, generation goes on meanwhile."""
+        if self._colocated:
+            await self._sleep_engines()
+        if self.reference:
+            await self._add_reference_column([assignment for mini_batch in plan for assignment in mini_batch])
+        await self._onload_trainer()
+        shares = zip(*(balance(mini_batch, len(self.actor)) for mini_batch in plan), strict=True)
+        metrics: list[dict[str, float]] = await self.actor.scatter("update", [(list(s), version) for s in shares])
+        return metrics[0]
+
+    async def publish(self, version: int) -> None:
+        """Gives the engines the trainer's weights. Unfinished episodes then go on under them."""
+        if self._colocated:
+            await self._offload_trainer()
+            await self._engines("wake_up", "weights")
+        else:
+            await self._engines("pause")
+        await self.actor.call("send_weights")
+        if self._colocated:
+            await self._engines("wake_up", "kv_cache")
+            self._engines_awake = True
+        await self._engines("resume", version)
+
+    async def save(self, url: str) -> None:
+        """The engines may sleep until the next `publish`."""
+        if self._colocated:
+            await self._sleep_engines()
+        await self._onload_trainer()
+        await self.actor.call("save", url)
+
+    async def log_episodes(self, folder: RunFolder, step: int, episodes: list[LoggedEpisode]) -> None:
+        await self.harness.call_first("log_episodes", folder, step, episodes)
+
+    async def close(self) -> None:
+        """Ends the child processes of engines and reward hosts, which killing the actors might leave."""
+        closing = asyncio.gather(self._engines("close"), self.reward.call("close"), return_exceptions=True)
+        with contextlib.suppress(TimeoutError, RunError):
+            await asyncio.wait_for(closing, _CLOSE_TIMEOUT_S)
+
+    async def _start_models(self, checkpoint: str | None) -> None:
+        if self.reference:
+            await self._start_ranks(self.reference)
+            if self._reference_shares:
+                await self.reference.call("offload")
+        await self._start_ranks(self.actor)
+        if checkpoint:
+            await self.actor.call("load", checkpoint)
+        if self._colocated:
+            await self._offload_trainer()
+
+    async def _start_ranks(self, pool: Pool) -> None:
+        address = await pool.call_first("open_rendezvous")
+        common = self._config, self.layout.on_gpu, address
+        await pool.scatter("start", [(*common, rank, len(pool)) for rank in range(len(pool))])
+
+    async def _add_reference_column(self, assignments: list[Assignment]) -> None:
+        shares = balance(assignments, len(self.reference))
+        stores = [self.store.actors[seat.node] for seat in self.layout.reference]
+        payloads = [[assignment.episode.payload for assignment in share] for share in shares]
+        if self._reference_shares:
+            await self.reference.call("onload")
+        columns = await self.reference.scatter("score", list(zip(payloads, stores, strict=True)))
+        if self._reference_shares:
+            await self.reference.call("offload")
+        for share, handles in zip(shares, columns, strict=True):
+            for assignment, handle in zip(share, handles, strict=True):
+                assignment.columns[REFERENCE] = handle
+
+    async def _sleep_engines(self) -> None:
+        if self._engines_awake:
+            await self._engines("pause")
+            await self._engines("sleep")
+            self._engines_awake = False
+
+    async def _onload_trainer(self) -> None:
+        if not self._trainer_loaded:
+            await self.actor.call("onload")
+            self._trainer_loaded = True
+
+    async def _offload_trainer(self) -> None:
+        if self._trainer_loaded:
+            await self.actor.call("offload")
+            self._trainer_loaded = False
+
+    async def _engines(self, method: str, *arguments: object) -> None:
+        await self.rollout.call("control", method, *arguments)
+
+    def _spawn(self, name: str, worker: type, seats: list[Seat], *arguments: Any, is_async: bool = False) -> Pool:
+        computes = worker in (TrainerRank, ReferenceRank, Replica)
+        actors = [
+            self._placement.spawn(
+                worker, seat, *arguments, threads=self._threads(seat.node) if computes else 1, is_async=is_async
+            )
+            for seat in seats
+        ]
+        return Pool(name, actors, self._config.trainer.stall_timeout_s)
+
+    def _threads(self, node: int) -> int:
+        """A node's cores are divided among the processes that compute at the same time."""
+        ranks = sum(seat.node == node for seat in self.layout.actor)
+        engines = sum(seat.node == node for seat in self.layout.rollout)
+        engines *= self._config.rollout.tensor_model_parallel_size
+        overlap = not self._colocated and self._config.rollout.max_staleness > 0
+        return max(1, self._placement.cores[node] // max(1, ranks + engines if overlap else max(ranks, engines)))

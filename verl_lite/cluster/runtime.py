@@ -1,0 +1,99 @@
+"""Joins a Ray cluster, or starts a private one that listens on loopback and contacts nothing."""
+
+import contextlib
+import logging
+import os
+import secrets
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import ray
+from ray._private import ray_constants
+from ray.exceptions import RayError
+
+from verl_lite.errors import UsageError
+
+_LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+_TOKEN = secrets.token_hex(32)  # one for the process, since Ray caches it across sessions
+_PRIVATE = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this makes Ray use loopback
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": _LOOPBACK,
+    "NCCL_SOCKET_IFNAME": _LOOPBACK,
+}
+
+
+@contextlib.contextmanager
+def ray_session(nnodes: int = 1) -> Iterator[None]:
+    """A Ray that the caller has already connected to is used, and left running."""
+    if ray.is_initialized():
+        yield
+        return
+    with contextlib.ExitStack() as stack:
+        address = os.environ.get("RAY_ADDRESS", "")
+        if address not in ("", "local"):
+            _join(address)
+        elif nnodes > 1:
+            raise UsageError(f"trainer.nnodes={nnodes} wants {nnodes} nodes and 1 is available: set RAY_ADDRESS")
+        else:
+            real_home = str(Path.home())
+            home = stack.enter_context(private_environment())
+            with _environment({"HOME": home}):
+                ray.init(
+                    "local",
+                    include_dashboard=False,
+                    logging_level=logging.ERROR,
+                    runtime_env={"env_vars": {"HOME": real_home}},  # workers need the user's model cache
+                )
+        stack.callback(ray.shutdown)
+        yield
+
+
+@contextlib.contextmanager
+def private_environment() -> Iterator[str]:
+    """Settings for starting Ray on loopback. Yields the folder that Ray's own processes must have as HOME.
+
+    Even with usage statistics off, Ray's head asks the clouds' metadata addresses where it runs, unless
+    it finds ~/ray_bootstrap_config.yaml. That file goes into a scratch home, not the user's.
+    """
+    variables = _PRIVATE | _authentication()
+    with tempfile.TemporaryDirectory(prefix="verl-lite-") as home, _environment(variables):
+        Path(home, "ray_bootstrap_config.yaml").write_text("{}\n")
+        # This process read the variable when it imported Ray.
+        previous, ray_constants.ENABLE_RAY_CLUSTER = ray_constants.ENABLE_RAY_CLUSTER, False
+        try:
+            yield home
+        finally:
+            ray_constants.ENABLE_RAY_CLUSTER = previous
+
+
+def _authentication() -> dict[str, str]:
+    """Ray would write a new token into the scratch home, where the workers do not look."""
+    if "RAY_AUTH_TOKEN" in os.environ or "RAY_AUTH_TOKEN_PATH" in os.environ:
+        return {}
+    users = Path.home() / ".ray" / "auth_token"
+    return {"RAY_AUTH_TOKEN_PATH": str(users)} if users.is_file() else {"RAY_AUTH_TOKEN": _TOKEN}
+
+
+def _join(address: str) -> None:
+    try:
+        ray.init(address, logging_level=logging.ERROR)
+    except (ConnectionError, ValueError, RayError) as error:
+        raise UsageError(f"RAY_ADDRESS={address}: cannot join the cluster: {error}") from error
+
+
+@contextlib.contextmanager
+def _environment(variables: dict[str, str]) -> Iterator[None]:
+    previous = {name: os.environ.get(name) for name in variables}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name, value in previous.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value

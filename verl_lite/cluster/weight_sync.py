@@ -1,0 +1,87 @@
+"""Weights go from the trainer's ranks to the replicas in buckets, past the controller and past any disk."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import ray
+import torch.distributed as dist
+
+from verl_lite.modeling.state import into_buckets
+from verl_lite.rollout.protocol import EngineName, Transport
+from verl_lite.training.model import ShardedModel
+from verl_lite.training.outgoing import OutgoingWeights
+
+
+@dataclass(frozen=True)
+class Receivers:
+    """The replicas, with the four calls by which vLLM's trainer-side backends drive an update."""
+
+    replicas: list[Any]
+    engine: EngineName
+    transport: Transport
+    devices_each: int
+    bucket_bytes: int
+
+    def init_weight_transfer_engine(self, init_info: dict[str, Any]) -> None:
+        infos = [init_info] * len(self.replicas)
+        if "rank_offset" in init_info:  # each replica numbers its own devices from 0, so it needs its own offset
+            first = init_info["rank_offset"]
+            infos = [init_info | {"rank_offset": first + i * self.devices_each} for i in range(len(self.replicas))]
+        ray.get([r.control.remote("init_weight_transfer", info) for r, info in zip(self.replicas, infos, strict=True)])
+
+    def start_weight_update(self) -> None:
+        ray.get(self.submit("start_weight_update"))
+
+    def update_weights(self, update_info: object) -> None:
+        ray.get(self.submit("update_weights", update_info))
+
+    def finish_weight_update(self, weight_version: str | None = None) -> None:
+        ray.get(self.submit("finish_weight_update"))
+
+    def submit(self, method: str, *arguments: object) -> list[Any]:
+        return [replica.control.remote(method, *arguments) for replica in self.replicas]
+
+
+def choose_transport(engine: EngineName, *, on_gpu: bool, colocated: bool) -> Transport:
+    """NCCL cannot connect two processes on one GPU, and IPC cannot connect two GPUs."""
+    if engine == "vllm" and on_gpu:
+        return "ipc" if colocated else "nccl"
+    return "object_store"
+
+
+def connect_sender(model: ShardedModel, receivers: Receivers) -> Callable[[], None]:
+    """Returns the function that sends the weights. Every rank calls both."""
+    weights = OutgoingWeights(model, checkpoint_names=receivers.engine == "vllm")
+    if receivers.transport == "object_store":
+        if dist.get_rank() == 0:
+            receivers.init_weight_transfer_engine({})
+        return lambda: _send_through_store(weights, receivers)
+
+    from verl_lite.rollout.vllm_engine import sender
+
+    source = sender.Source(weights.stream, weights.shapes())
+    info = sender.init_info(
+        receivers.transport,
+        source,
+        rank=dist.get_rank(),
+        address=ray.util.get_node_ip_address(),
+        engine_devices=len(receivers.replicas) * receivers.devices_each,
+        bucket_bytes=receivers.bucket_bytes,
+    )
+    return sender.connect(info, receivers, source)
+
+
+def _send_through_store(weights: OutgoingWeights, receivers: Receivers) -> None:
+    if dist.get_rank() != 0:
+        for _ in weights.stream():  # only to take part in the gathers
+            pass
+        return
+    receivers.start_weight_update()
+    loading: list[Any] = []
+    for bucket in into_buckets(weights.stream(), receivers.bucket_bytes):
+        stored = ray.put(bucket)  # while the replicas load the one before
+        ray.get(loading)
+        loading = receivers.submit("update_weights", stored)
+    ray.get(loading)
+    receivers.finish_weight_update()

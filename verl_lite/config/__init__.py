@@ -1,0 +1,1 @@
+"""The typed configuration: its schema, its checks, and its composition by Hydra."""

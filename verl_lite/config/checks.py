@@ -1,0 +1,73 @@
+"""From resolved values to a Config that a run can start with."""
+
+import logging
+import os
+import secrets
+import time
+from dataclasses import replace
+from typing import Any
+
+from verl_lite.config.parse import parse
+from verl_lite.config.schema import Config, RewardConfig, TrainerConfig
+from verl_lite.errors import UsageError
+from verl_lite.plugins import is_plugin, locate_plugin
+from verl_lite.reward.function import BUILT_INS
+
+log = logging.getLogger(__name__)
+
+
+def training_config(values: dict[str, Any], job: int | None = None) -> Config:
+    """Checks the values and makes paths absolute. `job` is the number of a multirun job."""
+    config = parse(Config, values)
+    _refuse_impossible(config)
+    _announce_surprises(config)
+    model = config.model
+    if os.path.isdir(folder := os.path.expanduser(model.path)):
+        model = replace(model, path=os.path.abspath(folder))
+    return replace(config, model=model, reward=locate_reward(config.reward), trainer=_name_run(config.trainer, job))
+
+
+def locate_reward(reward: RewardConfig) -> RewardConfig:
+    if reward.fn in BUILT_INS:
+        return reward
+    if not is_plugin(reward.fn):
+        raise UsageError(f"reward.fn must be FILE.py:NAME or a built-in ({', '.join(BUILT_INS)}), not {reward.fn!r}")
+    return replace(reward, fn=locate_plugin(reward.fn, "reward.fn"))
+
+
+def _refuse_impossible(config: Config) -> None:
+    data, rollout, mini_batch = config.data, config.rollout, config.actor.ppo_mini_batch_size
+    if not data.train_files:
+        raise UsageError("data.train_files is required: add data.train_files=…")
+    if data.val_files and data.val_fraction:
+        raise UsageError("set data.val_files or data.val_fraction, not both")
+    if rollout.n < 2:
+        raise UsageError("rollout.n must be at least 2: GRPO compares the episodes of a group")
+    if rollout.top_k == 1:
+        raise UsageError("rollout.top_k=1 is greedy, so a group's episodes would all be the same")
+    if mini_batch and data.train_batch_size % mini_batch:
+        raise UsageError(
+            f"actor.ppo_mini_batch_size={mini_batch} must divide data.train_batch_size={data.train_batch_size}"
+        )
+    if config.ref.n_devices and not config.needs_reference:
+        raise UsageError("ref.n_devices is set, but there is no reference pool unless actor.kl_loss_coef is above 0")
+
+
+def _announce_surprises(config: Config) -> None:
+    rollout = config.rollout
+    if rollout.records_candidates and rollout.top_k <= 0:
+        log.info("Candidate replay caps top_p sampling at top_k=%d (rollout.candidate_cap).", rollout.candidate_cap)
+    if rollout.truncates and not rollout.candidate_replay:
+        log.warning("top_p or top_k truncates sampling and rollout.candidate_replay is off: every ratio is biased.")
+    if config.actor.policy_loss.loss_mode == "vanilla" and rollout.max_staleness:
+        log.warning("PPO's clipped loss does not correct for stale tokens; consider rollout.max_staleness=0.")
+
+
+def _name_run(trainer: TrainerConfig, job: int | None) -> TrainerConfig:
+    name = trainer.experiment_name or f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
+    folder = (trainer.run_dir or f"runs/{trainer.project_name}/{name}").rstrip("/")
+    if job is not None:  # or the second job would resume the first
+        folder = f"{folder}/job_{job}"
+    if "://" not in folder:
+        folder = os.path.abspath(os.path.expanduser(folder))
+    return replace(trainer, experiment_name=name, run_dir=folder)

@@ -1,0 +1,75 @@
+"""Nested dicts to the schema's dataclasses.
+
+It uses the standard library alone, so that the trainer and the engines can be configured on a machine
+that has only torch and transformers.
+"""
+
+import dataclasses
+import difflib
+import math
+from collections.abc import Callable
+from types import UnionType
+from typing import Annotated, Any, Literal, TypeVar, Union, cast, get_args, get_origin, get_type_hints
+
+from verl_lite.errors import UsageError
+
+T = TypeVar("T")
+_KINDS = {bool: "true or false", int: "a whole number", float: "a finite number", str: "text"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Rule:
+    """A condition on a value, with the words that complete "KEY must be …"."""
+
+    text: str
+    holds: Callable[[Any], bool]
+
+
+def parse(schema: type[T], values: object, key: str = "") -> T:
+    """Refuses unknown keys and values of the wrong type or range, naming the key."""
+    return cast(T, _parse(schema, values, key))
+
+
+def _parse(hint: Any, value: Any, key: str) -> Any:
+    origin, args = get_origin(hint), get_args(hint)
+    if origin in (Union, UnionType):
+        return None if value is None else _parse(args[0], value, key)
+    if origin is Annotated:
+        parsed = _parse(args[0], value, key)
+        _require(args[1].holds(parsed), key, args[1].text, value)
+        return parsed
+    if origin is Literal:
+        _require(value in args, key, f"one of {', '.join(args)}", value)
+        return value
+    if origin is list:  # a lone value is a list of one
+        items = [] if value is None else value if isinstance(value, list) else [value]
+        return [_parse(args[0], item, key) for item in items]
+    if origin is dict or dataclasses.is_dataclass(hint):
+        _require(isinstance(value, dict), key, "a mapping", value)
+        return value if origin is dict else _parse_section(hint, value, key)
+    return _parse_scalar(hint, value, key)
+
+
+def _parse_section(schema: Any, values: dict[str, Any], section: str) -> Any:
+    hints = get_type_hints(schema, include_extras=True)
+    prefix = f"{section}." if section else ""
+    for name in values:
+        if name not in hints:
+            close = difflib.get_close_matches(str(name), hints, n=1)
+            advice = f"; did you mean {prefix}{close[0]}?" if close else ""
+            raise UsageError(f"unknown key {prefix}{name}{advice}")
+    return schema(**{name: _parse(hint, values.get(name), prefix + name) for name, hint in hints.items()})
+
+
+def _parse_scalar(kind: type, value: Any, key: str) -> Any:
+    if value is None:
+        raise UsageError(f"{key} is required: add {key}=…")
+    if type(value) is int and kind in (float, str):
+        value = kind(value)
+    _require(type(value) is kind and (kind is not float or math.isfinite(value)), key, _KINDS[kind], value)
+    return value
+
+
+def _require(holds: bool, key: str, wanted: str, value: object) -> None:
+    if not holds:
+        raise UsageError(f"{key} must be {wanted}, not {value!r}")

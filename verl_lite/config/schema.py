@@ -1,0 +1,184 @@
+"""The type and range of every key. Defaults and descriptions are in conf/config.yaml."""
+
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
+
+from verl_lite.config.parse import Rule
+
+Count = Annotated[int, Rule("at least 1", lambda x: x >= 1)]
+Natural = Annotated[int, Rule("at least 0", lambda x: x >= 0)]
+CountOrOff = Annotated[int, Rule("positive, or -1 or 0 for off", lambda x: x >= -1)]
+Positive = Annotated[float, Rule("above 0", lambda x: x > 0)]
+NonNegative = Annotated[float, Rule("at least 0", lambda x: x >= 0)]
+Share = Annotated[float, Rule("above 0 and at most 1", lambda x: 0 < x <= 1)]
+BelowOne = Annotated[float, Rule("at least 0 and below 1", lambda x: 0 <= x < 1)]
+Bounds = Annotated[list[float], Rule("[low, high] around 1", lambda x: len(x) == 2 and 0 <= x[0] < 1 < x[1])]
+
+AggregationMode = Literal["prompt-mean", "token-mean", "seq-mean-token-mean", "seq-mean-token-sum"]
+KlEstimator = Literal["low_var_kl", "kl", "abs", "mse"]
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    path: str
+    trust_remote_code: bool
+    enable_gradient_checkpointing: bool
+
+
+@dataclass(frozen=True)
+class DataConfig:
+    train_files: list[str]
+    val_files: list[str]
+    val_fraction: BelowOne
+    prompt_key: str
+    answer_key: str | None
+    default_source: str
+    train_batch_size: Count
+    max_prompt_length: Count
+    max_response_length: Count
+    shuffle: bool
+    apply_chat_template_kwargs: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class ValidationConfig:
+    n: Count
+    temperature: NonNegative
+    top_p: Share
+    top_k: CountOrOff
+
+
+@dataclass(frozen=True)
+class RolloutConfig:
+    name: Literal["auto", "vllm", "torch"]
+    n: Count
+    # vLLM raises a lower temperature to 0.01, and the trainer would then differ from it.
+    temperature: Annotated[float, Rule("at least 0.01, so that a group's episodes differ", lambda x: x >= 0.01)]
+    top_p: Share
+    top_k: CountOrOff
+    candidate_replay: bool
+    candidate_cap: Count
+    max_staleness: Natural
+    late_policy: Literal["wait", "drop"]
+    n_devices: Count | None
+    tensor_model_parallel_size: Count
+    gpu_memory_utilization: Share
+    max_num_seqs: Count
+    sync_bucket_mb: Positive
+    engine_kwargs: dict[str, Any]
+    val_kwargs: ValidationConfig
+
+    @property
+    def truncates(self) -> bool:
+        return self.top_p < 1 or self.top_k > 0
+
+    @property
+    def records_candidates(self) -> bool:
+        return self.candidate_replay and self.truncates
+
+
+@dataclass(frozen=True)
+class OptimizerConfig:
+    name: Literal["adamw"]
+    lr: NonNegative
+    lr_warmup_steps: Natural
+    betas: Annotated[list[BelowOne], Rule("two numbers", lambda x: len(x) == 2)]
+    eps: Positive
+    weight_decay: NonNegative
+
+
+@dataclass(frozen=True)
+class PolicyLossConfig:
+    loss_mode: Literal["mimo", "vanilla"]
+    positive_bounds: Bounds
+    negative_bounds: Bounds
+
+
+@dataclass(frozen=True)
+class FsdpConfig:
+    offload_policy: bool
+
+
+@dataclass(frozen=True)
+class ActorConfig:
+    n_devices: Count | None
+    optim: OptimizerConfig
+    grad_clip: Positive
+    max_nonfinite_steps: Count
+    loss_agg_mode: AggregationMode
+    policy_loss: PolicyLossConfig
+    clip_ratio_low: BelowOne
+    clip_ratio_high: NonNegative
+    clip_ratio_c: Annotated[float, Rule("above 1", lambda x: x > 1)] | None
+    kl_loss_coef: NonNegative
+    kl_loss_type: KlEstimator
+    entropy_coeff: float
+    ppo_mini_batch_size: Count | None
+    ppo_max_token_len_per_gpu: Count | None
+    logits_chunk_mb: Positive
+    freeze_router: bool
+    fsdp_config: FsdpConfig
+
+
+@dataclass(frozen=True)
+class ReferenceConfig:
+    n_devices: Count | None
+
+
+@dataclass(frozen=True)
+class FilterConfig:
+    enable: bool
+
+
+@dataclass(frozen=True)
+class AlgorithmConfig:
+    adv_estimator: Literal["grpo"]
+    norm_adv_by_std_in_grpo: bool
+    filter_groups: FilterConfig
+    max_rejected_groups: Count | None
+
+
+@dataclass(frozen=True)
+class RewardConfig:
+    fn: str
+    kwargs: dict[str, Any]
+    num_workers: Count
+    max_concurrent: Count
+    timeout_s: Positive
+    timeout_score: float | None
+
+
+@dataclass(frozen=True)
+class TrainerConfig:
+    placement: Literal["colocated", "split"]
+    nnodes: Count
+    n_gpus_per_node: Natural | None
+    total_training_steps: Count | None
+    total_epochs: Count
+    save_freq: CountOrOff
+    max_actor_ckpt_to_keep: Count | None
+    test_freq: CountOrOff
+    val_before_train: bool
+    project_name: str
+    experiment_name: str | None
+    run_dir: str | None
+    resume_allow_changes: bool
+    seed: int
+    logger: list[Literal["console", "wandb", "tensorboard"]]
+    stall_timeout_s: Positive
+
+
+@dataclass(frozen=True)
+class Config:
+    model: ModelConfig
+    data: DataConfig
+    rollout: RolloutConfig
+    actor: ActorConfig
+    ref: ReferenceConfig
+    algorithm: AlgorithmConfig
+    reward: RewardConfig
+    trainer: TrainerConfig
+
+    @property
+    def needs_reference(self) -> bool:
+        return self.actor.kl_loss_coef > 0

@@ -1,0 +1,69 @@
+"""A task, and how a row becomes one."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from verl_lite.config.schema import DataConfig
+from verl_lite.data.files import Row
+from verl_lite.errors import UsageError
+from verl_lite.trajectory import Message
+
+_ABSENT = object()
+_DEFAULT_ANSWER_KEYS = ("reward_model.ground_truth", "answer")
+
+
+@dataclass(frozen=True, slots=True)
+class Task:
+    prompt: list[Message]
+    answer: Any  # as the file had it: "007" stays text, and 0 stays 0
+    source: str
+    extra_info: dict[str, Any]
+
+
+def parse_task(row: Row, place: str, config: DataConfig, *, needs_answer: bool, needs_prompt: bool = True) -> Task:
+    prompt = _field(row, config.prompt_key)
+    if prompt is _ABSENT and needs_prompt:
+        raise _missing(place, config.prompt_key, "data.prompt_key", row)
+
+    answer_keys = (config.answer_key,) if config.answer_key else _DEFAULT_ANSWER_KEYS
+    found = [(key, value) for key in answer_keys if (value := _field(row, key)) is not _ABSENT]
+    if not found and (needs_answer or config.answer_key):
+        raise _missing(place, " or ".join(answer_keys), "data.answer_key", row)
+    answer_key, answer = found[0] if found else (None, None)
+
+    extra_info = row.get("extra_info") or {}
+    if not isinstance(extra_info, dict):
+        raise UsageError(f"{place}: the field extra_info must be an object, not {type(extra_info).__name__}")
+    used = {config.prompt_key, answer_key, "data_source", "reward_model", "extra_info"}
+    return Task(
+        prompt=[] if prompt is _ABSENT else _messages(prompt, f"{place}: the field {config.prompt_key}"),
+        answer=answer,
+        source=str(row.get("data_source") or config.default_source),
+        extra_info={name: value for name, value in row.items() if name not in used} | extra_info,
+    )
+
+
+def _field(row: Row, key: str) -> Any:
+    """The column `key`, or else the nested field that its dots name. Null counts as absent."""
+    value: Any = row
+    for name in [key] if key in row else key.split("."):
+        value = value.get(name) if isinstance(value, dict) else None
+    return _ABSENT if value is None else value
+
+
+def _missing(place: str, field: str, key: str, row: Row) -> UsageError:
+    present = ", ".join(str(name) for name, value in row.items() if value is not None) or "no fields"
+    return UsageError(f"{place}: the field {field} is missing or null. The row has {present}; set {key}")
+
+
+def _messages(prompt: object, what: str) -> list[Message]:
+    messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+    if not isinstance(messages, list):
+        raise UsageError(f"{what} must be text or a list of messages, not {type(prompt).__name__}")
+    for number, message in enumerate(messages, 1):
+        if not isinstance(message, dict) or not all(isinstance(message.get(k), str) for k in ("role", "content")):
+            raise UsageError(f"{what}: message {number} needs a role and a content, both text")
+    if not any(message["content"].strip() for message in messages):
+        raise UsageError(f"{what} is empty")
+    # Parquet gives every message each key that any message has, filled with nulls.
+    return [{name: value for name, value in message.items() if value is not None} for message in messages]

@@ -1,0 +1,9 @@
+"""The two ways in which a run ends with a message instead of a traceback."""
+
+
+class UsageError(Exception):
+    """A mistake in the configuration, the data or a plug-in. The command exits with 2."""
+
+
+class RunError(Exception):
+    """A run that started and cannot go on. The command exits with 1."""

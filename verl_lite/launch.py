@@ -1,0 +1,123 @@
+"""Sets a run up, from the cheapest check to the weights, and takes it down again."""
+
+import asyncio
+import contextlib
+import logging
+import math
+from dataclasses import dataclass
+
+from verl_lite.agent.chat import Chat
+from verl_lite.cluster.placement import Placement
+from verl_lite.cluster.pools import Pools
+from verl_lite.cluster.runtime import ray_session
+from verl_lite.collector import Collector
+from verl_lite.config.schema import Config
+from verl_lite.controller import Controller
+from verl_lite.data.dataset import Dataset, load_dataset
+from verl_lite.data.task import Task
+from verl_lite.errors import UsageError
+from verl_lite.observe.checkpoints import Checkpoints
+from verl_lite.observe.reporter import Reporter
+from verl_lite.observe.run_folder import RunFolder
+from verl_lite.observe.trackers import require_trackers
+from verl_lite.reward.function import BUILT_INS
+from verl_lite.rollout.protocol import EngineName
+from verl_lite.rollout.selection import choose_engine, installed_vllm_build
+from verl_lite.schedule.dispatch import Order
+from verl_lite.schedule.layout import Layout
+from verl_lite.schedule.sampler import Sampler
+from verl_lite.trajectory import Sample
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class _Run:
+    config: Config
+    dataset: Dataset
+    folder: RunFolder
+    checkpoints: Checkpoints
+    sampler: Sampler
+    step: int
+    total_steps: int
+
+
+def launch(config: Config) -> str:
+    """Trains, and returns the run folder."""
+    require_trackers(config.trainer.logger)
+    run = _prepare(config)
+    if run.step >= run.total_steps:
+        log.info("%s is at step %d already. Raise trainer.total_training_steps to go on.", run.folder.url, run.step)
+        return run.folder.url
+    with ray_session(config.trainer.nnodes), contextlib.ExitStack() as stack:
+        placement = Placement(config)
+        stack.callback(placement.release)
+        engine, obstacle = choose_engine(config.rollout, placement.layout.on_gpu, installed_vllm_build())
+        if obstacle:
+            log.info("Using the torch engine: %s.", obstacle)
+        _announce(run, placement.layout, engine)
+        asyncio.run(_train(run, Pools(config, placement, engine)))
+    return run.folder.url
+
+
+def _prepare(config: Config) -> _Run:
+    trainer, data = config.trainer, config.data
+    chat = Chat(config.model, data.apply_chat_template_kwargs)
+    if not chat.has_template:
+        log.warning("%s has no chat template, so prompts are given to it as plain text.", config.model.path)
+    dataset = load_dataset(data, chat.render, trainer.seed, needs_answer=config.reward.fn in BUILT_INS)
+    if chat.max_positions and dataset.longest_prompt + data.max_response_length > chat.max_positions:
+        raise UsageError(
+            f"data.max_response_length={data.max_response_length} and the longest prompt's {dataset.longest_prompt} "
+            f"tokens exceed the model's {chat.max_positions} positions"
+        )
+    steps_of_epochs = math.ceil(trainer.total_epochs * len(dataset.train) / data.train_batch_size)
+    total_steps = trainer.total_training_steps or steps_of_epochs
+
+    assert trainer.run_dir is not None
+    folder = RunFolder(trainer.run_dir)
+    folder.create()
+    checkpoints = Checkpoints(folder, config, dataset.fingerprint())
+    step, state = checkpoints.restore()
+    sampler = Sampler(config, [task.source for task in dataset.train], total_steps, step, state)
+    return _Run(config, dataset, folder, checkpoints, sampler, step, total_steps)
+
+
+def _announce(run: _Run, layout: Layout, engine: EngineName) -> None:
+    config = run.config
+    devices = f"{layout.nnodes} × {layout.gpus_per_node} GPUs" if layout.on_gpu else "CPU"
+    log.info(
+        f"Training {config.model.path} to step {run.total_steps} on {len(run.dataset.train)} tasks, "
+        f"{config.data.train_batch_size} × {config.rollout.n} episodes a step, "
+        f"staleness at most {config.rollout.max_staleness}.\n"
+        f"{devices}, {config.trainer.placement}: {len(layout.actor)} trainer rank(s), "
+        f"{len(layout.rollout)} {engine} replica(s), {len(layout.reference)} reference rank(s).\n"
+        f"Run folder: {run.folder.url}"
+    )
+    if run.step:
+        pending = len(run.sampler.state().pending)
+        log.info("Resuming after step %d. %d groups that were not trained yet start again.", run.step, pending)
+
+
+async def _train(run: _Run, pools: Pools) -> None:
+    config = run.config
+    async with contextlib.AsyncExitStack() as stack:
+        stack.push_async_callback(pools.close)
+        max_model_len = run.dataset.longest_prompt + config.data.max_response_length
+        await pools.start(max_model_len, run.checkpoints.weights_url(run.step) if run.step else None)
+
+        reporter = Reporter(config, run.folder, run.step, run.total_steps, on_gpu=pools.layout.on_gpu)
+        stack.callback(reporter.close)
+
+        async def run_group(order: Order, task: Task) -> Sample:
+            reporter.notice_failures(sample := await pools.run_group(order, task))
+            return sample
+
+        lockstep = config.rollout.max_staleness == 0 and pools.engine == "torch"
+        collector = Collector(config, run.dataset, run.sampler, run_group, len(pools.rollout), lockstep=lockstep)
+        stack.push_async_callback(collector.close)
+        validates = bool(run.dataset.validation)
+        await Controller(
+            config, pools, collector, run.checkpoints, reporter, run.step, run.total_steps, validates
+        ).run()
+    reporter.summarise(run.checkpoints.latest_step())

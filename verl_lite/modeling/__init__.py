@@ -1,0 +1,1 @@
+"""What the trainer and the torch engine share: loading, packing and attention."""

@@ -1,0 +1,103 @@
+"""The metrics that the controller computes from metadata. docs/metrics.md describes each."""
+
+import contextlib
+import math
+import time
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from statistics import fmean
+
+from verl_lite.algo.advantages import PASS_SCORE
+from verl_lite.schedule.plan import Assignment
+from verl_lite.trajectory import Sample, Verdict
+
+Metrics = dict[str, float]
+
+
+def batch_metrics(batch: list[Sample], rejected: list[Sample], plan: list[list[Assignment]], version: int) -> Metrics:
+    episodes = [episode for sample in batch for episode in sample.scored]
+    scores = [score for sample in batch for score in sample.scores]
+    staleness = [version - sample.oldest_version for sample in batch]
+    extra: defaultdict[str, list[float]] = defaultdict(list)
+    for episode in episodes:
+        for name, value in episode.verdict.extra.items():
+            extra[name].append(value)
+    return {
+        **_spread("critic/score", scores),
+        **_spread("critic/rewards", scores),
+        **_spread("critic/advantages", [assignment.advantage for part in plan for assignment in part]),
+        **{f"reward_extra/{name}/mean": fmean(values) for name, values in extra.items()},
+        **_spread("response_length", [episode.response_length for episode in episodes]),
+        "response_length/clip_ratio": fmean(episode.truncated for episode in episodes),
+        **_spread("ctx_total_length", [episode.total_length for episode in episodes]),
+        "partial/avg_staleness": fmean(staleness),
+        "partial/max_staleness": max(staleness),
+        "partial/multi_version_episodes": sum(e.newest_version > e.oldest_version for e in episodes),
+        "dynsam/groups_trained": len(batch),
+        "dynsam/groups_rejected": len(rejected),
+        **_sampler_metrics(batch + rejected),
+        "perf/total_num_tokens": sum(episode.total_length for episode in episodes),
+    }
+
+
+def _sampler_metrics(samples: list[Sample]) -> Metrics:
+    episodes = [episode for sample in samples for episode in sample.episodes]
+    rates = [fmean(score >= PASS_SCORE for score in sample.scores) for sample in samples if sample.scores]
+    # Bin 0 is all failed and bin 8 all passed; seven equal bins lie between.
+    bins = Counter(8 if rate == 1 else math.ceil(7 * rate) for rate in rates)
+    return {
+        "dynsam/avg@n": fmean(rates),
+        "dynsam/passrate/zero": bins[0] / len(rates),
+        "dynsam/passrate/one": bins[8] / len(rates),
+        **{f"dynsam/passrate/hist9_ratio/{index}": bins[index] / len(rates) for index in range(9)},
+        "dynsam/agg_turn/mean": fmean(episode.turns for episode in episodes),
+        "dynsam/infra_error/seq_rate": fmean(episode.verdict.score is None for episode in episodes),
+        "dynsam/reward_timeout/seq_rate": fmean(episode.verdict.status == "timeout" for episode in episodes),
+    }
+
+
+def validation_metrics(samples: list[Sample]) -> Metrics:
+    """Accuracy is the reward function's `acc` if it returns one, and else its score."""
+    by_source: defaultdict[str, list[Sample]] = defaultdict(list)
+    for sample in samples:
+        by_source[sample.draw.source].append(sample)
+    metrics: Metrics = {}
+    for source, groups in by_source.items():
+        episodes = [episode for sample in groups for episode in sample.episodes]
+        if means := [fmean(_accuracy(e.verdict) for e in sample.scored) for sample in groups if sample.scored]:
+            metrics[f"val-core/{source}/acc/mean@{len(groups[0].episodes)}"] = fmean(means)
+        metrics[f"val-aux/{source}/infra_error/seq_rate"] = fmean(e.verdict.score is None for e in episodes)
+        metrics[f"val-aux/{source}/response_length/mean"] = fmean(e.response_length for e in episodes)
+        metrics[f"val-aux/{source}/response_length/clip_ratio"] = fmean(e.truncated for e in episodes)
+    return metrics
+
+
+def ledger_metrics(ledger: dict[str, dict[str, int]]) -> Metrics:
+    return {f"ledger/{source}/{name}": count for source, counts in ledger.items() for name, count in counts.items()}
+
+
+class Stopwatch:
+    def __init__(self) -> None:
+        self._start = time.monotonic()
+        self._parts: Metrics = {}
+
+    @contextlib.contextmanager
+    def time(self, part: str) -> Iterator[None]:
+        start = time.monotonic()
+        yield
+        self._parts[f"timing_s/{part}"] = time.monotonic() - start
+
+    def lap(self, tokens: float) -> Metrics:
+        """The times since the last lap."""
+        start, self._start = self._start, time.monotonic()
+        parts, self._parts = self._parts, {}
+        return parts | {"timing_s/step": self._start - start, "perf/throughput": tokens / (self._start - start)}
+
+
+def _accuracy(verdict: Verdict) -> float:
+    assert verdict.score is not None
+    return verdict.extra.get("acc", verdict.score)
+
+
+def _spread(name: str, values: list[float] | list[int]) -> Metrics:
+    return {f"{name}/mean": fmean(values), f"{name}/min": min(values), f"{name}/max": max(values)}

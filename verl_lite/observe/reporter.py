@@ -1,0 +1,58 @@
+"""Sends each step's metrics to the run folder, the trackers and the alarms."""
+
+import logging
+from collections import Counter
+from collections.abc import Mapping
+
+from verl_lite.config.schema import Config
+from verl_lite.observe.alarms import alarms
+from verl_lite.observe.run_folder import RunFolder
+from verl_lite.observe.trackers import open_trackers
+from verl_lite.trajectory import Sample
+
+log = logging.getLogger(__name__)
+
+
+class Reporter:
+    def __init__(self, config: Config, folder: RunFolder, step: int, total_steps: int, *, on_gpu: bool) -> None:
+        self.folder = folder
+        self._batch_size, self._on_gpu = config.data.train_batch_size, on_gpu
+        if aside := folder.rewind(step):
+            log.warning("The run folder had records of steps that no checkpoint holds. They are now in %s.", aside)
+        folder.write_config(config)
+        self._trackers = open_trackers(config, folder, step, total_steps)
+        self._warnings: Counter[str] = Counter()
+        self._validation: dict[str, list[float]] = {}
+
+    def report(self, step: int, metrics: Mapping[str, float]) -> None:
+        self.folder.append_metrics(step, metrics)
+        for tracker in self._trackers:
+            tracker.log(step, metrics)
+        for kind, message in alarms(metrics, self._batch_size, on_gpu=self._on_gpu):
+            self._warn(kind, f"step {step}: {message}")
+        for name, value in metrics.items():
+            if name.startswith("val-core/"):
+                self._validation.setdefault(name, []).append(value)
+
+    def notice_failures(self, sample: Sample) -> None:
+        for episode in sample.episodes:
+            if episode.verdict.score is None:
+                self._warn("unscored", f"an episode has no score and is left out: {episode.verdict.error}")
+
+    def summarise(self, checkpoint_step: int) -> None:
+        lines = [f"{name}: {values[0]:.3f} → {values[-1]:.3f}" for name, values in self._validation.items()]
+        lines += [f"Done. The results are in {self.folder.url}", "  metrics.jsonl  a line for each step"]
+        lines.append("  episodes/      what the model wrote, and how it scored")
+        if checkpoint_step:
+            lines.append(f"  checkpoints/   the latest is global_step_{checkpoint_step}")
+        print("\n".join(lines), flush=True)
+
+    def close(self) -> None:
+        for tracker in self._trackers:
+            tracker.close()
+
+    def _warn(self, kind: str, message: str) -> None:
+        """Says it the 1st, 2nd, 4th, 8th… time, so that a lasting fault neither floods the log nor vanishes."""
+        self._warnings[kind] += 1
+        if (count := self._warnings[kind]).bit_count() == 1:
+            log.warning("%s%s", message, f" ({count} times so far)" if count > 1 else "")

@@ -1,0 +1,1 @@
+"""Reward functions, run in processes that can be killed."""

@@ -1,0 +1,80 @@
+"""Scores episodes in a fixed number of processes, replacing those that hang or die."""
+
+import asyncio
+from typing import Any
+
+from verl_lite.config.schema import RewardConfig
+from verl_lite.data.task import Task
+from verl_lite.reward.function import BUILT_INS
+from verl_lite.reward.process import ScoringProcess
+from verl_lite.trajectory import Sequence, Verdict
+
+
+class RewardPool:
+    def __init__(self, config: RewardConfig) -> None:
+        self._config = config
+        self._processes = [ScoringProcess(config) for _ in range(config.num_workers)]
+        self._restarting = [asyncio.Lock() for _ in self._processes]
+        self._free_slots: asyncio.Queue[int] = asyncio.Queue()
+        self._isolated = asyncio.Semaphore(config.num_workers)
+        self._calls: set[asyncio.Task[Verdict]] = set()
+
+    async def start(self) -> None:
+        """Raises UsageError if the function cannot be loaded or called."""
+        for result in await asyncio.gather(*(p.start() for p in self._processes), return_exceptions=True):
+            if result is not None:
+                raise result
+        for _ in range(self._config.max_concurrent if self._processes[0].is_async else 1):
+            for index in range(len(self._processes)):
+                self._free_slots.put_nowait(index)
+
+    async def score(self, task: Task, sequence: Sequence) -> Verdict:
+        """The deadline runs from when a process takes the call, not while it is queued."""
+        arguments = {
+            "data_source": task.source,
+            "solution_str": sequence.response,
+            "ground_truth": task.answer,
+            "extra_info": task.extra_info,
+            "episode": sequence,
+        }
+        index = await self._free_slots.get()
+        # A cancelled caller leaves the process busy, so the call keeps its slot and deadline until it ends.
+        call = asyncio.create_task(self._call(index, arguments))
+        self._calls.add(call)
+        call.add_done_callback(self._calls.discard)
+        verdict = await asyncio.shield(call)
+        if verdict.status != "timeout":
+            return verdict
+        score = self._config.timeout_score
+        if score is None and self._config.fn in BUILT_INS:
+            score = 0.0  # a built-in waits for nothing but its work on the response
+        return Verdict("timeout", score, f"no score within reward.timeout_s={self._config.timeout_s:g}")
+
+    async def close(self) -> None:
+        for call in self._calls:
+            call.cancel()
+        await asyncio.gather(*self._calls, return_exceptions=True)
+        await asyncio.gather(*(process.close() for process in self._processes))
+
+    async def _call(self, index: int, arguments: dict[str, Any]) -> Verdict:
+        try:
+            async with self._restarting[index]:
+                if not self._processes[index].alive:
+                    await self._processes[index].close()
+                    self._processes[index] = ScoringProcess(self._config)
+                    await self._processes[index].start()
+            return await self._processes[index].call(arguments) or await self._call_alone(arguments)
+        finally:
+            self._free_slots.put_nowait(index)
+
+    async def _call_alone(self, arguments: dict[str, Any]) -> Verdict:
+        """Repeats a call in a process of its own, so that one bad call does not fail its neighbours."""
+        process = ScoringProcess(self._config)
+        async with self._isolated:
+            try:
+                await process.start()
+                verdict = await process.call(arguments)
+            finally:
+                await process.close()
+        assert verdict is not None
+        return verdict

@@ -1,0 +1,96 @@
+"""The pool's handle on one scoring process."""
+
+import asyncio
+import contextlib
+import itertools
+import os
+import signal
+import socket
+import sys
+from typing import Any
+
+from verl_lite.config.schema import RewardConfig
+from verl_lite.errors import UsageError
+from verl_lite.reward import worker
+from verl_lite.trajectory import Verdict
+
+_START_TIMEOUT_S = 600.0
+# An async function times out inside its process, which is killed only if it fails to say so.
+_ASYNC_GRACE_S = 2.0
+
+
+class ScoringProcess:
+    def __init__(self, config: RewardConfig) -> None:
+        self.is_async = False
+        self.alive = False
+        self._config = config
+        self._calls: dict[int, asyncio.Future[Verdict]] = {}
+        self._ids = itertools.count()
+        self._shared: set[int] = set()  # calls that overlapped another
+        self._listener: asyncio.Task[None] | None = None
+
+    async def start(self) -> None:
+        ours, theirs = socket.socketpair()
+        with theirs:
+            # -P keeps the working directory off the import path. What the function prints goes to stderr.
+            self._process = await asyncio.create_subprocess_exec(
+                *(sys.executable, "-P", "-m", worker.__name__, str(theirs.fileno())),
+                pass_fds=[theirs.fileno()],
+                stdin=asyncio.subprocess.DEVNULL,
+                stdout=2,
+                start_new_session=True,
+            )
+        reader, self._writer = await asyncio.open_connection(sock=ours)
+        self.alive = True
+        self._writer.write(worker.encode((self._config.fn, self._config.kwargs, self._config.timeout_s)))
+        try:
+            greeting = await asyncio.wait_for(worker.receive(reader), _START_TIMEOUT_S)
+        except (EOFError, OSError):
+            greeting = f"reward.fn: importing {self._config.fn} ended its process or took {_START_TIMEOUT_S:.0f} s"
+        if isinstance(greeting, str):
+            await self.close()
+            raise UsageError(greeting)
+        self.is_async, self._arguments = greeting
+        self._listener = asyncio.create_task(self._listen(reader))
+
+    async def call(self, arguments: dict[str, Any]) -> Verdict | None:
+        """None if the process was lost and another call may have been the cause."""
+        call_id = next(self._ids)
+        if self._calls:
+            self._shared.update(self._calls, [call_id])
+        future = self._calls[call_id] = asyncio.get_running_loop().create_future()
+        self._writer.write(worker.encode((call_id, {name: arguments[name] for name in self._arguments})))
+        try:
+            return await asyncio.wait_for(future, self._config.timeout_s + self.is_async * _ASYNC_GRACE_S)
+        except TimeoutError:
+            await self.close()
+            return None if call_id in self._shared else Verdict("timeout", None)
+        except EOFError:
+            await self.close()
+            error = f"the scoring process died with exit code {self._process.returncode}"
+            return None if call_id in self._shared else Verdict("error", None, error)
+        finally:
+            del self._calls[call_id]
+            self._shared.discard(call_id)
+
+    async def close(self) -> None:
+        """Kills the process and those that it started."""
+        if not hasattr(self, "_writer"):
+            return
+        self.alive = False
+        if not self._writer.is_closing():
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self._process.pid, signal.SIGKILL)
+            self._writer.close()
+        await self._process.wait()
+
+    async def _listen(self, reader: asyncio.StreamReader) -> None:
+        with contextlib.suppress(EOFError, OSError):
+            while True:
+                call_id, *fields = await worker.receive(reader)
+                if (future := self._calls.get(call_id)) and not future.done():
+                    future.set_result(Verdict(*fields))
+        self.alive = False
+        for future in self._calls.values():
+            if not future.done():
+                future.set_exception(EOFError())

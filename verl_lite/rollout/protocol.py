@@ -1,0 +1,104 @@
+"""What every engine does: tokens in, tokens out."""
+
+from dataclasses import dataclass
+from typing import Any, Literal, Protocol
+
+from verl_lite.config.schema import Config, ModelConfig, RolloutConfig
+from verl_lite.trajectory import Ints, Sampled
+
+EngineName = Literal["vllm", "torch"]
+StopReason = Literal["stop", "length", "abort"]
+# How weights reach an engine. nccl and ipc are vLLM's own backends.
+Transport = Literal["object_store", "nccl", "ipc"]
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """Temperature applies first, then top-k, then top-p. A temperature of 0 is greedy, a top-k of 0 is off."""
+
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = 0
+    record_candidates: bool = False
+
+    @classmethod
+    def for_training(cls, config: Config) -> "Sampling":
+        rollout = config.rollout
+        cap = rollout.candidate_cap if rollout.records_candidates else 0
+        top_k = rollout.top_k if rollout.top_k > 0 else cap
+        return cls(rollout.temperature, rollout.top_p, top_k, rollout.records_candidates)
+
+    @classmethod
+    def for_validation(cls, config: Config) -> "Sampling":
+        values = config.rollout.val_kwargs
+        return cls(values.temperature, values.top_p, max(values.top_k, 0))
+
+
+@dataclass(frozen=True)
+class Request:
+    """`wave` says how many requests the caller sends at once.
+
+    The torch engine starts a wave together and in a fixed order. Rounding depends on what shares a batch,
+    so that is what makes a synchronous run repeat bit for bit.
+    """
+
+    token_ids: Ints
+    max_tokens: int
+    stop_ids: tuple[int, ...]
+    sampling: Sampling
+    seed: int
+    wave: int = 1
+
+
+@dataclass(frozen=True)
+class Completion:
+    """The new tokens, ending with the stop id if one was sampled. Log-probs are those that were sampled from."""
+
+    token_ids: Ints
+    sampled: Sampled
+    reason: StopReason
+
+
+@dataclass(frozen=True)
+class EngineSpec:
+    model: ModelConfig
+    rollout: RolloutConfig
+    max_model_len: int
+    on_gpu: bool
+    transport: Transport = "object_store"
+    shares_device: bool = False
+
+
+class Engine(Protocol):
+    """An engine is constructed, which checks its spec, then started, which leaves it paused.
+
+    An update is: pause; if the device is shared, sleep and later wake_up("weights"); start_weight_update,
+    update_weights for each bucket, finish_weight_update; wake_up("kv_cache") if it slept; resume.
+    """
+
+    async def start(self) -> None: ...
+
+    async def generate(self, request: Request) -> Completion:
+        """Waits while the engine is paused. One version samples the whole completion."""
+
+    async def pause(self) -> None:
+        """Ends running requests with the reason "abort" and their tokens so far, and drops all cached KV."""
+
+    async def resume(self, version: int) -> None:
+        """Goes on, labelling new tokens with `version`."""
+
+    async def sleep(self) -> None:
+        """Gives up the GPU's memory. The weights must be sent again."""
+
+    async def wake_up(self, part: Literal["weights", "kv_cache"]) -> None: ...
+
+    async def init_weight_transfer(self, init_info: dict[str, Any]) -> None: ...
+
+    async def start_weight_update(self) -> None: ...
+
+    async def update_weights(self, update: Any) -> None:
+        """`update` is a Bucket under the object_store transport, and vLLM's update info under the others."""
+
+    async def finish_weight_update(self) -> None: ...
+
+    async def close(self) -> None: ...

@@ -1,0 +1,124 @@
+"""Continuous batching: requests join and leave between forward passes."""
+
+import itertools
+from collections import deque
+from dataclasses import dataclass, field
+from typing import Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from verl_lite.modeling.attention import is_packable
+from verl_lite.modeling.loading import CausalLM
+from verl_lite.rollout.protocol import Completion, Request, Sampling, StopReason
+from verl_lite.rollout.torch_engine.cohorts import CohortDecoder
+from verl_lite.rollout.torch_engine.sampling import Choice, sample
+from verl_lite.rollout.torch_engine.slots import SlotDecoder
+from verl_lite.seeds import derive_seed
+from verl_lite.trajectory import Candidates, Ints, Sampled
+
+_JOB_IDS = itertools.count()
+
+
+class Decoder(Protocol):
+    """Both passes return next-token logits, [sequences, vocabulary], in the order of their argument."""
+
+    def prefill(self, prompts: dict[int, Ints]) -> Tensor: ...
+
+    def decode(self, tokens: dict[int, int]) -> Tensor:
+        """Appends one token to every live sequence."""
+
+    def release(self, sequences: set[int]) -> None: ...
+
+
+@dataclass(eq=False)
+class Job:
+    request: Request
+    id: int = field(default_factory=lambda: next(_JOB_IDS))
+    choices: list[Choice] = field(default_factory=list)
+    reason: StopReason | None = None
+
+    def uniform(self) -> float:
+        """Depends on the seed and the position alone, so an interrupted request goes on as it would have."""
+        position = len(self.request.token_ids) + len(self.choices)
+        return (derive_seed(self.request.seed, position) >> 13) / 2**50
+
+    def append(self, choice: Choice) -> None:
+        self.choices.append(choice)
+        if choice.token in self.request.stop_ids:
+            self.reason = "stop"
+        elif len(self.choices) >= self.request.max_tokens:
+            self.reason = "length"
+
+    def completion(self, version: int) -> Completion:
+        sets = [choice.candidates or [] for choice in self.choices]
+        sampled = Sampled(
+            logprobs=np.array([choice.logprob for choice in self.choices], np.float32),
+            versions=np.full(len(self.choices), version, np.int32),
+            candidates=Candidates.from_lists(sets) if self.request.sampling.record_candidates else None,
+        )
+        return Completion(np.array([c.token for c in self.choices], np.int32), sampled, self.reason or "abort")
+
+
+@dataclass(frozen=True)
+class Limits:
+    sequences: int
+    kv_tokens: int
+    prefill_tokens: int
+
+
+class Batcher:
+    def __init__(self, model: CausalLM, limits: Limits) -> None:
+        self.running: list[Job] = []
+        self._limits = limits
+        self._decoder: Decoder = SlotDecoder(model) if is_packable(model.config) else CohortDecoder(model)
+
+    def admit(self, waiting: deque[Job]) -> list[Job]:
+        """Takes the jobs that fit even if all run to their last token. A lone job always fits."""
+        longest = max((_final_length(job) for job in self.running), default=0)
+        admitted: list[Job] = []
+        prompts: set[bytes] = set()
+        prefill = 0
+        while waiting:
+            prompt = waiting[0].request.token_ids
+            count, longest = len(self.running) + len(admitted) + 1, max(longest, _final_length(waiting[0]))
+            prefill += 0 if prompt.tobytes() in prompts else len(prompt)
+            if count > 1 and (count > self._limits.sequences or count * longest > self._limits.kv_tokens):
+                break
+            if admitted and prefill > self._limits.prefill_tokens:
+                break
+            prompts.add(prompt.tobytes())
+            admitted.append(waiting.popleft())
+        return admitted
+
+    @torch.inference_mode()
+    def step(self, admitted: list[Job], cancelled: set[Job]) -> list[Job]:
+        """One forward pass, for the admitted jobs if any and else for the running ones. Returns those that ended."""
+        self._remove(cancelled)
+        if admitted:
+            self.running = self.running + admitted
+            self._sample(admitted, self._decoder.prefill({job.id: job.request.token_ids for job in admitted}))
+        elif self.running:
+            self._sample(self.running, self._decoder.decode({job.id: job.choices[-1].token for job in self.running}))
+        ended = [job for job in self.running if job.reason]
+        self._remove(set(ended))
+        return ended
+
+    def _sample(self, jobs: list[Job], logits: Tensor) -> None:
+        rows: dict[Sampling, list[int]] = {}
+        for row, job in enumerate(jobs):
+            rows.setdefault(job.request.sampling, []).append(row)
+        for sampling, group in rows.items():
+            choices = sample(logits if len(rows) == 1 else logits[group], sampling, [jobs[r].uniform() for r in group])
+            for row, choice in zip(group, choices, strict=True):
+                jobs[row].append(choice)
+
+    def _remove(self, jobs: set[Job]) -> None:
+        if jobs:
+            self._decoder.release({job.id for job in jobs})
+            self.running = [job for job in self.running if job not in jobs]
+
+
+def _final_length(job: Job) -> int:
+    return len(job.request.token_ids) + job.request.max_tokens

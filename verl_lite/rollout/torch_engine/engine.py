@@ -1,0 +1,168 @@
+"""The torch engine: the batcher on its own thread, behind the engine protocol.
+
+transformers' own continuous batching has no seed for each request, records no candidates and does not
+take recurrent layers, so this small one stands in its place.
+"""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any, Literal, TypeVar
+
+import torch
+
+from verl_lite.config.parse import parse
+from verl_lite.config.schema import Count
+from verl_lite.modeling.loading import compute_dtype, load_model
+from verl_lite.modeling.state import Bucket, weights_of
+from verl_lite.rollout.protocol import Completion, EngineSpec, Request
+from verl_lite.rollout.torch_engine.batcher import Batcher, Job, Limits
+
+T = TypeVar("T")
+_WAVE_DEADLINE_S = 10.0
+_CPU_KV_BYTES = 4 * 2**30
+_PREFILL_TOKENS = 4096
+
+
+@dataclass(frozen=True)
+class _Options:
+    """rollout.engine_kwargs, under the names that vLLM has for them."""
+
+    kv_cache_memory_bytes: Count | None
+    max_num_batched_tokens: Count | None
+
+
+class TorchEngine:
+    def __init__(self, spec: EngineSpec) -> None:
+        self._spec = spec
+        self._options = parse(_Options, spec.rollout.engine_kwargs, "rollout.engine_kwargs")
+        self._device = torch.device("cuda" if spec.on_gpu else "cpu")
+        self._thread = ThreadPoolExecutor(1, "torch-engine")
+        self._futures: dict[Job, asyncio.Future[Completion]] = {}
+        self._wave: list[Job] = []
+        self._wave_deadline: asyncio.TimerHandle | None = None
+        self._waiting: deque[Job] = deque()
+        self._loop: asyncio.Task[None] | None = None
+        self._paused = True
+        self._version = 0
+
+    async def start(self) -> None:
+        dtype = compute_dtype(self._device)
+        self._model = await self._run(lambda: load_model(self._spec.model, dtype).to(self._device))
+        self._limits = Limits(
+            sequences=self._spec.rollout.max_num_seqs,
+            kv_tokens=self._kv_bytes() // _kv_bytes_a_token(self._model.config.get_text_config(), dtype),
+            prefill_tokens=self._options.max_num_batched_tokens or _PREFILL_TOKENS,
+        )
+        self._batcher = Batcher(self._model, self._limits)
+
+    async def generate(self, request: Request) -> Completion:
+        job = Job(request)
+        future = self._futures[job] = asyncio.get_running_loop().create_future()
+        if request.wave <= 1:
+            self._waiting.append(job)
+            self._wake_loop()
+        else:
+            self._join_wave(job)
+        try:
+            return await future
+        finally:
+            del self._futures[job]
+
+    async def pause(self) -> None:
+        self._paused = True
+        if self._loop:
+            await self._loop
+        self._answer(self._batcher.running)
+        self._batcher = Batcher(self._model, self._limits)
+
+    async def resume(self, version: int) -> None:
+        self._paused, self._version = False, version
+        self._wake_loop()
+
+    async def sleep(self) -> None:
+        await self._run(lambda: self._model.to("cpu"))
+        torch.cuda.empty_cache()
+
+    async def wake_up(self, part: Literal["weights", "kv_cache"]) -> None:
+        if part == "weights":  # the cache grows again by itself
+            await self._run(lambda: self._model.to(self._device))
+
+    async def init_weight_transfer(self, init_info: dict[str, Any]) -> None:
+        """Buckets arrive as arguments, so there is nothing to connect."""
+
+    async def start_weight_update(self) -> None:
+        self._awaited_weights = weights_of(self._model)
+
+    async def update_weights(self, update: Bucket) -> None:
+        def load() -> None:
+            for name, tensor in update.tensors():
+                self._awaited_weights.pop(name).detach().copy_(tensor)
+
+        await self._run(load)
+
+    async def finish_weight_update(self) -> None:
+        if self._awaited_weights:
+            raise RuntimeError(f"the weight update left out {', '.join(self._awaited_weights)}")
+
+    async def close(self) -> None:
+        self._paused = True
+        if self._loop:
+            await self._loop
+        self._thread.shutdown()
+
+    def _join_wave(self, job: Job) -> None:
+        self._wave.append(job)
+        if len(self._wave) >= job.request.wave:
+            self._release_wave()
+        elif len(self._wave) == 1:
+            self._wave_deadline = asyncio.get_running_loop().call_later(_WAVE_DEADLINE_S, self._release_wave)
+
+    def _release_wave(self) -> None:
+        if self._wave_deadline:
+            self._wave_deadline.cancel()
+        self._waiting += sorted(self._wave, key=lambda job: (job.request.token_ids.tobytes(), job.request.seed))
+        self._wave = []
+        self._wake_loop()
+
+    def _wake_loop(self) -> None:
+        if self._loop is None or self._loop.done():
+            self._loop = asyncio.create_task(self._serve())
+
+    async def _serve(self) -> None:
+        try:
+            while not self._paused and (self._waiting or self._batcher.running):
+                admitted = [job for job in self._batcher.admit(self._waiting) if job in self._futures]
+                cancelled = {job for job in self._batcher.running if job not in self._futures}
+                self._answer(await self._run(self._batcher.step, admitted, cancelled))
+        except Exception as error:  # the cache may be half written, so every request fails
+            self._batcher = Batcher(self._model, self._limits)
+            for future in self._futures.values():
+                if not future.done():
+                    future.set_exception(error)
+
+    def _answer(self, jobs: list[Job]) -> None:
+        for job in jobs:
+            if (future := self._futures.get(job)) and not future.done():
+                future.set_result(job.completion(self._version))
+
+    async def _run(self, function: Callable[..., T], *arguments: object) -> T:
+        return await asyncio.get_running_loop().run_in_executor(self._thread, function, *arguments)
+
+    def _kv_bytes(self) -> int:
+        if self._options.kv_cache_memory_bytes:
+            return self._options.kv_cache_memory_bytes
+        if self._device.type == "cpu":
+            return _CPU_KV_BYTES
+        share = self._spec.rollout.gpu_memory_utilization * torch.cuda.get_device_properties(self._device).total_memory
+        return int(share - torch.cuda.memory_allocated(self._device))
+
+
+def _kv_bytes_a_token(config: Any, dtype: torch.dtype) -> int:
+    """Exact for plain attention; too high for recurrent layers, which is the safe side."""
+    heads = getattr(config, "num_attention_heads", 1)
+    head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
+    kv_heads = getattr(config, "num_key_value_heads", None) or heads
+    return int(2 * config.num_hidden_layers * kv_heads * head_dim * dtype.itemsize)

@@ -1,0 +1,70 @@
+"""vLLM's engine arguments and environment for a spec."""
+
+import dataclasses
+import difflib
+from typing import Any
+
+from vllm.config import WeightTransferConfig
+from vllm.engine.arg_utils import AsyncEngineArgs
+
+from verl_lite.errors import UsageError
+from verl_lite.rollout.protocol import EngineSpec
+from verl_lite.rollout.vllm_engine.receiver import WorkerExtension
+
+_CPU_KV_BYTES = 2**30
+# Ranks of a weight transfer are counted as one for each tensor-parallel device.
+_UNSUPPORTED = ("data_parallel_size", "pipeline_parallel_size")
+
+
+def engine_arguments(spec: EngineSpec) -> dict[str, Any]:
+    rollout = spec.rollout
+    fixed = {
+        "model": spec.model.path,
+        "trust_remote_code": spec.model.trust_remote_code,
+        "tensor_parallel_size": rollout.tensor_model_parallel_size,
+        "logprobs_mode": "processed_logprobs",  # the default ignores temperature, top-k and top-p
+        "generation_config": "vllm",  # the checkpoint's sampling defaults must not apply
+        "return_sampling_mask": rollout.records_candidates,
+        "enable_sleep_mode": spec.on_gpu and spec.shares_device,
+        "weight_transfer_config": WeightTransferConfig(backend=spec.transport),
+        "worker_extension_cls": f"{WorkerExtension.__module__}.{WorkerExtension.__name__}",
+    }
+    defaults: dict[str, Any] = {
+        "dtype": "bfloat16" if spec.on_gpu else "float32",
+        "max_model_len": spec.max_model_len,
+        "max_num_seqs": rollout.max_num_seqs,
+        "gpu_memory_utilization": rollout.gpu_memory_utilization,
+        "enable_prefix_caching": True,
+        "skip_tokenizer_init": True,
+        "disable_log_stats": True,
+        "use_tqdm_on_load": False,
+        # Left to itself, vLLM would see Ray and place workers outside the replica's devices.
+        "distributed_executor_backend": "uni" if rollout.tensor_model_parallel_size == 1 else "mp",
+    }
+    if not spec.on_gpu:
+        defaults |= {"enforce_eager": True, "kv_cache_memory_bytes": _CPU_KV_BYTES}
+
+    known = [field.name for field in dataclasses.fields(AsyncEngineArgs)]
+    for name in rollout.engine_kwargs:
+        if name in fixed or name in _UNSUPPORTED:
+            raise UsageError(f"rollout.engine_kwargs.{name} cannot be changed: verl_lite depends on its value")
+        if name not in known:
+            advice = "".join(f"; did you mean {close}?" for close in difflib.get_close_matches(name, known, n=1))
+            raise UsageError(f"rollout.engine_kwargs.{name} is not an argument of vLLM{advice}")
+    arguments = defaults | rollout.engine_kwargs | fixed
+    if isinstance(length := arguments["max_model_len"], int) and 0 < length < spec.max_model_len:
+        raise UsageError(
+            f"rollout.engine_kwargs.max_model_len={length} would cut episodes short: "
+            f"the longest prompt and data.max_response_length need {spec.max_model_len}"
+        )
+    return arguments
+
+
+def environment(spec: EngineSpec) -> dict[str, str]:
+    """Defaults for the variables that vLLM reads when an engine starts."""
+    variables = {"VLLM_NO_USAGE_STATS": "1", "VLLM_WORKER_MULTIPROC_METHOD": "spawn"}
+    if spec.transport == "ipc":  # CUDA IPC handles reach vLLM's own workers as pickles
+        variables["VLLM_ALLOW_INSECURE_SERIALIZATION"] = "1"
+    if not spec.on_gpu:  # leave the cores unbound for the trainer, and run the model in the engine core
+        variables |= {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
+    return variables

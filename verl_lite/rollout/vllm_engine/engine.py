@@ -1,0 +1,121 @@
+"""vLLM's AsyncLLM behind the engine protocol."""
+
+import asyncio
+import os
+import uuid
+from typing import Any, Literal
+
+import numpy as np
+from vllm import SamplingParams
+from vllm.distributed.weight_transfer.base import WeightTransferInitRequest, WeightTransferUpdateRequest
+from vllm.engine.arg_utils import AsyncEngineArgs
+from vllm.inputs import tokens_input
+from vllm.sampling_params import RequestOutputKind
+from vllm.v1.engine.async_llm import AsyncLLM
+
+from verl_lite.modeling.state import Bucket
+from verl_lite.rollout.protocol import Completion, EngineSpec, Request
+from verl_lite.rollout.vllm_engine.arguments import engine_arguments, environment
+from verl_lite.seeds import derive_seed
+from verl_lite.trajectory import Candidates, Sampled
+
+# With candidate recording on, vLLM wants a top-k in every request, those of validation too.
+_UNTRUNCATED_TOP_K = 4096
+
+
+class VllmEngine:
+    def __init__(self, spec: EngineSpec) -> None:
+        self._spec = spec
+        self._arguments = engine_arguments(spec)
+        self._llm: Any = None
+        self._resumed = asyncio.Event()
+        self._in_flight = 0
+        self._version = 0
+
+    async def start(self) -> None:
+        for name, value in environment(self._spec).items():
+            os.environ.setdefault(name, value)
+        self._llm = AsyncLLM.from_engine_args(AsyncEngineArgs(**self._arguments))
+
+    async def generate(self, request: Request) -> Completion:
+        while not self._resumed.is_set():
+            await self._resumed.wait()
+        parameters = sampling_parameters(request, self._spec.rollout.records_candidates)
+        version = self._version
+        self._in_flight += 1
+        try:
+            stream = self._llm.generate(tokens_input(request.token_ids.tolist()), parameters, uuid.uuid4().hex)
+            outputs = [output async for output in stream]
+        finally:
+            self._in_flight -= 1
+        return read_output(outputs[-1].outputs[0], request, version)
+
+    async def pause(self) -> None:
+        self._resumed.clear()
+        await self._llm.pause_generation(mode="abort", clear_cache=True)
+        # A request that was on its way to the engine core would otherwise run after the update, mislabelled.
+        while self._in_flight:
+            await self._llm.pause_generation(mode="abort", clear_cache=True)
+
+    async def resume(self, version: int) -> None:
+        await self._llm.resume_generation()
+        self._version = version
+        self._resumed.set()
+
+    async def sleep(self) -> None:
+        # Level 2 discards the weights, but a draft model's would never be sent again.
+        await self._llm.sleep(level=1 if self._arguments.get("speculative_config") else 2)
+
+    async def wake_up(self, part: Literal["weights", "kv_cache"]) -> None:
+        await self._llm.wake_up(tags=[part])
+
+    async def init_weight_transfer(self, init_info: dict[str, Any]) -> None:
+        await self._llm.init_weight_transfer_engine(WeightTransferInitRequest(init_info))
+
+    async def start_weight_update(self) -> None:
+        await self._llm.start_weight_update()
+
+    async def update_weights(self, update: Bucket | dict[str, Any]) -> None:
+        info = {"entries": update.entries, "data": update.data.data} if isinstance(update, Bucket) else update
+        await self._llm.update_weights(WeightTransferUpdateRequest(info))
+
+    async def finish_weight_update(self) -> None:
+        await self._llm.finish_weight_update()
+
+    async def close(self) -> None:
+        if self._llm is not None:
+            self._llm.shutdown()
+
+
+def sampling_parameters(request: Request, engine_records_candidates: bool) -> SamplingParams:
+    temperature, top_k = request.sampling.temperature, request.sampling.top_k
+    if engine_records_candidates:  # such an engine also refuses a temperature of 0
+        temperature, top_k = (temperature, top_k or _UNTRUNCATED_TOP_K) if temperature else (1.0, 1)
+    return SamplingParams(
+        temperature=temperature,
+        top_p=request.sampling.top_p,
+        top_k=top_k,
+        max_tokens=request.max_tokens,
+        stop_token_ids=list(request.stop_ids),
+        ignore_eos=True,  # the request's stop ids are the only ones
+        # With the same seed again, a continuation would reuse the noise of the first tokens.
+        seed=derive_seed(request.seed, len(request.token_ids)),
+        logprobs=0,
+        detokenize=False,
+        output_kind=RequestOutputKind.FINAL_ONLY,
+    )
+
+
+def read_output(output: Any, request: Request, version: int) -> Completion:
+    if output.finish_reason not in ("stop", "length", "abort"):
+        raise RuntimeError(f"vLLM ended a request with the reason {output.finish_reason!r}")
+    tokens = list(output.token_ids)
+    logprobs = [position[token].logprob for token, position in zip(tokens, output.logprobs or [], strict=True)]
+    candidates = None
+    if request.sampling.record_candidates:
+        sets = output.sampling_mask.token_ids if output.sampling_mask else []
+        if len(sets) != len(tokens):
+            raise RuntimeError(f"vLLM recorded candidates for {len(sets)} of {len(tokens)} tokens")
+        candidates = Candidates.from_lists(sets)
+    sampled = Sampled(np.array(logprobs, np.float32), np.full(len(tokens), version, np.int32), candidates)
+    return Completion(np.array(tokens, np.int32), sampled, output.finish_reason)

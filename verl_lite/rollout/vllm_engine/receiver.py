@@ -1,0 +1,61 @@
+"""The `object_store` weight-transfer backend, which runs in vLLM's workers on a CPU.
+
+It is driven by the same four calls as vLLM's NCCL and IPC backends.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from vllm.distributed.weight_transfer import WeightTransferEngineFactory
+from vllm.distributed.weight_transfer.base import (
+    WeightTransferEngine,
+    WeightTransferInitInfo,
+    WeightTransferUpdateInfo,
+)
+from vllm.model_executor.model_loader.reload import finalize_layerwise_reload, initialize_layerwise_reload
+
+from verl_lite.modeling.state import Bucket
+
+
+class WorkerExtension:
+    """Adds nothing. Naming it makes each worker import this module, which registers the backend."""
+
+
+@dataclass
+class _BucketInfo(WeightTransferUpdateInfo):
+    entries: list[Any]
+    data: bytes
+
+
+class BucketReceiver(WeightTransferEngine[WeightTransferInitInfo, _BucketInfo]):
+    init_info_cls = WeightTransferInitInfo
+    update_info_cls = _BucketInfo
+
+    def init_transfer_engine(self, init_info: WeightTransferInitInfo) -> None:
+        """Buckets arrive as arguments, so there is nothing to connect."""
+
+    def start_weight_update(self) -> None:
+        initialize_layerwise_reload(self.model)
+
+    def update_weights(self, update_info: dict[str, Any]) -> None:
+        # The base class would go on to synchronise an accelerator.
+        self.receive_weights(self.parse_update_info(update_info))
+
+    def receive_weights(self, update_info: _BucketInfo) -> None:
+        model: Any = self.model
+        model.load_weights(Bucket(update_info.entries, np.frombuffer(update_info.data, np.uint8)).tensors())
+
+    def finish_weight_update(self) -> None:
+        finalize_layerwise_reload(self.model, self.model_config)
+        # On a CPU, vLLM packs experts for its kernel on the first load only, and would misread the new ones.
+        for module in self.model.modules():
+            kernel = getattr(getattr(module, "quant_method", None), "moe_kernel", None)
+            if kernel is not None and hasattr(module, "w13_weight"):
+                kernel.fused_experts.process_weights_after_loading(module)
+
+    def shutdown(self) -> None:
+        """Holds nothing."""
+
+
+WeightTransferEngineFactory.register_engine("object_store", BucketReceiver)

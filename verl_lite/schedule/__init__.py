@@ -1,0 +1,1 @@
+"""State machines that decide what is drawn, where it runs and when it is trained."""

@@ -1,0 +1,68 @@
+"""From a batch of groups to the work of each rank, using metadata alone."""
+
+import heapq
+from dataclasses import dataclass, field
+
+from verl_lite.algo.advantages import group_advantages
+from verl_lite.algo.aggregation import token_weights
+from verl_lite.config.schema import Config
+from verl_lite.trajectory import Draw, Episode, Sample
+
+# Groups stay whole until a rank holds this much of its share; single episodes then even the ranks out.
+_WHOLE_GROUP_SHARE = 0.9
+
+
+@dataclass(slots=True)
+class Assignment:
+    """A scored episode with what its loss needs. `columns` holds store handles to per-token arrays."""
+
+    draw: Draw
+    episode: Episode
+    advantage: float
+    weight: float
+    columns: dict[str, object] = field(default_factory=dict)
+
+
+def plan_step(batch: list[Sample], config: Config) -> list[list[Assignment]]:
+    """The episodes of each optimizer step."""
+    size = config.actor.ppo_mini_batch_size
+    # Due groups can make a batch larger or smaller; spreading them avoids a last step with a few groups.
+    count = max(1, round(len(batch) / size)) if size else 1
+    return [_assign(batch[i * len(batch) // count : (i + 1) * len(batch) // count], config) for i in range(count)]
+
+
+def _assign(samples: list[Sample], config: Config) -> list[Assignment]:
+    lengths = [[episode.response_length for episode in sample.scored] for sample in samples]
+    weights = iter(token_weights(lengths, config.actor.loss_agg_mode).tolist())
+    divide = config.algorithm.norm_adv_by_std_in_grpo
+    return [
+        Assignment(sample.draw, episode, advantage, next(weights))
+        for sample in samples
+        for episode, advantage in zip(
+            sample.scored, group_advantages(sample.scores, divide_by_std=divide).tolist(), strict=True
+        )
+    ]
+
+
+def balance(assignments: list[Assignment], n_ranks: int) -> list[list[Assignment]]:
+    """Evens out tokens across ranks, largest first. A group that stays on one rank shares its prompt there."""
+    groups: dict[int, list[int]] = {}
+    for index, assignment in enumerate(assignments):
+        groups.setdefault(assignment.draw.id, []).append(index)
+    tokens = [assignment.episode.total_length for assignment in assignments]
+    limit = _WHOLE_GROUP_SHARE * sum(tokens) / n_ranks
+
+    pieces = [(-sum(tokens[i] for i in group), group) for group in groups.values()]
+    heapq.heapify(pieces)
+    loads = [(0, rank) for rank in range(n_ranks)]
+    chosen: list[list[int]] = [[] for _ in range(n_ranks)]
+    while pieces:
+        negative_size, piece = heapq.heappop(pieces)
+        load, rank = loads[0]
+        if len(piece) > 1 and load - negative_size > limit:
+            for index in piece:
+                heapq.heappush(pieces, (-tokens[index], [index]))
+        else:
+            chosen[rank] += piece
+            heapq.heapreplace(loads, (load - negative_size, rank))
+    return [[assignments[index] for index in sorted(indices)] for indices in chosen]

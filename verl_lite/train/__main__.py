@@ -1,0 +1,5 @@
+import sys
+
+from verl_lite.cli.main import main
+
+main(["train", *sys.argv[1:]])

@@ -1,0 +1,82 @@
+"""The loss of a micro-batch, and the statistics of a step."""
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from verl_lite.algo.losses import CLIP_KINDS, kl_estimate, masked_importance_loss, ppo_loss
+from verl_lite.config.schema import ActorConfig
+from verl_lite.training.microbatch import MicroBatch
+
+# The columns that a row may need.
+REFERENCE, ANCHOR = "reference_logprobs", "anchor_logprobs"
+_SUMS = ("pg_loss", "kl_loss", "tokens", "entropy", "compared", "sampler_kl", "fresh", "fresh_gap", *CLIP_KINDS)
+
+
+class Objective:
+    """Sums stay on the device until `metrics`, so no micro-batch waits for them."""
+
+    def __init__(self, config: ActorConfig, version: int, device: torch.device) -> None:
+        self._config, self._version = config, version
+        self._sums = {name: torch.zeros((), dtype=torch.float64, device=device) for name in _SUMS}
+        self._largest_gap = torch.zeros((), device=device)
+
+    def loss(self, batch: MicroBatch, logprobs: Tensor, entropy: Tensor, *, weights_unchanged: bool) -> Tensor:
+        """This micro-batch's part of the whole batch's loss."""
+        config = self._config
+        sampled = batch.per_token(lambda row: row.sampled.logprobs)
+        advantages, weights = batch.per_token(lambda row: row.advantage), batch.per_token(lambda row: row.weight)
+        anchor = batch.per_token(lambda row: row.columns[ANCHOR]) if ANCHOR in batch.rows[0].columns else None
+
+        if config.policy_loss.loss_mode == "mimo":
+            bounds = config.policy_loss.positive_bounds, config.policy_loss.negative_bounds
+            losses, clipped = masked_importance_loss(logprobs, sampled, advantages, *bounds)
+        else:
+            clips = config.clip_ratio_low, config.clip_ratio_high, config.clip_ratio_c
+            losses, clipped = ppo_loss(logprobs, logprobs.detach() if anchor is None else anchor, advantages, *clips)
+        self._add(pg_loss=weights * losses, entropy=entropy, tokens=torch.ones_like(entropy))
+        self._add(**dict(zip(CLIP_KINDS, clipped, strict=True)))
+
+        if config.kl_loss_coef:
+            kl = kl_estimate(logprobs, batch.per_token(lambda row: row.columns[REFERENCE]), config.kl_loss_type)
+            losses = losses + config.kl_loss_coef * kl
+            self._add(kl_loss=weights * kl)
+        if config.entropy_coeff:
+            losses = losses - config.entropy_coeff * entropy
+
+        fresh = batch.per_token(lambda row: row.sampled.versions == self._version).bool() & weights_unchanged
+        self._compare(logprobs.detach(), sampled, fresh)
+        return (weights * losses).sum()
+
+    def metrics(self, optimizer_steps: int) -> dict[str, float]:
+        """Reduces over ranks, so all must call it."""
+        totals = torch.stack(list(self._sums.values()))
+        dist.all_reduce(totals)
+        dist.all_reduce(self._largest_gap, dist.ReduceOp.MAX)
+        sums = dict(zip(self._sums, totals.tolist(), strict=True))
+        metrics = {
+            "actor/pg_loss": sums["pg_loss"] / optimizer_steps,
+            "actor/entropy": sums["entropy"] / sums["tokens"],
+            "actor/pg_clipfrac": sum(sums[kind] for kind in CLIP_KINDS) / sums["tokens"],
+            **{f"actor/clipfrac/{kind}": sums[kind] / sums["tokens"] for kind in CLIP_KINDS},
+            "train_infer_diff/new_infer/kl": sums["sampler_kl"] / max(sums["compared"], 1),
+        }
+        if self._config.kl_loss_coef:
+            metrics["actor/kl_loss"] = sums["kl_loss"] / optimizer_steps
+        if sums["fresh"]:
+            metrics["train_infer_diff/max_abs"] = self._largest_gap.item()
+            metrics["train_infer_diff/mean_abs"] = sums["fresh_gap"] / sums["fresh"]
+        return metrics
+
+    def _compare(self, logprobs: Tensor, sampled: Tensor, fresh: Tensor) -> None:
+        """Only a fresh token, sampled by the very weights that scored it, must have no gap."""
+        gap = (logprobs - sampled).abs()
+        finite = gap.isfinite()
+        kl = torch.where(finite, kl_estimate(sampled, logprobs, "low_var_kl"), 0.0)
+        fresh_gap = torch.where(fresh & finite, gap, 0.0)
+        self._add(compared=finite, sampler_kl=kl, fresh=fresh & finite, fresh_gap=fresh_gap)
+        self._largest_gap = torch.maximum(self._largest_gap, fresh_gap.max())
+
+    def _add(self, **values: Tensor) -> None:
+        for name, value in values.items():
+            self._sums[name] += value.detach().sum()

@@ -1,0 +1,164 @@
+"""The record of a rollout: Sample (a group) → Sequence (an episode) → Context (a branch) → Segment (a turn).
+
+Token ids are the record; sampled text is never tokenised again. A Sequence is payload: it goes to the
+object store, and the controller holds only its Episode.
+"""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+Ints = NDArray[np.int32]
+Floats = NDArray[np.float32]
+Message = dict[str, Any]
+Status = Literal["ok", "error", "timeout"]
+
+
+@dataclass(frozen=True)
+class Candidates:
+    """The tokens that top-p and top-k left at each position: `counts[i]` consecutive entries of `ids`."""
+
+    ids: Ints
+    counts: Ints
+
+    @classmethod
+    def from_lists(cls, sets: list[list[int]]) -> Self:
+        return cls(np.array([i for s in sets for i in s], np.int32), np.array([len(s) for s in sets], np.int32))
+
+    @classmethod
+    def concat(cls, parts: "list[Candidates | None]") -> Self | None:
+        """None where replay is off, which it is for all parts or for none."""
+        present = [part for part in parts if part is not None]
+        if not present:
+            return None
+        return cls(np.concatenate([p.ids for p in present]), np.concatenate([p.counts for p in present]))
+
+
+@dataclass(frozen=True)
+class Sampled:
+    """How each token of a model turn was sampled. Every array has one entry a token."""
+
+    logprobs: Floats
+    versions: Ints
+    candidates: Candidates | None = None
+
+    @classmethod
+    def concat(cls, parts: "list[Sampled]") -> Self:
+        return cls(
+            np.concatenate([part.logprobs for part in parts]),
+            np.concatenate([part.versions for part in parts]),
+            Candidates.concat([part.candidates for part in parts]),
+        )
+
+
+@dataclass(frozen=True)
+class Segment:
+    """One turn. It is the model's, and is trained, exactly if it has `sampled`."""
+
+    token_ids: Ints
+    sampled: Sampled | None = None
+
+
+@dataclass(frozen=True)
+class Context:
+    """One branch of a dialogue: the prompt, then every segment that followed it."""
+
+    segments: tuple[Segment, ...]
+
+    def token_ids(self) -> Ints:
+        return np.concatenate([segment.token_ids for segment in self.segments])
+
+    def generated_positions(self) -> NDArray[np.intp]:
+        lengths = [len(segment.token_ids) for segment in self.segments]
+        return np.flatnonzero(np.repeat([segment.sampled is not None for segment in self.segments], lengths))
+
+    def turns(self) -> list[Sampled]:
+        return [segment.sampled for segment in self.segments if segment.sampled is not None]
+
+
+@dataclass(frozen=True)
+class Sequence:
+    """One episode. `messages` ends with the model's last reply."""
+
+    messages: tuple[Message, ...]
+    contexts: tuple[Context, ...] = ()
+    truncated: bool = False
+
+    @property
+    def response(self) -> str:
+        return str(self.messages[-1]["content"])
+
+    @property
+    def response_length(self) -> int:
+        """Generated tokens."""
+        return sum(len(turn.logprobs) for context in self.contexts for turn in context.turns())
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """What grading made of an episode. Without a score, the episode is left out of its group."""
+
+    status: Status
+    score: float | None
+    error: str | None = None
+    extra: dict[str, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, slots=True)
+class Episode:
+    """What the controller knows of a Sequence. `payload` is the store's handle to it."""
+
+    verdict: Verdict
+    response_length: int
+    total_length: int
+    turns: int
+    truncated: bool
+    oldest_version: int
+    newest_version: int
+    payload: object = None
+
+    @classmethod
+    def of(cls, sequence: Sequence, verdict: Verdict, payload: object = None) -> Self:
+        turns = [turn for context in sequence.contexts for turn in context.turns()]
+        versions = np.concatenate([turn.versions for turn in turns])
+        return cls(
+            verdict=verdict,
+            response_length=len(versions),
+            total_length=sum(len(s.token_ids) for context in sequence.contexts for s in context.segments),
+            turns=len(turns),
+            truncated=sequence.truncated,
+            oldest_version=int(versions.min()),
+            newest_version=int(versions.max()),
+            payload=payload,
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class Draw:
+    """One use of a task. Ids never repeat in a run, so two draws of one text are two groups."""
+
+    id: int
+    task_index: int
+    source: str
+
+
+@dataclass(frozen=True)
+class Sample:
+    """The group of episodes that came from one draw."""
+
+    draw: Draw
+    episodes: tuple[Episode, ...]
+
+    @property
+    def scored(self) -> list[Episode]:
+        return [episode for episode in self.episodes if episode.verdict.score is not None]
+
+    @property
+    def scores(self) -> list[float]:
+        return [episode.verdict.score for episode in self.episodes if episode.verdict.score is not None]
+
+    @property
+    def oldest_version(self) -> int:
+        return min(episode.oldest_version for episode in self.episodes)
