@@ -31,7 +31,7 @@ class Chat:
         with contextlib.suppress(OSError):  # the file is optional
             declared.append(GenerationConfig.from_pretrained(model.path).eos_token_id)
         ids = {i for entry in declared for i in (entry if isinstance(entry, list) else [entry])}
-        self.stop_ids: tuple[int, ...] = tuple(sorted(ids - {None}))
+        self.stop_ids: tuple[int, ...] = tuple(sorted(i for i in ids if i is not None))
 
         special = [token.content for token in self._tokenizer.added_tokens_decoder.values() if token.special]
         alternatives = "|".join(map(re.escape, sorted(special, key=len, reverse=True))) or "(?!)"

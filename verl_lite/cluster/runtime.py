@@ -19,6 +19,7 @@ _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 _TOKEN = secrets.token_hex(32)  # one for the process, since Ray caches it across sessions
 _PRIVATE = {
     "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_USAGE_STATS_REPORT_URL": "",  # some heads would report that reporting is off
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this makes Ray use loopback
     "VLLM_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": _LOOPBACK,

@@ -66,7 +66,8 @@ def _parse_scalar(kind: type, value: Any, key: str) -> Any:
         raise UsageError(f"{key} is required: add {key}=…")
     if type(value) is int and kind in (float, str):
         value = kind(value)
-    _require(type(value) is kind and (kind is not float or math.isfinite(value)), key, _KINDS[kind], value)
+    finite = not isinstance(value, float) or math.isfinite(value)
+    _require(finite and type(value) is kind, key, _KINDS[kind], value)
     return value
 
 

@@ -23,11 +23,12 @@ def load_model(config: ModelConfig, dtype: torch.dtype | str) -> CausalLM:
     """The model with its weights on the CPU, in evaluation mode."""
     transformers_logging.disable_progress_bar()
     try:
-        model, report = AutoModelForCausalLM.from_pretrained(
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
             config.path, dtype=dtype, output_loading_info=True, **_options(config, _architecture(config))
         )
     except (OSError, ValueError) as error:
         raise UsageError(f"model.path: cannot load {config.path}: {error}") from error
+    model, report = loaded
     if missing := sorted(report["missing_keys"]):  # transformers would fill them with random numbers
         raise UsageError(f"model.path: {config.path} has no weights for {len(missing)} tensors, such as {missing[0]}")
     return model.eval()

@@ -58,7 +58,7 @@ class ScoringProcess:
         call_id = next(self._ids)
         if self._calls:
             self._shared.update(self._calls, [call_id])
-        future = self._calls[call_id] = asyncio.get_running_loop().create_future()
+        future = self._calls[call_id] = asyncio.Future[Verdict]()
         self._writer.write(worker.encode((call_id, {name: arguments[name] for name in self._arguments})))
         try:
             return await asyncio.wait_for(future, self._config.timeout_s + self.is_async * _ASYNC_GRACE_S)

@@ -2,4 +2,5 @@ import sys
 
 from verl_lite.cli.main import main
 
-main(["train", *sys.argv[1:]])
+if __name__ == "__main__":
+    main(["train", *sys.argv[1:]])

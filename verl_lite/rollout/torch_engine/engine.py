@@ -60,7 +60,7 @@ class TorchEngine:
 
     async def generate(self, request: Request) -> Completion:
         job = Job(request)
-        future = self._futures[job] = asyncio.get_running_loop().create_future()
+        future = self._futures[job] = asyncio.Future[Completion]()
         if request.wave <= 1:
             self._waiting.append(job)
             self._wake_loop()

@@ -13,6 +13,7 @@ from vllm.distributed.weight_transfer.base import (
     WeightTransferInitInfo,
     WeightTransferUpdateInfo,
 )
+from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 from vllm.model_executor.model_loader.reload import finalize_layerwise_reload, initialize_layerwise_reload
 
 from verl_lite.modeling.state import Bucket
@@ -48,11 +49,14 @@ class BucketReceiver(WeightTransferEngine[WeightTransferInitInfo, _BucketInfo]):
 
     def finish_weight_update(self) -> None:
         finalize_layerwise_reload(self.model, self.model_config)
-        # On a CPU, vLLM packs experts for its kernel on the first load only, and would misread the new ones.
+        # On a CPU, vLLM packs weights for its kernels, and a reload leaves two kinds unpacked without a word:
+        # experts, which are then misread, and a tied head, which stays at its old values.
         for module in self.model.modules():
-            kernel = getattr(getattr(module, "quant_method", None), "moe_kernel", None)
-            if kernel is not None and hasattr(module, "w13_weight"):
-                kernel.fused_experts.process_weights_after_loading(module)
+            method: Any = getattr(module, "quant_method", None)
+            if isinstance(module, ParallelLMHead):
+                method.process_weights_after_loading(module)
+            elif hasattr(module, "w13_weight"):
+                method.moe_kernel.fused_experts.process_weights_after_loading(module)
 
     def shutdown(self) -> None:
         """Holds nothing."""
