@@ -1,0 +1,24 @@
+import numpy as np
+import pytest
+
+from verl_lite.algo.advantages import group_advantages, rejection
+
+
+@pytest.mark.parametrize("divide", [False, True])
+@pytest.mark.parametrize(("reward", "count"), [(0.7, 16), (0.1, 3), (0.7, 7), (1e9 / 3, 11)])
+def test_equal_rewards_give_exactly_zero(reward, count, divide):
+    assert group_advantages([reward] * count, divide_by_std=divide).tolist() == [0.0] * count
+
+
+def test_worked_numbers():
+    np.testing.assert_allclose(group_advantages([0.9, 0.1, 0.2], divide_by_std=False), [0.5, -0.3, -0.2])
+    np.testing.assert_allclose(group_advantages([3.0, 1.0, 5.0], divide_by_std=True), [0, -1, 1], atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("rewards", "filter_equal", "reason"),
+    [([], False, "failed"), ([0.3], False, "failed"), ([0.7] * 2, True, "filtered"), ([0.7] * 2, False, None),
+     ([0.7, 0.8], True, None)],
+)  # fmt: skip
+def test_rejection(rewards, filter_equal, reason):
+    assert rejection(rewards, filter_equal=filter_equal) == reason

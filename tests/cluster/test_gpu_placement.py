@@ -1,0 +1,151 @@
+"""Placement and hand-over on a real four-node Ray whose GPUs are logical, with recorders as the GPU workers."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+import ray
+from ray.cluster_utils import Cluster
+
+from tests.support import recorders
+from tests.support.config import ROOT, make_config
+from tests.support.episodes import sample
+from tests.support.runs import as_arguments, metrics_of, reward, settings
+from verl_lite.cluster import placement as placement_module
+from verl_lite.cluster import pools as pools_module
+from verl_lite.cluster.placement import Placement
+from verl_lite.cluster.pools import Pools
+from verl_lite.cluster.runtime import private_environment
+from verl_lite.cluster.weight_sync import Receivers
+from verl_lite.errors import UsageError
+from verl_lite.schedule.plan import plan_step
+
+
+@pytest.fixture(scope="module", autouse=True)
+def cluster():
+    with private_environment() as home, pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HOME", home)
+        patch.setenv("PYTHONPATH", str(ROOT))
+        patch.setenv("RAY_enable_worker_prestart", "0")
+        cluster = Cluster()
+        try:
+            for _ in range(4):
+                cluster.add_node(num_cpus=2, num_gpus=8, object_store_memory=2**27, include_dashboard=False)
+            ray.init(cluster.address)
+            yield cluster
+        finally:
+            ray.shutdown()
+            cluster.shutdown()
+
+
+def devices_of(placement, seats):
+    """Where Ray runs a process for each seat, and the GPUs that it sees."""
+    actors = [placement.spawn(recorders.Locator, seat) for seat in seats]
+    places = ray.get([actor.locate.remote() for actor in actors])
+    for actor in actors:
+        ray.kill(actor)
+    return [{(node, gpu) for gpu in gpus.split(",")} for node, gpus in places]
+
+
+@pytest.mark.parametrize(
+    ("nnodes", "gpus", "mode", "width", "ranks", "replicas"),
+    [(1, 1, "colocated", 1, 1, 1), (1, 8, "colocated", 2, 8, 4), (1, 8, "split", 2, 4, 2), (4, 8, "split", 8, 16, 2),
+     (4, 8, "colocated", 8, 32, 4)],
+)  # fmt: skip
+def test_each_gpu_has_the_pools_that_it_should(nnodes, gpus, mode, width, ranks, replicas):
+    overrides = {"trainer.nnodes": nnodes, "trainer.n_gpus_per_node": gpus, "trainer.placement": mode}
+    placement = Placement(make_config(overrides | {"rollout.tensor_model_parallel_size": width}))
+    try:
+        actor, rollout = (devices_of(placement, seats) for seats in (placement.layout.actor, placement.layout.rollout))
+    finally:
+        placement.release()
+    assert [len(devices) for devices in actor + rollout] == [1] * ranks + [width] * replicas
+    training, generating = set().union(*actor), set().union(*rollout)
+    assert (len(training), len(generating)) == (ranks, replicas * width)
+    assert training == generating if mode == "colocated" else training.isdisjoint(generating)
+    assert len(training | generating) == nnodes * gpus
+    assert len({node for node, _ in training | generating}) == nnodes
+
+
+def test_two_runs_get_different_gpus_and_a_third_that_does_not_fit_is_told_so(monkeypatch):
+    config = make_config({"trainer.nnodes": 4, "trainer.n_gpus_per_node": 3})
+    first, second = Placement(config), Placement(config)
+    try:
+        ours, theirs = (set().union(*devices_of(p, p.layout.actor[:3])) for p in (first, second))
+        assert ours.isdisjoint(theirs)
+        monkeypatch.setattr(placement_module, "_RESERVE_TIMEOUT_S", 2)
+        with pytest.raises(UsageError, match=r"wants 3 GPUs.*each of 4 node.*are 8 GPUs"):
+            Placement(config)
+    finally:
+        first.release()
+        second.release()
+
+
+async def record(overrides, model, journal, monkeypatch):
+    """The calls on the GPU workers while starting, at the first sync, and in one step."""
+    for name in ("TrainerRank", "ReferenceRank", "Replica"):
+        monkeypatch.setattr(pools_module, name, recorders.recorder(name, str(journal)))
+    config = make_config({"model.path": model, "reward.fn": reward("varied"), "actor.kl_loss_coef": 0.1} | overrides)
+    placement = Placement(config)
+    pools = Pools(config, placement, "vllm")
+    phases = []
+
+    def end_phase():
+        phases.append(journal.read_text().splitlines())
+        journal.write_text("")
+
+    try:
+        await pools.start(100, None)
+        end_phase()
+        await pools.publish(0)
+        end_phase()
+        await pools.update(plan_step([sample((0.1, 0.9))], config), 0)
+        await pools.publish(1)
+        end_phase()
+    finally:
+        await pools.close()
+        placement.release()
+    return phases
+
+
+async def test_on_one_gpu_each_pool_leaves_before_the_next_arrives(model_path, tmp_path, monkeypatch):
+    start, first_sync, step = await record(
+        {"trainer.n_gpus_per_node": 1}, model_path("dense"), tmp_path / "journal", monkeypatch
+    )
+    assert start == [
+        *("ReferenceRank start", "ReferenceRank offload", "TrainerRank start", "TrainerRank offload"),
+        *("Replica start", "Replica pause", "Replica sleep", "TrainerRank connect ipc"),
+    ]
+    sync = ["Replica wake_up weights", "TrainerRank send_weights", "Replica wake_up kv_cache"]
+    assert first_sync == [*sync, "Replica resume 0"]
+    assert step == [
+        *("Replica pause", "Replica sleep", "ReferenceRank onload", "ReferenceRank score", "ReferenceRank offload"),
+        *("TrainerRank onload", "TrainerRank update", "TrainerRank offload", *sync, "Replica resume 1"),
+    ]
+
+
+async def test_under_split_the_engine_pauses_only_for_the_transfer(model_path, tmp_path, monkeypatch):
+    overrides = {"trainer.n_gpus_per_node": 3, "trainer.placement": "split", "ref.n_devices": 1}
+    start, _, step = await record(overrides, model_path("dense"), tmp_path / "journal", monkeypatch)
+    assert start[-1] == "TrainerRank connect nccl"
+    assert step == [
+        *("ReferenceRank score", "TrainerRank update", "Replica pause", "TrainerRank send_weights", "Replica resume 1")
+    ]
+
+
+def test_each_replica_gets_its_own_nccl_ranks(tmp_path):
+    replicas = [
+        ray.remote(num_cpus=0)(recorders.recorder("Replica", str(tmp_path / f"{i}"))).remote() for i in range(3)
+    ]
+    Receivers(replicas, "vllm", "nccl", 2, 1).init_weight_transfer_engine({"rank_offset": 1})
+    assert [(tmp_path / f"{i}").read_text().split(": ")[1] for i in range(3)] == ["1}\n", "3}\n", "5}\n"]
+
+
+def test_a_run_joins_through_ray_address_and_trains_across_nodes(cluster, model_path, tmp_path):
+    overrides = {"trainer.nnodes": 2, "trainer.placement": "split", "rollout.max_staleness": 0}
+    line = [sys.executable, "-m", "verl_lite.train", *as_arguments(settings(tmp_path, model_path("dense"), overrides))]
+    environment = os.environ | {"RAY_ADDRESS": cluster.address}
+    result = subprocess.run(line, env=environment, cwd=tmp_path, capture_output=True, text=True, timeout=300)
+    assert result.returncode == 0, result.stderr
+    assert [line["train_infer_diff/max_abs"] < 1e-4 for line in metrics_of(tmp_path / "run")] == [True] * 3

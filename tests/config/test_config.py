@@ -1,0 +1,87 @@
+import dataclasses
+import re
+
+import pytest
+
+from tests.support.config import ROOT
+from verl_lite.config.checks import training_config
+from verl_lite.config.compose import compose
+from verl_lite.errors import UsageError
+from verl_lite.plugins import load_plugin
+
+MINIMAL = ["model.path=m", "data.train_files=t.jsonl", "reward.fn=math"]
+
+
+def config_of(*overrides, job=None):
+    return training_config(compose([*MINIMAL, *overrides]), job)
+
+
+def test_the_yaml_has_exactly_the_schemas_keys_each_with_a_comment():
+    def keys(tree):
+        return {name: keys(value) if isinstance(value, dict) else None for name, value in tree.items()}
+
+    assert keys(compose(MINIMAL)) == keys(dataclasses.asdict(config_of()))
+    sections = (ROOT / "conf/config.yaml").read_text().partition("\nmodel:")[2].partition("\nhydra:")[0]
+    assert [line for line in sections.splitlines() if re.search(r": \S", line) and " # " not in line] == []
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("rollout.temprature=1", "rollout.temprature"),
+        ("+rollout.temprature=1", "did you mean rollout.temperature"),
+        ("rollout.n=many", "rollout.n must be a whole number, not 'many'"),
+        ("rollout.n=true", "rollout.n must be a whole number"),
+        ("rollout.n=1", "rollout.n must be at least 2"),
+        ("rollout.temperature=0", "rollout.temperature must be at least"),
+        ("rollout.top_p=1.5", "rollout.top_p must be above 0 and at most 1"),
+        ("rollout.name=sglang", "one of auto, vllm, torch"),
+        ("actor.optim.lr=nan", "actor.optim.lr must be a finite number"),
+        ("actor.policy_loss.positive_bounds=[2,5]", "positive_bounds must be"),
+        ("actor.ppo_mini_batch_size=5", "must divide data.train_batch_size"),
+        ("model.path=null", "model.path is required"),
+        ("data.train_files=[]", "data.train_files is required"),
+        ("reward.fn=maths", "reward.fn must be FILE.py:NAME or a built-in"),
+        ("reward.fn=absent.py:f", "reward.fn: there is no file"),
+        ("ref.n_devices=1", "no reference pool"),
+        ("recipe=absent", "arithmetic"),
+        ("trainer.run_dir=${absent}", "absent"),
+        ("trainer.run_dir=a(b", "quote a value"),
+    ],
+)
+def test_a_mistake_names_its_key(override, message):
+    with pytest.raises(UsageError, match=re.escape(message)):
+        config_of(override)
+
+
+@pytest.mark.parametrize("hardware", ["cpu", "gpu", "node", "cluster"])
+@pytest.mark.parametrize("recipe", ["arithmetic", "gsm8k"])
+def test_each_recipe_takes_each_hardware_preset(recipe, hardware):
+    config = training_config(compose([f"recipe={recipe}", f"hardware={hardware}"]))
+    gpus = config.trainer.nnodes * config.trainer.n_gpus_per_node
+    assert gpus == {"cpu": 0, "gpu": 1, "node": 8, "cluster": 32}[hardware]
+    assert config.data.val_files
+
+
+def test_gsm8k_with_the_users_files_needs_no_hub():
+    assert training_config(compose(["recipe=gsm8k", "data.train_files=mine.jsonl"])).data.val_files == []
+
+
+def test_arithmetic_holds_out_256_sums_in_both_orders_and_scores_the_last_number():
+    config = training_config(compose(["recipe=arithmetic"]))
+    train, held_out = (load_plugin(files[0], "")() for files in (config.data.train_files, config.data.val_files))
+    trained, unseen = ({frozenset(re.findall(r"\d+", row["prompt"])) for row in rows} for rows in (train, held_out))
+    assert len(unseen) == 256 and not trained & unseen
+    score = load_plugin(config.reward.fn, "")
+    assert [score(text, "15") for text in ("12 + 3 = 15.", "15 + 3", "15.5", "115", "")] == [1, 0, 0, 0, 0]
+
+
+def test_a_mapping_may_be_nested_or_dotted():
+    values = compose({"recipe": "arithmetic", "rollout": {"n": 3}, "actor.optim.lr": 0.5})
+    assert values == compose(["recipe=arithmetic", "rollout.n=3", "actor.optim.lr=0.5"])
+
+
+def test_nothing_resumes_by_accident():
+    assert config_of().trainer.run_dir != config_of().trainer.run_dir
+    assert config_of("trainer.experiment_name=a").trainer.run_dir.endswith("/runs/verl_lite/a")
+    assert config_of("trainer.run_dir=s3://bucket/run/", job=1).trainer.run_dir == "s3://bucket/run/job_1"

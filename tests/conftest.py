@@ -1,0 +1,49 @@
+import functools
+import os
+
+import pytest
+
+# No test may reach outside this machine.
+os.environ.update(
+    HF_HUB_OFFLINE="1",
+    HF_HUB_DISABLE_PROGRESS_BARS="1",
+    WANDB_MODE="offline",
+    WANDB_ERROR_REPORTING="false",
+    VLLM_NO_USAGE_STATS="1",
+    VLLM_HOST_IP="127.0.0.1",
+    GLOO_SOCKET_IFNAME="lo",
+    RAY_USAGE_STATS_ENABLED="0",
+    TOKENIZERS_PARALLELISM="false",
+)
+os.environ.pop("RAY_ADDRESS", None)
+
+
+def pytest_runtest_setup(item):
+    from verl_lite.rollout.selection import installed_vllm_build
+
+    if item.get_closest_marker("vllm") and installed_vllm_build() != "cpu":
+        pytest.skip("vLLM's CPU build is not installed; scripts/test.sh installs it")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.skipped and item.get_closest_marker("vllm") and os.environ.get("CI") == "true":
+        report.outcome, report.longrepr = "failed", f"a vLLM test may not skip in CI: {report.longrepr[2]}"
+    return report
+
+
+@pytest.fixture(scope="session")
+def model_path(tmp_path_factory):
+    """The folder of the tiny model with a given name."""
+    from tests.support.models import save_model
+
+    return functools.cache(lambda name: save_model(name, tmp_path_factory.mktemp(name)))
+
+
+@pytest.fixture(scope="module")
+def one_rank():
+    from tests.support.ranks import lone_rank
+
+    with lone_rank():
+        yield

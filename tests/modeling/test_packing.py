@@ -1,0 +1,40 @@
+import numpy as np
+import pytest
+import torch
+
+from verl_lite.modeling import attention
+from verl_lite.modeling.packing import Packing
+from verl_lite.modeling.state import into_buckets
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_each_distinct_prefix_is_in_the_line_once(seed):
+    rng = np.random.default_rng(seed)
+    # 256 and 512 start with the same byte, and so sort differently as bytes and as numbers.
+    rows = [rng.choice([1, 256, 512], rng.integers(1, 6)).astype(np.int32) for _ in range(12)]
+    packing = Packing(rows, torch.device("cpu"))
+    assert packing.input_ids.shape[1] == len({tuple(row[: n + 1]) for row in rows for n in range(len(row))})
+    for row, places in zip(rows, packing.rows, strict=True):
+        assert packing.input_ids[0, places].tolist() == row.tolist()
+        assert packing.position_ids[0, places].tolist() == list(range(len(row)))
+
+
+def test_a_sliding_window_holds_across_blocks(monkeypatch):
+    monkeypatch.setattr(attention, "_WINDOW_BLOCK", 4)
+    query, key, value = torch.randn(3, 1, 1, 19, 8, generator=torch.Generator().manual_seed(0))
+    visible = torch.ones(19, 19).tril().triu(-5).bool()
+    expected = (0.5 * query @ key.mT).masked_fill(~visible, -torch.inf).softmax(-1) @ value
+    torch.testing.assert_close(attention.causal_attention(query, key, value, 0.5, 6), expected)
+
+
+def test_buckets_are_bounded_and_lose_nothing():
+    tensors = {
+        "odd": torch.randn(3).bfloat16(),
+        "transposed": torch.randn(4, 5).T,
+        "large": torch.randn(200),
+        "scalar": torch.tensor(7),
+    }
+    buckets = list(into_buckets(tensors.items(), 256))
+    assert [len(bucket.entries) for bucket in buckets] == [2, 1, 1]
+    assert buckets[0].data.nbytes <= 256
+    torch.testing.assert_close({n: t for bucket in buckets for n, t in bucket.tensors()}, tensors, atol=0, rtol=0)

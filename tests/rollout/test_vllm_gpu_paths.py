@@ -1,0 +1,85 @@
+"""The parts of the GPU paths that run without a GPU, against vLLM's own classes."""
+
+import pytest
+
+from tests.support.config import make_config
+from tests.support.engines import request
+from tests.support.episodes import ids
+from tests.support.ranks import CPU
+from verl_lite.errors import UsageError
+from verl_lite.rollout.protocol import EngineSpec
+from verl_lite.training.outgoing import OutgoingWeights
+from verl_lite.training.trainer import Trainer
+
+pytestmark = pytest.mark.vllm
+
+
+def arguments_for(overrides, transport="ipc"):
+    from verl_lite.rollout.vllm_engine.arguments import engine_arguments
+
+    config = make_config(overrides)
+    return engine_arguments(EngineSpec(config.model, config.rollout, 100, True, transport, transport == "ipc"))
+
+
+def test_gpu_arguments_are_those_of_vllm(model_path):
+    from vllm.engine.arg_utils import AsyncEngineArgs
+
+    overrides = {"model.path": model_path("dense"), "rollout.top_p": 0.9, "rollout.tensor_model_parallel_size": 2}
+    parsed = AsyncEngineArgs(**arguments_for(overrides | {"rollout.engine_kwargs": {"kv_cache_dtype": "fp8"}}))
+    assert parsed.enable_sleep_mode and parsed.return_sampling_mask and parsed.enable_prefix_caching
+    assert (parsed.tensor_parallel_size, parsed.kv_cache_dtype, parsed.dtype) == (2, "fp8", "bfloat16")
+    assert not arguments_for({}, "nccl")["enable_sleep_mode"]
+
+
+@pytest.mark.parametrize(
+    ("kwargs", "cause"),
+    [
+        ({"kv_cache_dtyp": "fp8"}, "did you mean kv_cache_dtype"),
+        ({"logprobs_mode": "raw_logprobs"}, "cannot be changed"),
+        ({"max_model_len": 50}, "cut episodes short"),
+    ],
+)
+def test_engine_arguments_that_cannot_work_are_refused(kwargs, cause):
+    with pytest.raises(UsageError, match=cause):
+        arguments_for({"rollout.engine_kwargs": kwargs})
+
+
+def test_greedy_validation_is_legal_on_an_engine_that_records_candidates():
+    from verl_lite.rollout.vllm_engine.engine import sampling_parameters
+
+    greedy = sampling_parameters(request(ids(1), temperature=0.0), True)
+    assert (greedy.temperature, greedy.top_k) == (1.0, 1)
+    assert sampling_parameters(request(ids(1)), True).top_k > 0
+
+
+def test_candidates_are_read_from_the_sampling_mask():
+    from vllm.logprobs import Logprob
+    from vllm.outputs import CompletionOutput, SamplingMask
+
+    from verl_lite.rollout.vllm_engine.engine import read_output
+
+    asked = request(ids(1), top_k=3, record_candidates=True)
+    output = CompletionOutput(0, "", [5, 6], None, [{5: Logprob(-1.0)}, {6: Logprob(0.0)}], finish_reason="abort")
+    with pytest.raises(RuntimeError, match="0 of 2 tokens"):
+        read_output(output, asked, 0)
+    output.sampling_mask = SamplingMask([[4, 5, 9], [6]])
+    candidates = read_output(output, asked, 0).sampled.candidates
+    assert (candidates.ids.tolist(), candidates.counts.tolist()) == ([4, 5, 9, 6], [3, 1])
+
+
+@pytest.mark.parametrize("model", ["tied", "moe", "mimo_v2_flash"])
+def test_the_nccl_sender_accepts_the_source_and_it_has_the_checkpoints_names(model, model_path, one_rank):
+    from safetensors.torch import load_file
+    from vllm.distributed.weight_transfer.nccl_engine import NCCLTrainerWeightTransferEngine
+
+    from verl_lite.rollout.vllm_engine.sender import Source, init_info
+
+    weights = OutgoingWeights(Trainer(make_config({"model.path": model_path(model)}), CPU), checkpoint_names=True)
+    source = Source(weights.stream, weights.shapes())
+    sent = dict(NCCLTrainerWeightTransferEngine._checked_iter(source, source.metadata()))
+    saved = load_file(f"{model_path(model)}/model.safetensors")
+    assert sent.keys() == saved.keys() and all(sent[name].equal(saved[name]) for name in saved)
+
+    options = {"rank": 0, "address": "127.0.0.1", "engine_devices": 4, "bucket_bytes": 8}
+    assert init_info("nccl", source, **options).world_size == 5
+    assert init_info("ipc", source, **options).packed_buffer_size_bytes == max(t.nbytes for t in saved.values())

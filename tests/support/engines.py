@@ -1,0 +1,52 @@
+"""Starts engines and gives them a trainer's weights, with the calls that the pools make."""
+
+import contextlib
+import itertools
+
+import torch
+
+from tests.support.config import make_config
+from verl_lite.modeling.state import into_buckets, weights_of
+from verl_lite.rollout.protocol import EngineSpec, Request, Sampling
+from verl_lite.rollout.selection import create_engine
+from verl_lite.training.outgoing import OutgoingWeights
+
+_SEEDS = itertools.count()
+
+
+@contextlib.asynccontextmanager
+async def running_engine(name, path, overrides=None, on_gpu=False):
+    config = make_config({"model.path": path} | (overrides or {}))
+    engine = create_engine(name, EngineSpec(config.model, config.rollout, 2048, on_gpu))
+    try:
+        await engine.start()
+        await engine.init_weight_transfer({})
+        await engine.resume(0)
+        yield engine
+    finally:
+        await engine.close()
+
+
+async def sync(engine, name, trainer, version):
+    await engine.pause()
+    await engine.sleep()
+    await engine.wake_up("weights")
+    await engine.start_weight_update()
+    # Small buckets, so that a fused layer of vLLM arrives in several.
+    for bucket in into_buckets(OutgoingWeights(trainer, checkpoint_names=name == "vllm").stream(), 20_000):
+        await engine.update_weights(bucket)
+    await engine.finish_weight_update()
+    await engine.wake_up("kv_cache")
+    await engine.resume(version)
+
+
+@torch.no_grad()
+def perturb(trainer):
+    torch.manual_seed(next(_SEEDS))
+    for tensor in weights_of(trainer.lm).values():
+        local = tensor.to_local() if hasattr(tensor, "to_local") else tensor
+        local.add_(0.03 * torch.randn_like(local))
+
+
+def request(prompt, max_tokens=12, stop_ids=(), seed=0, **sampling):
+    return Request(prompt, max_tokens, tuple(stop_ids), Sampling(**sampling), seed)

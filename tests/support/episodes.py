@@ -1,0 +1,38 @@
+"""Made-up episodes and rows."""
+
+import numpy as np
+
+from verl_lite.training.rows import rows_of
+from verl_lite.trajectory import Context, Draw, Episode, Sample, Sampled, Segment, Sequence, Verdict
+
+
+def ids(*tokens):
+    return np.array(tokens, np.int32)
+
+
+def random_ids(rng, count):
+    return rng.integers(0, 320, count).astype(np.int32)
+
+
+def turn(token_ids, logprobs=None, version=0):
+    logprobs = np.zeros(len(token_ids)) if logprobs is None else logprobs
+    return Segment(token_ids, Sampled(np.asarray(logprobs, np.float32), np.full(len(token_ids), version, np.int32)))
+
+
+def sequence_of(*segments):
+    return Sequence(({"role": "assistant", "content": ""},), (Context(segments),))
+
+
+def row_of(prompt, completion, **fields):
+    [row] = rows_of(sequence_of(Segment(prompt), Segment(completion.token_ids, completion.sampled)), **fields)
+    return row
+
+
+def episode(score, length=4, version=0, prompt=3):
+    verdict = Verdict("ok", score) if score is not None else Verdict("error", None, "ValueError: boom")
+    return Episode(verdict, length, prompt + length, 1, False, version, version)
+
+
+def sample(scores, draw=0, version=0):
+    draw = draw if isinstance(draw, Draw) else Draw(draw, 0, "default")
+    return Sample(draw, tuple(episode(score, version=version) for score in scores))

@@ -1,0 +1,103 @@
+"""Tiny models that make faults visible: a large init scale, real merges, dropout and a meddling generation config."""
+
+import random
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig, PreTrainedTokenizerFast
+
+TOKENIZER_SIZE, VOCAB_SIZE = 320, 384  # the model has ids that the tokenizer lacks
+PAD, START, END = 0, 1, 2
+STOP_IDS = (PAD, END)
+TEMPLATE = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{{ prefix | default('') }}{% endif %}"
+)
+_COMMON = {
+    "vocab_size": VOCAB_SIZE,
+    "hidden_size": 64,
+    "intermediate_size": 128,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    "head_dim": 32,
+    "max_position_embeddings": 2048,
+    "initializer_range": 0.2,
+    "attention_dropout": 0.3,
+    "tie_word_embeddings": False,
+    "pad_token_id": None,
+    "bos_token_id": None,
+    "eos_token_id": END,
+}
+_EXPERTS = {"num_experts_per_tok": 2}
+_MIXED = {"sliding_window": 6, "layer_types": ["sliding_attention", "full_attention"]}
+ARCHITECTURES = {
+    "dense": ("llama", {}),
+    "tied": ("llama", {"tie_word_embeddings": True}),
+    "moe": ("qwen3_moe", _EXPERTS | {"num_experts": 8, "moe_intermediate_size": 64, "norm_topk_prob": True}),
+    "gemma3_text": ("gemma3_text", _MIXED | {"final_logit_softcapping": 3.0}),
+    "granite": ("granite", {"logits_scaling": 2.0, "attention_multiplier": 0.1}),
+    "granitemoe": ("granitemoe", _EXPERTS | {"num_local_experts": 4, "logits_scaling": 2.0}),
+    "llama": ("llama", {"num_attention_heads": 4, "num_key_value_heads": 2}),
+    "mistral": ("mistral", {"sliding_window": 6}),
+    "mixtral": ("mixtral", _EXPERTS | {"num_local_experts": 4, "sliding_window": 6}),
+    "olmo2": ("olmo2", {}),
+    "qwen2": ("qwen2", _MIXED | {"use_sliding_window": True}),
+    "qwen3": ("qwen3", _MIXED | {"use_sliding_window": True}),
+    "qwen3_moe": ("qwen3_moe", _EXPERTS | {"num_experts": 4, "moe_intermediate_size": 32, "use_sliding_window": True,
+                                           "sliding_window": 6}),
+    # These keep their own attention and cache.
+    "gpt2": ("gpt2", {"tie_word_embeddings": True}),
+    "gemma2": ("gemma2", _MIXED | {"attn_logit_softcapping": 1.0, "final_logit_softcapping": 3.0}),
+    "mamba": ("mamba", {"state_size": 4}),
+    "qwen3_5": ("qwen3_5_text", {"layer_types": ["linear_attention", "full_attention"], "linear_key_head_dim": 16,
+                                 "linear_value_head_dim": 16, "linear_num_key_heads": 2, "linear_num_value_heads": 2}),
+    "mimo_v2_flash": ("mimo_v2_flash", _EXPERTS | _MIXED | {"n_routed_experts": 4, "moe_intermediate_size": 32,
+                                                            "head_dim": 48, "v_head_dim": 32}),
+}  # fmt: skip
+
+
+def build_tokenizer():
+    rng = random.Random(0)
+    lines = [f"user assistant What is {rng.randrange(99)} + {rng.randrange(99)}? The answer is" for _ in range(500)]
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=TOKENIZER_SIZE,
+        special_tokens=["<|endoftext|>", "<|im_start|>", "<|im_end|>"],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    tokenizer.train_from_iterator(lines, trainer)
+    return PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, eos_token="<|im_end|>", pad_token="<|endoftext|>", chat_template=TEMPLATE
+    )
+
+
+def save_model(name, folder, dtype=torch.float32, **changes):
+    model_type, own = ARCHITECTURES[name]
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **_COMMON | own | changes))
+    model.generation_config = GenerationConfig(
+        do_sample=True, top_k=5, temperature=0.3, repetition_penalty=1.5, eos_token_id=list(STOP_IDS)
+    )
+    model.to(dtype).save_pretrained(folder)
+    build_tokenizer().save_pretrained(folder)
+    return str(folder)
+
+
+def plain_model(path):
+    """The oracle: stock transformers, with the attention that follows the architecture's definition."""
+    return AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32, attn_implementation="eager").eval()
+
+
+def plain_distribution(model, token_ids, positions, temperature=1.0):
+    """[positions, vocabulary] log-probs of the tokens at `positions`, from one pass over one sequence."""
+    logits = model(torch.as_tensor(token_ids).long()[None], use_cache=False).logits[0]
+    return (logits[torch.as_tensor(positions) - 1] / temperature).log_softmax(-1)
+
+
+def plain_logprobs(model, token_ids, positions, temperature=1.0):
+    targets = torch.as_tensor(token_ids).long()[torch.as_tensor(positions)]
+    return plain_distribution(model, token_ids, positions, temperature).gather(-1, targets[:, None])[:, 0]

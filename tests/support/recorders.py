@@ -1,0 +1,43 @@
+"""Stand-ins for the workers that need a GPU. They import little, since dozens are started."""
+
+import os
+
+import ray
+
+
+class Locator:
+    def locate(self):
+        return ray.get_runtime_context().get_node_id(), os.environ["CUDA_VISIBLE_DEVICES"]
+
+
+def recorder(name, journal):
+    """A class that has the methods of every GPU worker, and appends each call to the file `journal`."""
+
+    def note(*words):
+        with open(journal, "a") as file:
+            print(name, *words, file=file)
+
+    def noting(method, result=None):
+        async def call(self, *arguments):
+            note(method)
+            return result
+
+        return call
+
+    class Recorder:
+        start, offload, onload, send_weights = map(noting, ("start", "offload", "onload", "send_weights"))
+        update, score = noting("update", {}), noting("score", [None, None])
+
+        async def prepare(self, *arguments):
+            pass
+
+        async def open_rendezvous(self):
+            return "127.0.0.1", 0
+
+        async def connect(self, receivers):
+            note("connect", receivers.transport)
+
+        async def control(self, *arguments):
+            note(*arguments)
+
+    return Recorder

@@ -1,0 +1,71 @@
+"""The collector's waits, steered by a scripted pool."""
+
+import asyncio
+
+import pytest
+
+from tests.support.config import make_config
+from tests.support.episodes import sample
+from verl_lite.collector import Collector
+from verl_lite.data.dataset import Dataset
+from verl_lite.data.task import Task
+from verl_lite.errors import RunError
+from verl_lite.schedule.sampler import Sampler, SamplerState
+
+
+def collector_for(run_group, overrides=None, lockstep=False):
+    config = make_config({"data.train_batch_size": 2, "rollout.max_staleness": 0} | (overrides or {}))
+    tasks = [Task([], None, "default", {})] * 9
+    sampler = Sampler(config, ["default"] * 9, 100, 0, SamplerState())
+    return Collector(config, Dataset(tasks, tasks, 0), sampler, run_group, 2, lockstep=lockstep)
+
+
+@pytest.mark.parametrize(("lockstep", "overlapped"), [(False, True), (True, False)])
+async def test_a_rejected_group_is_replaced_at_once_or_in_lockstep_after_its_wave(lockstep, overlapped):
+    events = []
+
+    async def run_group(order, task):
+        events.append(("start", order.draw.id))
+        await asyncio.sleep(0.05 * order.draw.id)
+        events.append(("end", order.draw.id))
+        return sample((0.1, 0.9) if order.draw.id else (0.7, 0.7), order.draw)
+
+    collector = collector_for(run_group, lockstep=lockstep)
+    collector.advance(0)
+    batch = await collector.next_batch()
+    assert ([s.draw.id for s in batch.samples], [s.draw.id for s in batch.rejected]) == ([1, 2], [0])
+    assert (events.index(("start", 2)) < events.index(("end", 1))) == overlapped
+
+
+async def test_a_late_group_is_cancelled_under_the_drop_policy():
+    cancelled = []
+
+    async def run_group(order, task):
+        try:
+            await asyncio.sleep(0 if order.draw.id else 600)
+        except asyncio.CancelledError:
+            cancelled.append(order.draw.id)
+            raise
+        return sample((0.1, 0.9), order.draw, collector.sampler.buffer.engine_version)
+
+    collector = collector_for(run_group, {"rollout.max_staleness": 1, "rollout.late_policy": "drop"})
+    for version in range(3):
+        collector.advance(version)
+        await collector.next_batch()
+    assert cancelled == [0] and collector.sampler.ledger()["default"]["dropped"] == 1
+    await collector.close()
+
+
+@pytest.mark.parametrize("error", [None, RunError("a replica died")])
+async def test_no_wait_outlasts_a_stall_or_a_failure(error):
+    async def run_group(order, task):
+        if error:
+            raise error
+        await asyncio.sleep(600)
+
+    collector = collector_for(run_group, {"trainer.stall_timeout_s": 0.2})
+    collector.advance(0)
+    for wait in (collector.next_batch(), collector.validate(0)):
+        with pytest.raises(RunError, match="a replica died" if error else "stall_timeout_s"):
+            await wait
+    await collector.close()
