@@ -40,4 +40,5 @@ def recorder(name, journal):
         async def control(self, *arguments):
             note(*arguments)
 
+    Recorder.__name__ = Recorder.__qualname__ = name  # Ray tells actor classes apart by name
     return Recorder
