@@ -41,7 +41,9 @@ async def test_colocated_steps_in_bf16_and_a_resume(name, offload_policy, model_
             assert metrics["train_infer_diff/mean_abs"] < 0.1 and metrics["actor/grad_norm"] > 0
     assert {parameter.dtype for parameter in trainer.lm.parameters()} == {torch.float32}
 
+    trainer.offload()
     trainer.save(str(tmp_path))
+    trainer.onload()
     resumed = Trainer(config, GPU)
     resumed.load(str(tmp_path))
     np.testing.assert_allclose(resumed.logprobs(rows), trainer.logprobs(rows), atol=1e-2)

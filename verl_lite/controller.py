@@ -13,9 +13,10 @@ from verl_lite.config.schema import Config
 from verl_lite.errors import RunError
 from verl_lite.observe.checkpoints import Checkpoints
 from verl_lite.observe.episode_log import choose_episodes
-from verl_lite.observe.metrics import Stopwatch, batch_metrics, ledger_metrics, validation_metrics
+from verl_lite.observe.metrics import Metrics, Stopwatch, batch_metrics, ledger_metrics, validation_metrics
 from verl_lite.observe.reporter import Reporter
 from verl_lite.schedule.plan import plan_step
+from verl_lite.schedule.sampler import SamplerState
 
 log = logging.getLogger(__name__)
 
@@ -30,56 +31,66 @@ class Controller:
     step: int  # updates so far, which is also the version of the trainer's weights
     total_steps: int
     validates: bool
+    _boundary: SamplerState | None = None  # the sampler as of `step`; None while an update may be half applied
 
     async def run(self) -> None:
         await self.pools.publish(self.step)
         if self.step == 0 and self.validates and self.config.trainer.val_before_train:
             self.reporter.report(0, validation_metrics(await self.collector.validate(0)))
         clock = Stopwatch()
-        while self.step < self.total_steps:
-            await self._train_step(clock)
-
-    async def _train_step(self, clock: Stopwatch) -> None:
-        trainer, version = self.config.trainer, self.step
-
-        self.collector.advance(version)
         try:
-            with clock.time("gen"):
-                batch = await self.collector.next_batch()
+            while self.step < self.total_steps:
+                await self._train_step(clock)
         except RunError:
             await self._rescue()
             raise
 
+    async def _train_step(self, clock: Stopwatch) -> None:
+        version = self.step
+        self.collector.advance(version)
+        with clock.time("gen"):
+            batch = await self.collector.next_batch()
+
         with clock.time("update_actor"):
             plan = plan_step(batch.samples, self.config)
-            metrics = await self.pools.update(plan, version)
-        self.step += 1
+            work = await self.pools.prepare_update(plan)
+            self._boundary = None
+            metrics = await self.pools.update(work, version)
+        self.step, self._boundary = version + 1, self.collector.sampler.state()
         metrics |= batch_metrics(batch.samples, batch.rejected, plan, version)
-        await self.pools.log_episodes(self.reporter.folder, self.step, choose_episodes(batch.samples, plan, version))
 
-        if saves := self._is_due(trainer.save_freq):
-            with clock.time("save_checkpoint"):
-                await self.pools.save(self.checkpoints.begin(self.step))
+        saved = False
+        try:
+            logged = choose_episodes(batch.samples, plan, version)
+            await self.pools.log_episodes(self.reporter.folder, self.step, logged)
+            if self._is_due(self.config.trainer.save_freq):
+                with clock.time("save_checkpoint"):
+                    await self.pools.save(self.checkpoints.begin(self.step))
+                saved = True
+            metrics |= await self._publish_and_validate(clock)
+        finally:  # the update has happened, whatever followed it
+            metrics |= ledger_metrics(self.collector.sampler.ledger()) | clock.lap(metrics["perf/total_num_tokens"])
+            self.reporter.report(self.step, metrics)
+            if saved:  # last, so that a run never resumes after a step whose metrics are missing
+                self.checkpoints.commit(self.step, self.collector.sampler.state())
+
+    async def _publish_and_validate(self, clock: Stopwatch) -> Metrics:
         with clock.time("update_weights"):
             await self.pools.publish(self.step)
-        if self.validates and self._is_due(trainer.test_freq):
-            with clock.time("testing"):
-                metrics |= validation_metrics(await self.collector.validate(self.step))
-
-        metrics |= ledger_metrics(self.collector.sampler.ledger()) | clock.lap(metrics["perf/total_num_tokens"])
-        self.reporter.report(self.step, metrics)
-        if saves:  # last, so that a run never resumes after a step whose metrics are missing
-            self.checkpoints.commit(self.step, self.collector.sampler.state())
+        if not (self.validates and self._is_due(self.config.trainer.test_freq)):
+            return {}
+        with clock.time("testing"):
+            return validation_metrics(await self.collector.validate(self.step))
 
     def _is_due(self, frequency: int) -> bool:
         return frequency > 0 and (self.step % frequency == 0 or self.step == self.total_steps)
 
     async def _rescue(self) -> None:
-        """When rollouts fail the trainer is still sound, so its updates are saved before the run stops."""
-        if self.config.trainer.save_freq > 0 and self.step > self.checkpoints.latest_step():
+        """When another pool fails the trainer is still sound, so its updates are saved before the run stops."""
+        if self._boundary and self.config.trainer.save_freq > 0 and self.step > self.checkpoints.latest_step():
             try:
                 await self.pools.save(self.checkpoints.begin(self.step))
-                self.checkpoints.commit(self.step, self.collector.sampler.state())
+                self.checkpoints.commit(self.step, self._boundary)
                 log.info("Saved step %d before stopping.", self.step)
             except RunError as error:
                 log.warning("Step %d could not be saved: %s", self.step, error)

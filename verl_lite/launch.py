@@ -6,6 +6,8 @@ import logging
 import math
 from dataclasses import dataclass
 
+import numpy as np
+
 from verl_lite.agent.chat import Chat
 from verl_lite.cluster.placement import Placement
 from verl_lite.cluster.pools import Pools
@@ -21,7 +23,7 @@ from verl_lite.observe.reporter import Reporter
 from verl_lite.observe.run_folder import RunFolder
 from verl_lite.observe.trackers import require_trackers
 from verl_lite.reward.function import BUILT_INS
-from verl_lite.rollout.protocol import EngineName
+from verl_lite.rollout.protocol import EngineName, Request, Sampling
 from verl_lite.rollout.selection import choose_engine, installed_vllm_build
 from verl_lite.schedule.dispatch import Order
 from verl_lite.schedule.layout import Layout
@@ -29,6 +31,7 @@ from verl_lite.schedule.sampler import Sampler
 from verl_lite.trajectory import Sample
 
 log = logging.getLogger(__name__)
+_PROBE_PROMPT_TOKENS, _PROBE_TOKENS = 256, 8
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,7 @@ class _Run:
     sampler: Sampler
     step: int
     total_steps: int
+    probe: Request
 
 
 def launch(config: Config) -> str:
@@ -80,7 +84,9 @@ def _prepare(config: Config) -> _Run:
     checkpoints = Checkpoints(folder, config, dataset.fingerprint())
     step, state = checkpoints.restore()
     sampler = Sampler(config, [task.source for task in dataset.train], total_steps, step, state)
-    return _Run(config, dataset, folder, checkpoints, sampler, step, total_steps)
+    prompt = np.array(chat.render(dataset.train[0].prompt)[-_PROBE_PROMPT_TOKENS:], np.int32)
+    probe = Request(prompt, min(_PROBE_TOKENS, data.max_response_length), (), Sampling.for_training(config), seed=0)
+    return _Run(config, dataset, folder, checkpoints, sampler, step, total_steps, probe)
 
 
 def _announce(run: _Run, layout: Layout, engine: EngineName) -> None:
@@ -104,7 +110,7 @@ async def _train(run: _Run, pools: Pools) -> None:
     async with contextlib.AsyncExitStack() as stack:
         stack.push_async_callback(pools.close)
         max_model_len = run.dataset.longest_prompt + config.data.max_response_length
-        await pools.start(max_model_len, run.checkpoints.weights_url(run.step) if run.step else None)
+        await pools.start(max_model_len, run.checkpoints.weights_url(run.step) if run.step else None, run.probe)
 
         reporter = Reporter(config, run.folder, run.step, run.total_steps, on_gpu=pools.layout.on_gpu)
         stack.callback(reporter.close)

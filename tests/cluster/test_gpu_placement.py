@@ -96,11 +96,11 @@ async def record(overrides, model, journal, monkeypatch):
         journal.write_text("")
 
     try:
-        await pools.start(100, None)
+        await pools.start(100, None, None)
         end_phase()
         await pools.publish(0)
         end_phase()
-        await pools.update(plan_step([sample((0.1, 0.9))], config), 0)
+        await pools.update(await pools.prepare_update(plan_step([sample((0.1, 0.9))], config)), 0)
         await pools.publish(1)
         end_phase()
     finally:

@@ -12,6 +12,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from tests.support.models import plain_model
 from tests.support.runs import checkpoint_of, episodes_of, metrics_of, reward, settings
 from verl_lite import RunError, UsageError, train
+from verl_lite.cluster.pools import Pools
 from verl_lite.cluster.runtime import ray_session
 from verl_lite.observe.reporter import Reporter
 
@@ -45,6 +46,8 @@ def check_run(run, steps, staleness):
             assert 0 <= line["step"] - 1 - episode["oldest_version"] <= episode["staleness"] <= staleness
         episodes += logged
         draws += {episode["sample_id"] for episode in logged}
+    # Even where its batch is stale, the step after the first update checks that the weights arrived.
+    assert "train_infer_diff/max_abs" in lines[1]
     assert len(draws) == len(set(draws)) == lines[-1]["ledger/sums/trained"]
     return lines, episodes
 
@@ -143,6 +146,23 @@ def test_a_synchronous_run_resumed_at_an_epochs_end_is_the_same_bit_for_bit(mode
     torch.testing.assert_close(checkpoint_of(run, 7), straight, atol=0, rtol=0)
 
     assert train(values) == run and len(metrics_of(run)) == 7  # a finished run stays as it is
+
+
+def test_a_dead_engine_costs_no_update(model_path, tmp_path, monkeypatch):
+    publish = Pools.publish
+
+    async def lose_the_engine(pools, version):
+        await publish(pools, version)
+        if version == 2:
+            ray.kill(pools.rollout.actors[0])
+
+    values = settings(tmp_path, model_path("dense"), {"trainer.total_training_steps": 4})
+    with monkeypatch.context() as patch:
+        patch.setattr(Pools, "publish", lose_the_engine)
+        with pytest.raises(RunError, match="pool failed"):
+            train(values)
+    assert (tmp_path / "run/checkpoints/latest_checkpointed_iteration.txt").read_text().strip() == "2"
+    check_run(train(values), 4, 4)
 
 
 def test_a_filter_that_rejects_everything_ends_with_a_diagnosis(model_path, tmp_path):

@@ -25,10 +25,10 @@ class Pair:
     engine: object
     trainer: Trainer = None
 
-    async def renew(self, version=0, temperature=1.0):
+    async def renew(self, version=0, temperature=1.0, colocated=True):
         self.trainer = Trainer(make_config({"model.path": self.path, "rollout.temperature": temperature}), CPU)
         perturb(self.trainer)
-        await sync(self.engine, self.name, self.trainer, version)
+        await sync(self.engine, self.name, self.trainer, version, colocated)
 
     def gaps(self, prompt, completion):
         return np.abs(self.trainer.logprobs([row_of(prompt, completion)])[0] - completion.sampled.logprobs)
@@ -76,10 +76,11 @@ async def test_sampler_and_trainer_agree_after_every_tensor_changed(started, tem
         assert started.gaps(asked.token_ids, completion).max() < 1e-4
 
 
-async def test_a_prompt_seen_before_an_update_is_computed_again(pair):
+@pytest.mark.parametrize("colocated", [True, False])
+async def test_a_prompt_seen_before_an_update_is_computed_again(pair, colocated):
     prompt = random_ids(RNG, 300)  # more than two blocks of vLLM's prefix cache
     before = await pair.engine.generate(request(prompt))
-    await pair.renew(version=1)
+    await pair.renew(version=1, colocated=colocated)
     assert pair.gaps(prompt, await pair.engine.generate(request(prompt))).max() < 1e-4
     assert pair.gaps(prompt, before).max() > 0.1
 

@@ -8,6 +8,7 @@ from tests.support.episodes import ids
 from tests.support.ranks import CPU
 from verl_lite.errors import UsageError
 from verl_lite.rollout.protocol import EngineSpec
+from verl_lite.rollout.selection import create_engine
 from verl_lite.training.outgoing import OutgoingWeights
 from verl_lite.training.trainer import Trainer
 
@@ -49,7 +50,14 @@ def test_greedy_validation_is_legal_on_an_engine_that_records_candidates():
 
     greedy = sampling_parameters(request(ids(1), temperature=0.0), True)
     assert (greedy.temperature, greedy.top_k) == (1.0, 1)
-    assert sampling_parameters(request(ids(1)), True).top_k > 0
+    with pytest.raises(UsageError, match=r"rollout\.val_kwargs\.top_k"):
+        arguments_for({"rollout.top_p": 0.9, "rollout.val_kwargs.temperature": 0.6})
+
+
+def test_settings_that_vllm_refuses_are_a_mistake_before_weights_load(model_path):
+    config = make_config({"model.path": model_path("dense"), "rollout.tensor_model_parallel_size": 3})
+    with pytest.raises(UsageError, match=r"vLLM refuses(.|\n)*attention heads"):
+        create_engine("vllm", EngineSpec(config.model, config.rollout, 100, False))
 
 
 def test_candidates_are_read_from_the_sampling_mask():

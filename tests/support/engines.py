@@ -27,16 +27,18 @@ async def running_engine(name, path, overrides=None, on_gpu=False):
         await engine.close()
 
 
-async def sync(engine, name, trainer, version):
+async def sync(engine, name, trainer, version, colocated=True):
     await engine.pause()
-    await engine.sleep()
-    await engine.wake_up("weights")
+    if colocated:
+        await engine.sleep()
+        await engine.wake_up("weights")
     await engine.start_weight_update()
     # Small buckets, so that a fused layer of vLLM arrives in several.
     for bucket in into_buckets(OutgoingWeights(trainer, checkpoint_names=name == "vllm").stream(), 20_000):
         await engine.update_weights(bucket)
     await engine.finish_weight_update()
-    await engine.wake_up("kv_cache")
+    if colocated:
+        await engine.wake_up("kv_cache")
     await engine.resume(version)
 
 

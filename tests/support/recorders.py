@@ -25,7 +25,8 @@ def recorder(name, journal):
         return call
 
     class Recorder:
-        start, offload, onload, send_weights = map(noting, ("start", "offload", "onload", "send_weights"))
+        start, offload, onload, pause = map(noting, ("start", "offload", "onload", "pause"))
+        send_weights = noting("send_weights")
         update, score = noting("update", {}), noting("score", [None, None])
 
         async def prepare(self, *arguments):
@@ -36,6 +37,9 @@ def recorder(name, journal):
 
         async def connect(self, receivers):
             note("connect", receivers.transport)
+
+        async def resume(self, version, probe):
+            note("resume", version)
 
         async def control(self, *arguments):
             note(*arguments)

@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from safetensors.torch import load_file, save_file
+from transformers import AutoConfig, AutoModelForImageTextToText
 
 from tests.support.config import make_config
 from tests.support.episodes import random_ids, sequence_of, turn
@@ -17,6 +18,7 @@ from verl_lite.errors import RunError, UsageError
 from verl_lite.modeling.state import weights_of
 from verl_lite.training import sharding
 from verl_lite.training.model import ShardedModel
+from verl_lite.training.outgoing import OutgoingWeights
 from verl_lite.training.rows import rows_of
 from verl_lite.training.trainer import Trainer
 from verl_lite.trajectory import Segment
@@ -70,6 +72,26 @@ def test_small_updates_to_a_bf16_checkpoint_are_kept(tmp_path, one_rank):
     moments = [tensor for state in trainer.optimizer.state.values() for tensor in state.values()]
     assert {tensor.dtype for tensor in [*trainer.lm.parameters(), *moments]} == {torch.float32}
     assert changed(before, weights(trainer)) == before.keys() >= {"model.norm.weight"}
+
+
+def test_buffers_are_not_rounded_to_a_bf16_checkpoints_dtype(tmp_path, one_rank):
+    path = save_model("gemma3_text", tmp_path, torch.bfloat16, hidden_size=160)  # it scales embeddings by √160
+    for row in own_rows(trainer_for(path)):
+        expected = plain_logprobs(plain_model(path), row.token_ids, row.positions).detach()
+        np.testing.assert_allclose(row.sampled.logprobs, expected, atol=1e-4)
+
+
+def outgoing_names(path):
+    return {name for name, _ in OutgoingWeights(trainer_for(path), checkpoint_names=True).stream()}
+
+
+def test_every_rank_sends_a_wrapped_text_model_under_its_checkpoints_names(model_path, tmp_path):
+    text = AutoConfig.from_pretrained(model_path("qwen3_5")).to_dict()
+    vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 64}
+    config = AutoConfig.for_model("qwen3_5", text_config=text, vision_config=vision)
+    AutoModelForImageTextToText.from_config(config).save_pretrained(tmp_path / "model")
+    saved = {name for name in load_file(tmp_path / "model/model.safetensors") if ".visual." not in name}
+    assert on_ranks(2, tmp_path, outgoing_names, str(tmp_path / "model")) == [saved, saved]
 
 
 def test_updates_equal_plain_adamw_with_clipping_decay_and_warm_up(model_path, one_rank):

@@ -7,7 +7,7 @@ from ray.util.placement_group import placement_group, placement_group_table, rem
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from verl_lite.config.schema import Config
-from verl_lite.errors import UsageError
+from verl_lite.errors import RunError, UsageError
 from verl_lite.schedule.layout import Seat, plan_layout
 
 _RESERVE_TIMEOUT_S = 15.0
@@ -42,7 +42,11 @@ class Placement:
         self._gpu_ids: list[list[str]] = []
         if gpus:
             probe = ray.remote(num_cpus=0, num_gpus=gpus)(_assigned_gpus)
-            self._gpu_ids = ray.get([probe.options(scheduling_strategy=self._on(n)).remote() for n in range(nnodes)])
+            probes = [probe.options(scheduling_strategy=self._on(node)).remote() for node in range(nnodes)]
+            if ray.wait(probes, num_returns=nnodes, timeout=config.trainer.stall_timeout_s)[1]:
+                remove_placement_group(self._group)
+                raise RunError("a node did not start a worker in time (trainer.stall_timeout_s)")
+            self._gpu_ids = ray.get(probes)
 
     def spawn(self, worker: type, seat: Seat, *arguments: object, threads: int = 1, is_async: bool = False) -> Any:
         variables = {

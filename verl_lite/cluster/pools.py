@@ -16,14 +16,15 @@ from verl_lite.errors import RunError
 from verl_lite.observe.episode_log import LoggedEpisode
 from verl_lite.observe.run_folder import RunFolder
 from verl_lite.reward.pool import RewardPool
-from verl_lite.rollout.protocol import EngineName, EngineSpec
+from verl_lite.rollout.protocol import EngineName, EngineSpec, Request
 from verl_lite.schedule.dispatch import Order
 from verl_lite.schedule.layout import Seat
 from verl_lite.schedule.plan import Assignment, balance
 from verl_lite.training.objective import REFERENCE
-from verl_lite.trajectory import Sample
+from verl_lite.trajectory import Draw, Episode, Sample, Verdict
 
 _CLOSE_TIMEOUT_S = 20.0
+_PROBE_EVERY = 10
 
 
 class Pools:
@@ -33,6 +34,8 @@ class Pools:
         self._colocated = config.trainer.placement == "colocated"
         self._reference_shares = self._colocated or self.layout.reference == self.layout.actor
         self._engines_awake = self._trainer_loaded = True
+        self._transfers = 0
+        self._probes: list[Assignment] = []
 
         nodes = [Seat(node) for node in range(self.layout.nnodes)]
         self.actor = self._spawn("actor", TrainerRank, self.layout.actor)
@@ -42,8 +45,9 @@ class Pools:
         self.harness = self._spawn("harness", HarnessHost, nodes, is_async=True)
         self.store = self._spawn("store", PayloadStore, nodes)
 
-    async def start(self, max_model_len: int, checkpoint: str | None) -> None:
+    async def start(self, max_model_len: int, checkpoint: str | None, probe: Request) -> None:
         """Checks everything that can be checked, then loads weights. The engines are left paused."""
+        self._probe = probe
         config, on_gpu = self._config, self.layout.on_gpu
         transport = choose_transport(self.engine, on_gpu=on_gpu, colocated=self._colocated)
         spec = EngineSpec(config.model, config.rollout, max_model_len, on_gpu, transport, self._colocated)
@@ -67,13 +71,18 @@ class Pools:
         sample: Sample = await self.harness.submit(self.layout.rollout[order.replica].node, "run_group", order, task)
         return sample
 
-    async def update(self, plan: list[list[Assignment]], version: int) -> dict[str, float]:
-        """Under split, generation goes on meanwhile."""
+    async def prepare_update(self, plan: list[list[Assignment]]) -> list[list[Assignment]]:
+        """Hands the devices to the trainer, and returns the plan with all that `update` needs."""
+        plan = [plan[0] + self._probes, *plan[1:]]
         if self._colocated:
             await self._sleep_engines()
         if self.reference:
             await self._add_reference_column([assignment for mini_batch in plan for assignment in mini_batch])
         await self._onload_trainer()
+        return plan
+
+    async def update(self, plan: list[list[Assignment]], version: int) -> dict[str, float]:
+        """Under split, generation goes on meanwhile."""
         shares = zip(*(balance(mini_batch, len(self.actor)) for mini_batch in plan), strict=True)
         metrics: list[dict[str, float]] = await self.actor.scatter("update", [(list(s), version) for s in shares])
         return metrics[0]
@@ -84,18 +93,15 @@ class Pools:
             await self._offload_trainer()
             await self._engines("wake_up", "weights")
         else:
-            await self._engines("pause")
+            await self.rollout.call("pause")
         await self.actor.call("send_weights")
         if self._colocated:
             await self._engines("wake_up", "kv_cache")
             self._engines_awake = True
-        await self._engines("resume", version)
+        await self._resume_engines(version)
 
     async def save(self, url: str) -> None:
-        """The engines may sleep until the next `publish`."""
-        if self._colocated:
-            await self._sleep_engines()
-        await self._onload_trainer()
+        """Needs no engine, and works on offloaded shards too."""
         await self.actor.call("save", url)
 
     async def log_episodes(self, folder: RunFolder, step: int, episodes: list[LoggedEpisode]) -> None:
@@ -136,9 +142,24 @@ class Pools:
             for assignment, handle in zip(share, handles, strict=True):
                 assignment.columns[REFERENCE] = handle
 
+    async def _resume_engines(self, version: int) -> None:
+        """Stale batches cannot show whether the weights arrived, so now and then each replica samples a few tokens.
+
+        They join the next update with no weight, where they count for the sampler-trainer gap alone.
+        """
+        is_due = self._transfers == 1 or (self._transfers > 1 and version % _PROBE_EVERY == 0)
+        probe = self._probe if is_due and self._config.rollout.max_staleness else None
+        self._transfers += 1
+        sequences = await self.rollout.call("resume", version, probe)
+        payloads = await self.store.call_first("put", sequences) if probe else []
+        self._probes = [
+            Assignment(Draw(-1, 0, "probe"), Episode.of(sequence, Verdict("ok", None), payload), 0.0, 0.0)
+            for sequence, payload in zip(sequences, payloads, strict=False)
+        ]
+
     async def _sleep_engines(self) -> None:
         if self._engines_awake:
-            await self._engines("pause")
+            await self.rollout.call("pause")
             await self._engines("sleep")
             self._engines_awake = False
 

@@ -45,6 +45,8 @@ def _refuse_impossible(config: Config) -> None:
         raise UsageError("rollout.n must be at least 2: GRPO compares the episodes of a group")
     if rollout.top_k == 1:
         raise UsageError("rollout.top_k=1 is greedy, so a group's episodes would all be the same")
+    if rollout.candidate_cap == 1:
+        raise UsageError("rollout.candidate_cap=1 is greedy, so a group's episodes would all be the same")
     if mini_batch and data.train_batch_size % mini_batch:
         raise UsageError(
             f"actor.ppo_mini_batch_size={mini_batch} must divide data.train_batch_size={data.train_batch_size}"

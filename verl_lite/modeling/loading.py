@@ -1,5 +1,7 @@
 """Loads a Hugging Face causal LM the same way for the trainer and the torch engine."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -22,12 +24,10 @@ def compute_dtype(device: torch.device) -> torch.dtype:
 def load_model(config: ModelConfig, dtype: torch.dtype | str) -> CausalLM:
     """The model with its weights on the CPU, in evaluation mode."""
     transformers_logging.disable_progress_bar()
-    try:
+    with _blaming_the_path(config):
         loaded: Any = AutoModelForCausalLM.from_pretrained(
             config.path, dtype=dtype, output_loading_info=True, **_options(config, _architecture(config))
         )
-    except (OSError, ValueError) as error:
-        raise UsageError(f"model.path: cannot load {config.path}: {error}") from error
     model, report = loaded
     if missing := sorted(report["missing_keys"]):  # transformers would fill them with random numbers
         raise UsageError(f"model.path: {config.path} has no weights for {len(missing)} tensors, such as {missing[0]}")
@@ -36,9 +36,17 @@ def load_model(config: ModelConfig, dtype: torch.dtype | str) -> CausalLM:
 
 def build_skeleton(config: ModelConfig, dtype: torch.dtype) -> CausalLM:
     """The model on the meta device, where it takes no memory, in evaluation mode."""
-    architecture = _architecture(config)
-    with torch.device("meta"):
+    with _blaming_the_path(config), torch.device("meta"):
+        architecture = _architecture(config)
         return AutoModelForCausalLM.from_config(architecture, dtype=dtype, **_options(config, architecture)).eval()
+
+
+@contextlib.contextmanager
+def _blaming_the_path(config: ModelConfig) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError) as error:
+        raise UsageError(f"model.path: cannot load {config.path}: {str(error).splitlines()[0]}") from error
 
 
 def _architecture(config: ModelConfig) -> Any:

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 # Mean gap of a fresh token's log-prob. Rounding gives about 1e-6 in fp32, and 1e-2 in bf16.
 _GAP_LIMITS = {"cpu": 1e-3, "gpu": 0.1}
 _KL_LIMIT = 0.5
+_MASKED_LIMIT = 0.5
 
 
 def alarms(metrics: Mapping[str, float], batch_size: int, *, on_gpu: bool) -> Iterator[tuple[str, str]]:
@@ -22,6 +23,8 @@ def alarms(metrics: Mapping[str, float], batch_size: int, *, on_gpu: bool) -> It
             f"the trainer is far from the policy that sampled the batch (KL {kl:.3g} a token). "
             "Lower rollout.max_staleness or actor.optim.lr; if it stays at staleness 0, the engine is at fault",
         )
+    if (masked := metrics.get("actor/pg_clipfrac", 0)) > _MASKED_LIMIT:
+        yield "masked", f"{masked:.0%} of the tokens are masked or clipped, and give no gradient"
     if metrics.get("actor/skipped_steps"):
         yield "skipped", "the gradient was not finite, so the update was skipped"
     if (groups := metrics.get("dynsam/groups_trained", 0)) > batch_size:

@@ -34,8 +34,9 @@ class Objective:
         else:
             clips = config.clip_ratio_low, config.clip_ratio_high, config.clip_ratio_c
             losses, clipped = ppo_loss(logprobs, logprobs.detach() if anchor is None else anchor, advantages, *clips)
-        self._add(pg_loss=weights * losses, entropy=entropy, tokens=torch.ones_like(entropy))
-        self._add(**dict(zip(CLIP_KINDS, clipped, strict=True)))
+        counted = weights > 0  # a row without weight is here only to be compared with the sampler
+        self._add(pg_loss=weights * losses, entropy=entropy * counted, tokens=counted)
+        self._add(**dict(zip(CLIP_KINDS, clipped & counted, strict=True)))
 
         if config.kl_loss_coef:
             kl = kl_estimate(logprobs, batch.per_token(lambda row: row.columns[REFERENCE]), config.kl_loss_type)

@@ -45,7 +45,13 @@ def shard(policy: Policy, device: torch.device, *, offload: bool) -> None:
 @torch.no_grad()
 def load_shards(lm: CausalLM, config: ModelConfig, device: torch.device, *, offload: bool) -> None:
     """Only rank 0 reads the checkpoint, into CPU memory; it deals the tensors out one at a time."""
-    source = load_model(config, "auto") if dist.get_rank() == 0 else None
+    # Some buffers are computed in the model's dtype, and in fp32 they must not be rounded to the checkpoint's.
+    dtype = torch.float32 if compute_dtype(device) == torch.float32 else "auto"
+    source = load_model(config, dtype) if dist.get_rank() == 0 else None
+    # How transformers renamed and fused this checkpoint's tensors, which sending them to vLLM has to undo.
+    conversions = [getattr(source, "_weight_conversions", None)]
+    dist.broadcast_object_list(conversions, src=0)
+    lm._weight_conversions = conversions[0]
     lm.to_empty(device="cpu" if offload else device)
     for name, parameter in lm.named_parameters():
         assert isinstance(parameter, DTensor)

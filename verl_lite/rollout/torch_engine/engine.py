@@ -75,7 +75,8 @@ class TorchEngine:
         self._paused = True
         if self._loop:
             await self._loop
-        self._answer(self._batcher.running)
+        self._answer([*self._batcher.running, *self._waiting])
+        self._waiting.clear()
         self._batcher = Batcher(self._model, self._limits)
 
     async def resume(self, version: int) -> None:

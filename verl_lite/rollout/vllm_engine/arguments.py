@@ -18,6 +18,11 @@ _UNSUPPORTED = ("data_parallel_size", "pipeline_parallel_size")
 
 def engine_arguments(spec: EngineSpec) -> dict[str, Any]:
     rollout = spec.rollout
+    if rollout.records_candidates and rollout.val_kwargs.temperature and rollout.val_kwargs.top_k <= 0:
+        raise UsageError(
+            "rollout.val_kwargs.top_k must be set for sampled validation: "
+            "while vLLM records candidates for training, it wants a top-k in every request"
+        )
     fixed = {
         "model": spec.model.path,
         "trust_remote_code": spec.model.trust_remote_code,

@@ -13,29 +13,36 @@ from vllm.inputs import tokens_input
 from vllm.sampling_params import RequestOutputKind
 from vllm.v1.engine.async_llm import AsyncLLM
 
+from verl_lite.errors import UsageError
 from verl_lite.modeling.state import Bucket
 from verl_lite.rollout.protocol import Completion, EngineSpec, Request
 from verl_lite.rollout.vllm_engine.arguments import engine_arguments, environment
 from verl_lite.seeds import derive_seed
 from verl_lite.trajectory import Candidates, Sampled
 
-# With candidate recording on, vLLM wants a top-k in every request, those of validation too.
-_UNTRUNCATED_TOP_K = 4096
-
 
 class VllmEngine:
     def __init__(self, spec: EngineSpec) -> None:
         self._spec = spec
-        self._arguments = engine_arguments(spec)
+        for name, value in environment(spec).items():
+            os.environ.setdefault(name, value)
+        arguments = engine_arguments(spec)
+        try:
+            self._arguments = AsyncEngineArgs(**arguments)
+            self._config = self._arguments.create_engine_config()
+        except (ValueError, TypeError, AssertionError, NotImplementedError) as error:
+            raise UsageError(f"vLLM refuses this model with these rollout.* settings: {error}") from error
         self._llm: Any = None
         self._resumed = asyncio.Event()
         self._in_flight = 0
         self._version = 0
 
     async def start(self) -> None:
-        for name, value in environment(self._spec).items():
-            os.environ.setdefault(name, value)
-        self._llm = AsyncLLM.from_engine_args(AsyncEngineArgs(**self._arguments))
+        self._llm = AsyncLLM.from_vllm_config(
+            self._config,
+            enable_log_requests=self._arguments.enable_log_requests,
+            disable_log_stats=self._arguments.disable_log_stats,
+        )
 
     async def generate(self, request: Request) -> Completion:
         while not self._resumed.is_set():
@@ -64,7 +71,7 @@ class VllmEngine:
 
     async def sleep(self) -> None:
         # Level 2 discards the weights, but a draft model's would never be sent again.
-        await self._llm.sleep(level=1 if self._arguments.get("speculative_config") else 2)
+        await self._llm.sleep(level=1 if self._config.speculative_config else 2)
 
     async def wake_up(self, part: Literal["weights", "kv_cache"]) -> None:
         await self._llm.wake_up(tags=[part])
@@ -89,8 +96,8 @@ class VllmEngine:
 
 def sampling_parameters(request: Request, engine_records_candidates: bool) -> SamplingParams:
     temperature, top_k = request.sampling.temperature, request.sampling.top_k
-    if engine_records_candidates:  # such an engine also refuses a temperature of 0
-        temperature, top_k = (temperature, top_k or _UNTRUNCATED_TOP_K) if temperature else (1.0, 1)
+    if engine_records_candidates and not temperature:  # such an engine refuses a temperature of 0
+        temperature, top_k = 1.0, 1
     return SamplingParams(
         temperature=temperature,
         top_p=request.sampling.top_p,

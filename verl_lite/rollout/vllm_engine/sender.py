@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 
+import torch
 from torch import Tensor
 from vllm.distributed.weight_transfer import WeightTransferTrainerFactory
 from vllm.distributed.weight_transfer.base import ParamMeta, TrainerInitInfo, VLLMWeightSyncClient, WeightSource
@@ -26,14 +27,19 @@ class Source(WeightSource):
         return self._metadata
 
     def __iter__(self) -> Iterator[tuple[str, Tensor]]:
-        return iter(self._stream())
+        # vLLM packs buckets on alternating CUDA streams, so a tensor may be made on one and read on the other.
+        for name, tensor in self._stream():
+            if tensor.is_cuda:
+                torch.cuda.current_stream().synchronize()
+                tensor.record_stream(torch.cuda.current_stream())
+            yield name, tensor
 
 
 def init_info(
     transport: Transport, source: Source, *, rank: int, address: str, engine_devices: int, bucket_bytes: int
 ) -> TrainerInitInfo:
-    size = max(bucket_bytes, source.largest_bytes)  # IPC refuses a tensor that is larger than its buffer
-    if transport == "ipc":
+    if transport == "ipc":  # it refuses a tensor that is larger than its buffer
+        size = max(bucket_bytes, source.largest_bytes)
         return IPCTrainerInitInfo(rank=rank, packed=True, packed_buffer_size_bytes=size)
     return NCCLTrainerInitInfo(
         rank=rank,
@@ -41,7 +47,7 @@ def init_info(
         master_port=get_open_port(),
         world_size=1 + engine_devices,
         packed=True,
-        packed_buffer_size_bytes=size,
+        packed_buffer_size_bytes=bucket_bytes,
     )
 
 
