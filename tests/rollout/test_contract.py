@@ -85,6 +85,12 @@ async def test_a_prompt_seen_before_an_update_is_computed_again(pair, colocated)
     assert pair.gaps(prompt, before).max() > 0.1
 
 
+async def test_more_prompt_tokens_than_one_pass_takes(pair):
+    prompts = [random_ids(RNG, 700) for _ in range(8)]
+    completions = await asyncio.gather(*(pair.engine.generate(request(prompt, 2)) for prompt in prompts))
+    assert max(pair.gaps(*both).max() for both in zip(prompts, completions, strict=True)) < 1e-4
+
+
 async def test_seeds_repeat_and_members_differ(pair):
     completions = await asyncio.gather(*(pair.engine.generate(request(PROMPT, seed=s)) for s in (0, 1, 2, 3)))
     assert len({completion.token_ids.tobytes() for completion in completions}) == 4

@@ -48,6 +48,8 @@ def engine_arguments(spec: EngineSpec) -> dict[str, Any]:
     }
     if not spec.on_gpu:
         defaults |= {"enforce_eager": True, "kv_cache_memory_bytes": _CPU_KV_BYTES}
+        # After part of a prompt, vLLM rewinds the request's random generator, which on a CPU kills the engine.
+        fixed["enable_chunked_prefill"] = False
 
     known = [field.name for field in dataclasses.fields(AsyncEngineArgs)]
     for name in rollout.engine_kwargs:
