@@ -71,6 +71,7 @@ actor:
   ppo_mini_batch_size: null  # prompts an optimizer step; null is the whole batch
   ppo_max_token_len_per_gpu: null  # tokens of a micro-batch; null is 16384 on a GPU, 2048 on a CPU
   logits_chunk_mb: 256  # size of the fp32 logits computed at once
+  use_torch_compile: false  # compile the layers and the head; pays on long runs, and needs a C++ compiler
   freeze_router: true  # keep a mixture of experts' routers fixed
   fsdp_config:
     offload_policy: false  # keep weights, gradients and optimizer state in CPU memory

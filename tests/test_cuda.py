@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 
+from tests.support.attention import assert_attends_like_the_definition
 from tests.support.config import make_config
 from tests.support.engines import request, running_engine, sync
 from tests.support.episodes import random_ids, row_of
@@ -22,7 +23,13 @@ def gpu_rank():
         yield
 
 
-@pytest.mark.parametrize("name", ["tied", "moe", "qwen3", "gpt2"])
+@pytest.mark.parametrize("window", [None, 6])
+@pytest.mark.parametrize("sinks", [False, True])
+def test_attention_kernels(window, sinks):
+    assert_attends_like_the_definition([700, 3, 40], [700, 90, 41], window, sinks, GPU, torch.bfloat16, 5e-2)
+
+
+@pytest.mark.parametrize("name", ["tied", "moe", "qwen3", "mimo_v2_flash", "gpt2"])
 @pytest.mark.parametrize("offload_policy", [False, True])
 async def test_colocated_steps_in_bf16_and_a_resume(name, offload_policy, model_path, tmp_path):
     overrides = {"actor.optim.lr": 3e-3, "actor.fsdp_config.offload_policy": offload_policy}

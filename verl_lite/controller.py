@@ -15,7 +15,7 @@ from verl_lite.observe.checkpoints import Checkpoints
 from verl_lite.observe.episode_log import choose_episodes
 from verl_lite.observe.metrics import Metrics, Stopwatch, batch_metrics, ledger_metrics, validation_metrics
 from verl_lite.observe.reporter import Reporter
-from verl_lite.schedule.plan import plan_step
+from verl_lite.schedule.plan import plan_step, with_gradient
 from verl_lite.schedule.sampler import SamplerState
 
 log = logging.getLogger(__name__)
@@ -53,11 +53,13 @@ class Controller:
 
         with clock.time("update_actor"):
             plan = plan_step(batch.samples, self.config)
-            work = await self.pools.prepare_update(plan)
+            needed = [with_gradient(mini_batch, self.config.actor) for mini_batch in plan]
+            work = await self.pools.prepare_update(needed)
             self._boundary = None
             metrics = await self.pools.update(work, version)
         self.step, self._boundary = version + 1, self.collector.sampler.state()
         metrics |= batch_metrics(batch.samples, batch.rejected, plan, version)
+        metrics["actor/skipped_episodes"] = sum(map(len, plan)) - sum(map(len, needed))
 
         saved = False
         try:

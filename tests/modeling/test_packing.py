@@ -2,7 +2,6 @@ import numpy as np
 import pytest
 import torch
 
-from verl_lite.modeling import attention
 from verl_lite.modeling.packing import Packing
 from verl_lite.modeling.state import into_buckets
 
@@ -17,14 +16,6 @@ def test_each_distinct_prefix_is_in_the_line_once(seed):
     for row, places in zip(rows, packing.rows, strict=True):
         assert packing.input_ids[0, places].tolist() == row.tolist()
         assert packing.position_ids[0, places].tolist() == list(range(len(row)))
-
-
-def test_a_sliding_window_holds_across_blocks(monkeypatch):
-    monkeypatch.setattr(attention, "_WINDOW_BLOCK", 4)
-    query, key, value = torch.randn(3, 1, 1, 19, 8, generator=torch.Generator().manual_seed(0))
-    visible = torch.ones(19, 19).tril().triu(-5).bool()
-    expected = (0.5 * query @ key.mT).masked_fill(~visible, -torch.inf).softmax(-1) @ value
-    torch.testing.assert_close(attention.causal_attention(query, key, value, 0.5, 6), expected)
 
 
 def test_buckets_are_bounded_and_lose_nothing():

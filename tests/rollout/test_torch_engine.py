@@ -62,6 +62,16 @@ def test_top_p_keeps_the_smallest_set_that_reaches_it():
     assert choice.logprob == pytest.approx(np.log(0.3 / 0.8))
 
 
+def test_each_token_owns_its_share_of_the_unit_interval():
+    weights = torch.rand(300, generator=torch.Generator().manual_seed(0), dtype=torch.float64) + 0.1
+    weights[[0, 127, 128, 299]] = 0
+    shares = weights / weights.sum()
+    possible = shares.nonzero()[:, 0].tolist()
+    middles = (shares.cumsum(0) - shares / 2)[possible].tolist()
+    choices = sample(shares.log().expand(len(middles) + 2, -1), Sampling(), [0.0, *middles, 1 - 2**-50])
+    assert [choice.token for choice in choices] == [1, *possible, 298]
+
+
 async def test_tokens_are_drawn_from_the_distribution_that_is_reported(model_path):
     async with running_engine("torch", model_path("dense")) as engine:
         drawn = await asyncio.gather(

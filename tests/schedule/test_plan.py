@@ -3,7 +3,7 @@ import pytest
 
 from tests.support.config import make_config
 from tests.support.episodes import episode, sample
-from verl_lite.schedule.plan import balance, plan_step
+from verl_lite.schedule.plan import balance, plan_step, with_gradient
 from verl_lite.trajectory import Draw, Sample
 
 
@@ -30,6 +30,13 @@ def test_each_mini_batch_has_whole_groups_and_its_own_weights(groups, sizes):
     plan = plan_step([sample((0.1, 0.8), i) for i in range(groups)], make_config({"actor.ppo_mini_batch_size": 2}))
     assert [len(part) for part in plan] == sizes
     assert [sum(a.weight * a.episode.response_length for a in part) for part in plan] == pytest.approx([1] * len(sizes))
+
+
+def test_only_episodes_with_an_advantage_need_a_pass_and_one_is_always_left():
+    config = make_config()
+    [mixed] = plan_step([sample((0.7, 0.7), 0), sample((0.0, 0.5, 1.0), 1)], config)
+    assert [assignment.advantage for assignment in with_gradient(mixed, config.actor)] == [-0.5, 0.5]
+    assert len(with_gradient(mixed[:2], config.actor)) == 1
 
 
 @pytest.mark.parametrize("seed", range(5))

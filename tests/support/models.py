@@ -39,6 +39,8 @@ ARCHITECTURES = {
     "granite": ("granite", {"logits_scaling": 2.0, "attention_multiplier": 0.1}),
     "granitemoe": ("granitemoe", _EXPERTS | {"num_local_experts": 4, "logits_scaling": 2.0}),
     "llama": ("llama", {"num_attention_heads": 4, "num_key_value_heads": 2}),
+    "mimo_v2_flash": ("mimo_v2_flash", _EXPERTS | _MIXED | {"n_routed_experts": 4, "moe_intermediate_size": 32,
+                                                            "head_dim": 48, "v_head_dim": 32}),
     "mistral": ("mistral", {"sliding_window": 6}),
     "mixtral": ("mixtral", _EXPERTS | {"num_local_experts": 4, "sliding_window": 6}),
     "olmo2": ("olmo2", {}),
@@ -52,8 +54,6 @@ ARCHITECTURES = {
     "mamba": ("mamba", {"state_size": 4}),
     "qwen3_5": ("qwen3_5_text", {"layer_types": ["linear_attention", "full_attention"], "linear_key_head_dim": 16,
                                  "linear_value_head_dim": 16, "linear_num_key_heads": 2, "linear_num_value_heads": 2}),
-    "mimo_v2_flash": ("mimo_v2_flash", _EXPERTS | _MIXED | {"n_routed_experts": 4, "moe_intermediate_size": 32,
-                                                            "head_dim": 48, "v_head_dim": 32}),
 }  # fmt: skip
 
 
@@ -79,6 +79,9 @@ def save_model(name, folder, dtype=torch.float32, **changes):
     model_type, own = ARCHITECTURES[name]
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **_COMMON | own | changes))
+    for parameter_name, parameter in model.named_parameters():
+        if parameter_name.endswith("sinks"):  # they start equal, which would hide a mix-up of heads
+            torch.nn.init.normal_(parameter, 1.0, 1.0)
     model.generation_config = GenerationConfig(
         do_sample=True, top_k=5, temperature=0.3, repetition_penalty=1.5, eos_token_id=list(STOP_IDS)
     )

@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import random
+import shutil
 
 import numpy as np
 import pytest
@@ -14,7 +15,7 @@ from tests.support.episodes import random_ids, sequence_of, turn
 from tests.support.models import ARCHITECTURES, plain_distribution, plain_logprobs, plain_model
 from tests.support.ranks import CPU, on_ranks, whole
 from verl_lite.modeling.attention import PACKABLE
-from verl_lite.schedule.plan import balance, plan_step
+from verl_lite.schedule.plan import balance, plan_step, with_gradient
 from verl_lite.training.objective import REFERENCE, Objective
 from verl_lite.training.rows import rows_of
 from verl_lite.training.trainer import Trainer
@@ -46,7 +47,7 @@ def make_batch(path, scores=((0.1, 0.9, None, 0.4), (0.7, 0.2), (0.0, 0.3, 0.8))
     return batch
 
 
-def oracle_gradient(path, batch, mode):
+def oracle_gradient(path, batch, mode, kl=KL, entropy=ENTROPY):
     model = plain_model(path)
     episodes = [episode for sample in batch for episode in sample.scored]
     for sample in batch:
@@ -59,7 +60,7 @@ def oracle_gradient(path, batch, mode):
             advantage = episode.verdict.score - np.mean(sample.scores)
             difference = torch.tensor(reference) - logprobs
             losses = -ratio * ((ratio >= 0.2) & (ratio <= 5)) * advantage * logprobs
-            losses += KL * (difference.exp() - difference - 1) + ENTROPY * (distribution.exp() * distribution).sum(-1)
+            losses += kl * (difference.exp() - difference - 1) + entropy * (distribution.exp() * distribution).sum(-1)
             denominator = {
                 "prompt-mean": len(batch) * sum(e.response_length for e in sample.scored),
                 "token-mean": sum(e.response_length for e in episodes),
@@ -76,6 +77,7 @@ def gradients(path, batch, cases):
         config = make_config({"model.path": path, "actor.freeze_router": False} | SETTINGS | case)
         trainer = Trainer(config, CPU)
         [assignments] = plan_step(batch, config)
+        assignments = with_gradient(assignments, config.actor)
         random.Random(order).shuffle(assignments)
         rows = [
             row
@@ -133,10 +135,31 @@ def test_fewer_rows_than_ranks_and_idle_experts(model_path, tmp_path):
 
 
 @pytest.mark.parametrize("name", ARCHITECTURES)
-def test_every_architecture(name, model_path, one_rank):
+def test_shared_and_lone_rows_agree_with_transformers_in_every_architecture(name, model_path, one_rank):
     batch = make_batch(model_path(name))
-    [(gradient, _)] = gradients(model_path(name), batch, [{"model.enable_gradient_checkpointing": True}])
-    assert_same_gradient(gradient, oracle_gradient(model_path(name), batch, "prompt-mean"))
+    cases = [{"model.enable_gradient_checkpointing": True}, {"actor.ppo_max_token_len_per_gpu": 1}]
+    expected = oracle_gradient(model_path(name), batch, "prompt-mean")
+    for gradient, _ in gradients(model_path(name), batch, cases):
+        assert_same_gradient(gradient, expected)
+
+
+@pytest.mark.parametrize(("kl", "entropy"), [(0.0, 0.0), (KL, 0.0), (0.0, ENTROPY)])
+def test_episodes_without_advantage_stay_in_the_denominators_and_the_other_terms(kl, entropy, model_path, one_rank):
+    path = model_path("dense")
+    batch = make_batch(path, [(0.7, 0.7), (0.0, 0.5, 1.0)])
+    cases = [{"actor.loss_agg_mode": mode, "actor.kl_loss_coef": kl, "actor.entropy_coeff": entropy} for mode in MODES]
+    for mode, (gradient, _) in zip(MODES, gradients(path, batch, cases), strict=True):
+        assert_same_gradient(gradient, oracle_gradient(path, batch, mode, kl, entropy))
+
+
+@pytest.mark.skipif(not shutil.which("g++"), reason="torch.compile needs a C++ compiler")
+def test_compiling_changes_nothing(model_path, one_rank):
+    path = model_path("tied")
+    batch = make_batch(path)
+    case = {"actor.use_torch_compile": True, "actor.ppo_max_token_len_per_gpu": 40}
+    [(gradient, _)] = gradients(path, batch, [case | {"model.enable_gradient_checkpointing": True}])
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"]
+    assert_same_gradient(gradient, oracle_gradient(path, batch, "prompt-mean"))
 
 
 def test_every_packable_architecture_is_among_those_tested():

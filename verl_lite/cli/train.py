@@ -10,7 +10,8 @@ from omegaconf import DictConfig
 
 from verl_lite.cli.exits import exit_on_error
 from verl_lite.config.checks import training_config
-from verl_lite.config.compose import CONF_DIR, hydra_errors, register_recipes, resolve
+from verl_lite.config.compose import hydra_errors, register_recipes, resolve
+from verl_lite.config.defaults import CONF_DIR
 
 
 def run(arguments: list[str]) -> None:

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any, cast
 
 import hydra
@@ -13,21 +12,18 @@ from hydra.errors import HydraException, OverrideParseException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from verl_lite.config.defaults import CONF_DIR, RECIPES_DIR
 from verl_lite.errors import UsageError
 
-_PACKAGE = Path(__file__).parents[1]
-# A wheel has conf/ and recipes/ inside the package; a checkout has them beside it.
-_ROOT = _PACKAGE if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent
-CONF_DIR = _ROOT / "conf"
 _GROUPS = ("recipe", "hardware")
 
 
 @functools.cache
 def register_recipes() -> None:
     """Makes each recipes/NAME/config.yaml the option NAME of the `recipe` group."""
-    OmegaConf.register_new_resolver("recipe_dir", lambda name: str(_ROOT / "recipes" / name))
+    OmegaConf.register_new_resolver("recipe_dir", lambda name: str(RECIPES_DIR / name))
     OmegaConf.register_new_resolver("if_hub", lambda files, value: value if str(files).startswith("hf://") else None)
-    for file in sorted(_ROOT.glob("recipes/*/config.yaml")):
+    for file in sorted(RECIPES_DIR.glob("*/config.yaml")):
         ConfigStore.instance().store(file.parent.name, OmegaConf.load(file), group="recipe", package="_global_")
 
 

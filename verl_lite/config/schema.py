@@ -116,6 +116,7 @@ class ActorConfig:
     ppo_mini_batch_size: Count | None
     ppo_max_token_len_per_gpu: Count | None
     logits_chunk_mb: Positive
+    use_torch_compile: bool
     freeze_router: bool
     fsdp_config: FsdpConfig
 

@@ -3,26 +3,37 @@
 A model loaded with it takes `layout=`, which transformers hands down to each attention layer.
 """
 
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface, PreTrainedConfig
 
 BACKEND = "verl_lite"
-# Tokens of these architectures meet only in plain causal attention, and each layer passes on its sliding
-# window. A test compares each with transformers' own attention. Any other keeps its own attention.
+# Tokens of these architectures meet only in causal attention, and each layer passes on its sliding window
+# and its sinks. A test compares each with transformers' own attention. Any other keeps its own attention.
 PACKABLE = frozenset(
-    {"gemma3_text", "granite", "granitemoe", "llama", "mistral", "mixtral", "olmo2", "qwen2", "qwen3", "qwen3_moe"}
+    {
+        *("gemma3_text", "granite", "granitemoe", "llama", "mimo_v2_flash", "mistral", "mixtral"),
+        *("olmo2", "qwen2", "qwen3", "qwen3_moe"),
+    }
 )
-_WINDOW_BLOCK = 1024
+
+
+@dataclass(frozen=True)
+class Layer:
+    """A query sees its last `window` keys. `sinks` has a logit for each head, which takes weight and adds nothing."""
+
+    index: int
+    scale: float
+    window: int | None = None
+    sinks: Tensor | None = None
 
 
 class Layout(Protocol):
-    def attend(
-        self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None
-    ) -> Tensor: ...
+    def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        """From [batch, heads, tokens, dim] to [batch, tokens, heads, dim]."""
 
 
 def is_packable(config: PreTrainedConfig) -> bool:
@@ -30,25 +41,7 @@ def is_packable(config: PreTrainedConfig) -> bool:
     return is_stock and config.model_type in PACKABLE and not getattr(config, "use_bidirectional_attention", False)
 
 
-def causal_attention(query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
-    """Attention within one row of shape [1, heads, tokens, dim], in memory linear in tokens."""
-    length = query.shape[2]
-    if window is None or length <= window:
-        return scaled_dot_product_attention(query, key, value, is_causal=True, scale=scale, enable_gqa=True)
-    # CUDA's fused kernels take a mask or grouped heads, not both.
-    key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], dim=1) for x in (key, value))
-    positions = torch.arange(length, device=query.device)
-    blocks = []
-    for start in range(0, length, _WINDOW_BLOCK):
-        queries, keys = slice(start, start + _WINDOW_BLOCK), slice(max(0, start - window + 1), start + _WINDOW_BLOCK)
-        distance = positions[queries, None] - positions[None, keys]
-        mask = (distance >= 0) & (distance < window)
-        blocks.append(
-            scaled_dot_product_attention(query[:, :, queries], key[:, :, keys], value[:, :, keys], mask, scale=scale)
-        )
-    return torch.cat(blocks, dim=2)
-
-
+@torch.compiler.disable  # the layout is new in each call, so a compiled layer must not depend on it
 def _attend(
     module: nn.Module,
     query: Tensor,
@@ -59,10 +52,11 @@ def _attend(
     layout: Layout,
     scaling: float,
     sliding_window: int | None = None,
+    s_aux: Tensor | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
-    layer: Any = module.layer_idx
-    return layout.attend(layer, query, key, value, scaling, sliding_window), None
+    index: Any = module.layer_idx
+    return layout.attend(Layer(index, scaling, sliding_window, s_aux), query, key, value), None
 
 
 AttentionInterface.register(BACKEND, _attend)

@@ -7,59 +7,57 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from verl_lite.modeling.attention import causal_attention
+from verl_lite.modeling.attention import Layer
+from verl_lite.modeling.runs import Runs
 from verl_lite.trajectory import Ints
+
+Places = NDArray[np.intp]
 
 
 class Packing:
-    """The trie of the rows, flattened. `rows[i][t]` is the place of row i's token t in the line.
+    """The trie of the rows, flattened. `rows[i][t]` is the place of row i's token t.
 
-    Everything but attention works token by token, so it runs on the line. Attention gathers each row back,
-    so no row sees another and no mask spans the line.
+    Everything but attention works token by token, so it runs on the line. For attention, the tokens that a row
+    adds are a run, whose keys are the whole row's. So no row sees another and no mask spans the line.
+
+    Keys that were computed earlier take the first `past` places, and the line follows them. `known[i]` then has
+    the places of the first tokens of row i, which must leave out at least its last one.
     """
 
-    def __init__(self, rows: Sequence[Ints], device: torch.device) -> None:
-        self.rows: list[NDArray[np.intp]] = [np.empty(0, np.intp)] * len(rows)
-        tokens, positions, attended, outputs = [], [], [], []
-        size = attended_size = 0
-        previous = None
+    def __init__(self, rows: Sequence[Ints], device: torch.device, known: Sequence[Places] = (), past: int = 0) -> None:
+        self.rows: list[Places] = [np.empty(0, np.intp)] * len(rows)
+        tokens, positions, seen = [], [], []
+        size, previous = past, None
         # In sorted order, a row shares the most with the row before it.
         for index in sorted(range(len(rows)), key=lambda i: rows[i].tobytes()):
-            row = rows[index]
-            shared = 0 if previous is None else _common_prefix(rows[previous], row)
-            own = np.arange(shared, len(row))
-            inherited = self.rows[index if previous is None else previous][:shared]
-            self.rows[index] = np.concatenate([inherited, size + own - shared])
-            if len(own):
-                tokens.append(row[shared:])
-                positions.append(own)
-                attended.append(self.rows[index])
-                outputs.append(attended_size + own)
-                size, attended_size = size + len(own), attended_size + len(row)
-            previous = index
+            row, inherited = rows[index], known[index] if known else self.rows[index]
+            if previous is not None and (shared := common_prefix(rows[previous], row)) >= len(inherited):
+                inherited = self.rows[previous][:shared]
+            added = len(row) - len(inherited)
+            self.rows[index] = np.concatenate([inherited, np.arange(size, size + added)])
+            if added:
+                tokens.append(row[-added:])
+                positions.append(np.arange(len(inherited), len(row)))
+                seen.append(self.rows[index])
+            size, previous = size + added, index
 
         self.input_ids = concat_indices(tokens, device)[None]
         self.position_ids = concat_indices(positions, device)[None]
-        self._gather, self._scatter = concat_indices(attended, device), concat_indices(outputs, device)
-        self._lengths = [len(row) for row in attended]
+        self._runs = Runs([len(run) for run in tokens], [len(run) for run in seen], device)
+        self._seen = None if np.array_equal(np.concatenate(seen), np.arange(size)) else concat_indices(seen, device)
 
-    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
-        """From [1, heads, line, dim] to [1, line, heads, dim]."""
-        rows = (
-            x.transpose(1, 2).index_select(1, self._gather).split(self._lengths, dim=1) for x in (query, key, value)
-        )
-        outputs = [
-            causal_attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), scale, window).transpose(1, 2)
-            for q, k, v in zip(*rows, strict=True)
-        ]
-        return torch.cat(outputs, dim=1).index_select(1, self._scatter)
+    def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        query, key, value = (x.squeeze(0).transpose(0, 1) for x in (query, key, value))
+        if self._seen is not None:
+            key, value = key.index_select(0, self._seen), value.index_select(0, self._seen)
+        return self._runs.attend(layer, query, key, value)[None]
 
 
 def concat_indices(parts: Sequence[NDArray[np.integer]], device: torch.device) -> Tensor:
     return torch.from_numpy(np.concatenate(parts, dtype=np.int64)).to(device)
 
 
-def _common_prefix(a: Ints, b: Ints) -> int:
+def common_prefix(a: Ints, b: Ints) -> int:
     length = min(len(a), len(b))
     differences = np.flatnonzero(a[:length] != b[:length])
     return int(differences[0]) if len(differences) else length

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from verl_lite.algo.advantages import group_advantages
 from verl_lite.algo.aggregation import token_weights
-from verl_lite.config.schema import Config
+from verl_lite.config.schema import ActorConfig, Config
 from verl_lite.trajectory import Draw, Episode, Sample
 
 # Groups stay whole until a rank holds this much of its share; single episodes then even the ranks out.
@@ -42,6 +42,17 @@ def _assign(samples: list[Sample], config: Config) -> list[Assignment]:
             sample.scored, group_advantages(sample.scores, divide_by_std=divide).tolist(), strict=True
         )
     ]
+
+
+def with_gradient(assignments: list[Assignment], config: ActorConfig) -> list[Assignment]:
+    """Leaves out the episodes whose every loss term is 0. The others' weights already count their tokens.
+
+    If none is left the shortest stays, so that the optimizer steps and the sampler is compared as in any step.
+    """
+    if config.kl_loss_coef or config.entropy_coeff:
+        return assignments
+    kept = [assignment for assignment in assignments if assignment.advantage]
+    return kept or [min(assignments, key=lambda assignment: assignment.episode.total_length)]
 
 
 def balance(assignments: list[Assignment], n_ranks: int) -> list[list[Assignment]]:

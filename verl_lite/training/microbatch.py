@@ -1,5 +1,6 @@
 """Cuts a rank's rows into micro-batches and lays each out as tensors."""
 
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -8,27 +9,49 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from verl_lite.modeling.packing import Packing, concat_indices
+from verl_lite.modeling.packing import Packing, common_prefix, concat_indices
 from verl_lite.training.rows import Row
-from verl_lite.trajectory import Candidates, Sampled
+from verl_lite.trajectory import Candidates, Ints, Sampled
 
 # What a rank runs when it has no rows left, since every rank must join each of FSDP's collectives.
 FILLER = Row(np.zeros(2, np.int32), np.array([1]), Sampled(np.zeros(1, np.float32), np.zeros(1, np.int32)))
+# Of a token that an earlier row computed, a row needs only a copy of the keys and values.
+_SHARED_COST = 1 / 8
 
 
 def cut(rows: list[Row], max_tokens: int, *, packed: bool) -> list[list[int]]:
     """Indices of the rows of each micro-batch. A row longer than `max_tokens` gets one to itself."""
-    # Packed rows go beside those that share their prefix; padded rows beside those of their length.
-    order = sorted(range(len(rows)), key=lambda i: (0 if packed else len(rows[i].inputs), rows[i].inputs.tobytes()))
+    inputs = [row.inputs for row in rows]
+    return _cut_packed(inputs, max_tokens) if packed else _cut_padded(inputs, max_tokens)
+
+
+def _cut_packed(rows: list[Ints], max_tokens: int) -> list[list[int]]:
+    """In sorted order, rows lie beside those that share their prefix. A cut between them computes it twice."""
+    order = sorted(range(len(rows)), key=lambda i: rows[i].tobytes())
+    shared = [0, *(common_prefix(rows[a], rows[b]) for a, b in itertools.pairwise(order)), 0]
+    batches, start = [], 0
+    while start < len(order):
+        end, tokens, ends = start + 1, float(len(rows[order[start]])), []
+        while tokens <= max_tokens:
+            ends.append(end)
+            if end == len(order):
+                break
+            tokens += len(rows[order[end]]) - (1 - _SHARED_COST) * shared[end]
+            end += 1
+        # Of the cuts that leave the micro-batch at least half full, the last that splits the shortest prefix.
+        end = min(reversed(ends[len(ends) // 2 :]), key=shared.__getitem__, default=start + 1)
+        batches.append(order[start:end])
+        start = end
+    return batches
+
+
+def _cut_padded(rows: list[Ints], max_tokens: int) -> list[list[int]]:
     batches: list[list[int]] = []
-    tokens = 0
-    for index in order:
-        length = len(rows[index].inputs)
-        if batches and (tokens := tokens + length if packed else length * (len(batches[-1]) + 1)) <= max_tokens:
+    for index in sorted(range(len(rows)), key=lambda i: len(rows[i])):
+        if batches and len(rows[index]) * (len(batches[-1]) + 1) <= max_tokens:
             batches[-1].append(index)
         else:
             batches.append([index])
-            tokens = length
     return batches
 
 
@@ -36,7 +59,7 @@ class MicroBatch:
     """`inputs` are the model's arguments. Hidden state `sources[i]` of its flattened output predicts `targets[i]`."""
 
     def __init__(self, rows: list[Row], device: torch.device, *, packed: bool) -> None:
-        self.rows, self._device = rows, device
+        self.rows, self.device = rows, device
         self.inputs: dict[str, Any]
         if packed:
             layout = Packing([row.inputs for row in rows], device)
@@ -48,14 +71,14 @@ class MicroBatch:
             padded = [np.pad(row.inputs, (0, width - len(row.inputs))) for row in rows]
             self.inputs = {"input_ids": concat_indices(padded, device).view(len(rows), width)}
             sources = [index * width + row.positions - 1 for index, row in enumerate(rows)]
-        self.sources = concat_indices(sources, device)
-        self.targets = concat_indices([row.token_ids[row.positions] for row in rows], device)
+        self.sources = np.concatenate(sources)
+        self.targets = np.concatenate([row.token_ids[row.positions] for row in rows])
         self.candidates = Candidates.concat([row.sampled.candidates for row in rows])
 
     def per_token(self, values: Callable[[Row], NDArray[Any] | float]) -> Tensor:
         """Each row's array, or its number repeated, as one fp32 tensor in the order of `targets`."""
         arrays = [np.broadcast_to(values(row), len(row.positions)) for row in self.rows]
-        return torch.from_numpy(np.concatenate(arrays, dtype=np.float32)).to(self._device)
+        return torch.from_numpy(np.concatenate(arrays, dtype=np.float32)).to(self.device)
 
     def per_row(self, values: Tensor) -> list[NDArray[np.float32]]:
         return [part.numpy() for part in values.cpu().split([len(row.positions) for row in self.rows])]

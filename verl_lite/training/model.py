@@ -12,7 +12,7 @@ from verl_lite.training.microbatch import FILLER, MicroBatch, cut
 from verl_lite.training.policy import Policy
 from verl_lite.training.routers import freeze_routers
 from verl_lite.training.rows import Row
-from verl_lite.training.sharding import load_shards, recompute_layers, shard
+from verl_lite.training.sharding import compile_policy, load_shards, recompute_layers, shard
 from verl_lite.trajectory import Floats
 
 _TOKEN_BUDGET = {"cpu": 2048, "cuda": 16384}
@@ -31,14 +31,16 @@ class ShardedModel:
         self.lm.requires_grad_(trainable)
         if trainable and actor.freeze_router:
             freeze_routers(self.lm)
-        if trainable and config.model.enable_gradient_checkpointing:
-            recompute_layers(self.lm)
         self.policy = Policy(
             self.lm,
             config.rollout.temperature,
             int(actor.logits_chunk_mb * 2**20),
             entropy_has_gradient=actor.entropy_coeff != 0,
         )
+        if actor.use_torch_compile:
+            compile_policy(self.policy)
+        if trainable and config.model.enable_gradient_checkpointing:
+            recompute_layers(self.lm)
         shard(self.policy, device, offload=self._always_offloaded)
         load_shards(self.lm, config.model, device, offload=self._always_offloaded)
         self.logprobs([FILLER])  # a model that cannot run fails now, before anything is generated

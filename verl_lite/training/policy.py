@@ -1,7 +1,5 @@
 """Log-probs and entropy at the trained positions, a chunk of logits at a time."""
 
-from typing import Any
-
 import numpy as np
 import torch
 from torch import Tensor, nn
@@ -9,6 +7,7 @@ from torch.utils.checkpoint import checkpoint
 
 from verl_lite.errors import UsageError
 from verl_lite.modeling.loading import CausalLM
+from verl_lite.modeling.packing import Places, concat_indices
 from verl_lite.training.microbatch import MicroBatch
 from verl_lite.trajectory import Candidates
 
@@ -28,15 +27,13 @@ class Policy(nn.Module):
 
     def forward(self, batch: MicroBatch) -> tuple[Tensor, Tensor]:
         """Log-prob and entropy of each target, in fp32."""
-        hidden = self._hidden_states(batch)[batch.sources].split(self._chunk)
-        sets = _padded_sets(batch.candidates, self._chunk, batch.targets.device)
-        chunks = zip(hidden, batch.targets.split(self._chunk), sets or [None] * len(hidden), strict=True)
-        if len(hidden) > 1 and torch.is_grad_enabled():  # keep no chunk's logits for the backward pass
-            results = [checkpoint(self._score, *chunk, use_reentrant=False) for chunk in chunks]
-        else:
-            results = [self._score(*chunk) for chunk in chunks]
-        logprobs, entropy = zip(*results, strict=True)
-        return torch.cat(logprobs), torch.cat(entropy)
+        chunks = _Chunks(batch, self._chunk)
+        hidden = self._hidden_states(batch).index_select(0, chunks.sources).split(chunks.sizes)
+        *earlier, last = zip(hidden, chunks.rows, chunks.targets, chunks.candidates, strict=True)
+        # The backward pass begins with the last chunk, so only that one's logits are kept for it.
+        results = [checkpoint(self.score, *chunk, use_reentrant=False, preserve_rng_state=False) for chunk in earlier]
+        logprobs, entropy = zip(*results, self.score(*last), strict=True)
+        return torch.cat(logprobs)[chunks.restore], torch.cat(entropy)[chunks.restore]
 
     def _hidden_states(self, batch: MicroBatch) -> Tensor:
         """The input of the head, [positions, hidden]. The model itself runs its head on one position only."""
@@ -69,31 +66,48 @@ class Policy(nn.Module):
             logits = logits * self._scale
         return torch.tanh(logits / self._cap) * self._cap if self._cap else logits
 
-    def _score(self, hidden: Tensor, targets: Tensor, candidates: Tensor | None) -> tuple[Tensor, Tensor]:
+    def score(self, hidden: Tensor, rows: Tensor, targets: Tensor, candidates: Tensor | None) -> tuple[Tensor, Tensor]:
+        """`hidden[rows[i]]` predicts `targets[i]`."""
         logits = self._logits(hidden)
         if self._temperature != 1:
             logits = logits / self._temperature
         if candidates is None:
-            all_logprobs = logits.log_softmax(-1)
-            logprobs = all_logprobs.gather(-1, targets[:, None])[:, 0]
-        else:  # log p(x) − log Σ_C p. The padding is finite so that its entropy term is 0, not NaN.
-            kept = logits.gather(-1, candidates.clamp(min=0)).masked_fill(candidates < 0, -1e30)
-            all_logprobs = kept.log_softmax(-1)
-            logprobs = logits.gather(-1, targets[:, None])[:, 0] - kept.logsumexp(-1)
-        if not self._entropy_has_gradient:
-            all_logprobs = all_logprobs.detach()
-        return logprobs, -torch.linalg.vecdot(all_logprobs.exp(), all_logprobs)
+            distributions = logits.log_softmax(-1)
+            return distributions[rows, targets], self._entropy(distributions)[rows]
+        # log p(x) − log Σ_C p. The padding is finite so that its entropy term is 0, not NaN.
+        picked = logits[rows[:, None], torch.cat([targets[:, None], candidates.clamp(min=0)], dim=1)]
+        kept = picked[:, 1:].masked_fill(candidates < 0, -1e30)
+        return picked[:, 0] - kept.logsumexp(-1), self._entropy(kept.log_softmax(-1))
+
+    def _entropy(self, logprobs: Tensor) -> Tensor:
+        if self._entropy_has_gradient:
+            return -(logprobs.exp() * logprobs).sum(-1)
+        logprobs = logprobs.detach()
+        return -logprobs.exp().mul_(logprobs).sum(-1)
 
 
-def _padded_sets(candidates: Candidates | None, chunk: int, device: torch.device) -> list[Any]:
-    """For each chunk of tokens, their candidate ids as a matrix filled up with −1."""
+class _Chunks:
+    """The targets in the order of their sources, so that those of one source pass the head together."""
+
+    def __init__(self, batch: MicroBatch, size: int) -> None:
+        order = np.argsort(batch.sources, kind="stable")
+        parts = np.split(order, range(size, len(order), size))
+        sources, rows = zip(*(np.unique(batch.sources[part], return_inverse=True) for part in parts), strict=True)
+        self.sources, self.sizes = concat_indices(sources, batch.device), [len(distinct) for distinct in sources]
+        self.rows = concat_indices(rows, batch.device).split(size)
+        self.targets = concat_indices([batch.targets[order]], batch.device).split(size)
+        self.candidates = _padded_sets(batch.candidates, parts, batch.device)
+        self.restore = concat_indices([np.argsort(order)], batch.device)
+
+
+def _padded_sets(candidates: Candidates | None, parts: list[Places], device: torch.device) -> list[Tensor | None]:
+    """For each part of the tokens, their candidate ids as a matrix filled up with −1."""
     if candidates is None:
-        return []
-    starts = np.concatenate([[0], np.cumsum(candidates.counts)])
-    matrices = []
-    for first in range(0, len(candidates.counts), chunk):
-        counts = candidates.counts[first : first + chunk]
-        matrix = np.full((len(counts), counts.max()), -1, np.int64)
-        matrix[np.arange(counts.max()) < counts[:, None]] = candidates.ids[starts[first] : starts[first + len(counts)]]
-        matrices.append(torch.from_numpy(matrix).to(device))
+        return [None] * len(parts)
+    starts = np.cumsum(candidates.counts) - candidates.counts
+    matrices: list[Tensor | None] = []
+    for part in parts:
+        columns = np.arange(candidates.counts[part].max())
+        ids = candidates.ids.take(starts[part, None] + columns, mode="clip")
+        matrices.append(concat_indices([np.where(columns < candidates.counts[part, None], ids, -1)], device))
     return matrices

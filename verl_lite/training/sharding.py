@@ -27,6 +27,13 @@ def layers_of(lm: CausalLM) -> list[nn.Module]:
     return list(layers.values())
 
 
+def compile_policy(policy: Policy) -> None:
+    """Each layer and the head by itself, so that all layers share one compilation and FSDP's hooks stay outside."""
+    for layer in layers_of(policy.lm):
+        layer.forward = torch.compile(layer.forward, dynamic=True)
+    policy.score = torch.compile(policy.score, dynamic=True)  # type: ignore[method-assign]
+
+
 def recompute_layers(lm: CausalLM) -> None:
     """transformers' own switch works only in training mode, which would also turn dropout on."""
     for layer in layers_of(lm):

@@ -29,7 +29,11 @@ class Decoder(Protocol):
     def decode(self, tokens: dict[int, int]) -> Tensor:
         """Appends one token to every live sequence."""
 
-    def release(self, sequences: set[int]) -> None: ...
+    def release(self, sequences: set[int], may_continue: set[int]) -> None:
+        """A later prompt may begin with the tokens of those that `may_continue`."""
+
+    def forget(self) -> None:
+        """Drops what was kept of released sequences."""
 
 
 @dataclass(eq=False)
@@ -66,13 +70,16 @@ class Limits:
     sequences: int
     kv_tokens: int
     prefill_tokens: int
+    kept_tokens: int = 0  # of ended turns, beside `kv_tokens`
 
 
 class Batcher:
     def __init__(self, model: CausalLM, limits: Limits) -> None:
         self.running: list[Job] = []
         self._limits = limits
-        self._decoder: Decoder = SlotDecoder(model) if is_packable(model.config) else CohortDecoder(model)
+        packable = is_packable(model.config)
+        self._decoder: Decoder = SlotDecoder(model, limits.kept_tokens) if packable else CohortDecoder(model)
+        self._in_waves = True
 
     def admit(self, waiting: deque[Job]) -> list[Job]:
         """Takes the jobs that fit even if all run to their last token. A lone job always fits."""
@@ -97,6 +104,10 @@ class Batcher:
         """One forward pass, for the admitted jobs if any and else for the running ones. Returns those that ended."""
         self._remove(cancelled)
         if admitted:
+            in_waves = admitted[0].request.wave > 1
+            if in_waves and not self._in_waves:  # what other requests left depends on timing, and changes rounding
+                self._decoder.forget()
+            self._in_waves = in_waves
             self.running = self.running + admitted
             self._sample(admitted, self._decoder.prefill({job.id: job.request.token_ids for job in admitted}))
         elif self.running:
@@ -116,7 +127,7 @@ class Batcher:
 
     def _remove(self, jobs: set[Job]) -> None:
         if jobs:
-            self._decoder.release({job.id for job in jobs})
+            self._decoder.release({job.id for job in jobs}, {job.id for job in jobs if job.reason == "stop"})
             self.running = [job for job in self.running if job not in jobs]
 
 

@@ -20,7 +20,10 @@ class _Cohort:
 
 
 class CohortDecoder:
-    """Sequences that start together with equal lengths, as a group's do, share a batch. Nothing is padded."""
+    """Sequences that start together with equal lengths, as a group's do, share a batch.
+
+    Nothing is padded, and equal prompts are computed once.
+    """
 
     def __init__(self, model: CausalLM) -> None:
         self._model = model
@@ -29,16 +32,26 @@ class CohortDecoder:
         self._cache_name = "cache_params" if "cache_params" in self._parameters else "past_key_values"
 
     def prefill(self, prompts: dict[int, Ints]) -> Tensor:
-        by_length: dict[int, _Cohort] = {}
+        by_length: dict[int, list[int]] = {}
         for sequence, tokens in prompts.items():
-            by_length.setdefault(len(tokens), _Cohort([])).sequences.append(sequence)
-        self._cohorts += by_length.values()
-        return self._extend(list(by_length.values()), prompts)
+            by_length.setdefault(len(tokens), []).append(sequence)
+        logits: dict[int, Tensor] = {}
+        for sequences in by_length.values():
+            distinct, rows = np.unique([prompts[sequence] for sequence in sequences], axis=0, return_inverse=True)
+            self._cohorts.append(cohort := _Cohort(sequences))
+            copies = torch.tensor(rows.ravel(), device=self._model.device)
+            logits.update(zip(sequences, self._extend(cohort, distinct)[copies], strict=True))
+            cohort.cache.reorder_cache(copies)
+        return torch.stack([logits[sequence] for sequence in prompts])
 
     def decode(self, tokens: dict[int, int]) -> Tensor:
-        return self._extend(self._cohorts, {sequence: np.array([token]) for sequence, token in tokens.items()})
+        logits: dict[int, Tensor] = {}
+        for cohort in self._cohorts:
+            column = np.array([[tokens[sequence]] for sequence in cohort.sequences], np.int32)
+            logits.update(zip(cohort.sequences, self._extend(cohort, column), strict=True))
+        return torch.stack([logits[sequence] for sequence in tokens])
 
-    def release(self, sequences: set[int]) -> None:
+    def release(self, sequences: set[int], may_continue: set[int]) -> None:
         for cohort in self._cohorts:
             kept = [row for row, sequence in enumerate(cohort.sequences) if sequence not in sequences]
             if 0 < len(kept) < len(cohort.sequences):
@@ -46,19 +59,21 @@ class CohortDecoder:
             cohort.sequences = [cohort.sequences[row] for row in kept]
         self._cohorts = [cohort for cohort in self._cohorts if cohort.sequences]
 
-    def _extend(self, cohorts: list[_Cohort], tokens: dict[int, Ints]) -> Tensor:
-        logits: dict[int, Tensor] = {}
-        for cohort in cohorts:
-            input_ids = torch.from_numpy(np.stack([tokens[s] for s in cohort.sequences])).to(self._model.device).long()
-            count, added = input_ids.shape
-            positions = torch.arange(cohort.length, cohort.length + added, device=input_ids.device).expand(count, -1)
-            optional = {"logits_to_keep": 1, "position_ids": positions}
-            output = self._model(
-                input_ids,
-                use_cache=True,
-                **{self._cache_name: cohort.cache},
-                **{name: value for name, value in optional.items() if name in self._parameters},
-            )
-            cohort.cache, cohort.length = output[self._cache_name], cohort.length + added
-            logits.update(zip(cohort.sequences, output.logits[:, -1], strict=True))
-        return torch.stack([logits[sequence] for sequence in tokens])
+    def forget(self) -> None:
+        """Nothing is kept of released sequences."""
+
+    def _extend(self, cohort: _Cohort, tokens: Ints) -> Tensor:
+        """From [rows, tokens] to the logits after each row."""
+        input_ids = torch.from_numpy(tokens).to(self._model.device).long()
+        count, added = input_ids.shape
+        positions = torch.arange(cohort.length, cohort.length + added, device=input_ids.device).expand(count, -1)
+        optional = {"logits_to_keep": 1, "position_ids": positions}
+        output = self._model(
+            input_ids,
+            use_cache=True,
+            **{self._cache_name: cohort.cache},
+            **{name: value for name, value in optional.items() if name in self._parameters},
+        )
+        cohort.cache, cohort.length = output[self._cache_name], cohort.length + added
+        logits: Tensor = output.logits[:, -1]
+        return logits

@@ -24,6 +24,7 @@ T = TypeVar("T")
 _WAVE_DEADLINE_S = 10.0
 _CPU_KV_BYTES = 4 * 2**30
 _PREFILL_TOKENS = 4096
+_KEPT_SHARE = 0.25  # of the KV cache, for turns that have ended
 
 
 @dataclass(frozen=True)
@@ -51,9 +52,12 @@ class TorchEngine:
     async def start(self) -> None:
         dtype = compute_dtype(self._device)
         self._model = await self._run(lambda: load_model(self._spec.model, dtype).to(self._device))
+        tokens = self._kv_bytes() // _kv_bytes_a_token(self._model.config.get_text_config(), dtype)
+        kept = int(_KEPT_SHARE * tokens)
         self._limits = Limits(
             sequences=self._spec.rollout.max_num_seqs,
-            kv_tokens=self._kv_bytes() // _kv_bytes_a_token(self._model.config.get_text_config(), dtype),
+            kv_tokens=tokens - kept,
+            kept_tokens=kept,
             prefill_tokens=self._options.max_num_batched_tokens or _PREFILL_TOKENS,
         )
         self._batcher = Batcher(self._model, self._limits)
@@ -166,4 +170,6 @@ def _kv_bytes_a_token(config: Any, dtype: torch.dtype) -> int:
     heads = getattr(config, "num_attention_heads", 1)
     head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
     kv_heads = getattr(config, "num_key_value_heads", None) or heads
+    if config.model_type == "mimo_v2_flash":  # its sliding layers have twice as many
+        kv_heads *= 2
     return int(2 * config.num_hidden_layers * kv_heads * head_dim * dtype.itemsize)
