@@ -10,7 +10,7 @@ from verl_lite.modeling.attention import Layer
 
 
 @pytest.mark.parametrize(("queries", "keys"), [([19], [19]), ([2], [19]), ([5, 1, 13, 4], [5, 6, 22, 4])])
-@pytest.mark.parametrize("window", [None, 1, 3, 6])
+@pytest.mark.parametrize("window", [None, 2, 3, 6])
 @pytest.mark.parametrize("sinks", [False, True])
 def test_prefixes_windows_and_sinks_hold_across_blocks(queries, keys, window, sinks, monkeypatch):
     monkeypatch.setattr(runs, "_BLOCK", 4)

@@ -83,6 +83,11 @@ def test_a_wave_does_not_depend_on_what_other_requests_left(model_path):
 
 def test_ended_turns_stay_within_their_capacity():
     ended = EndedTurns(6)
-    for tokens in [(1, 2), (3, 4), (1, 2, 5), (6, 7, 8)]:  # the third replaces the first, and the last evicts the second
+    for tokens in [
+        (1, 2),
+        (3, 4),
+        (1, 2, 5),
+        (6, 7, 8),
+    ]:  # the third replaces the first, and the last evicts the second
         ended.add(ids(*tokens).tobytes(), {})
     assert list(ended.entries) == [ids(1, 2, 5).tobytes(), ids(6, 7, 8).tobytes()]

@@ -44,7 +44,7 @@ def test_a_prompt_is_computed_once_and_the_head_only_where_it_is_trained(model_p
     trainer = Trainer(make_config({"model.path": model_path("dense"), "actor.logits_chunk_mb": 0.01}), CPU)
     layer, head = [], []
     trainer.lm.model.layers[0].mlp.register_forward_pre_hook(lambda _, x: layer.append(x[0].shape[:-1].numel()))
-    trainer.lm.lm_head.register_forward_pre_hook(lambda _, x: head.append(x[0].shape[:-1].numel()))
+    trainer.lm.lm_head.register_forward_hook(lambda _, x, __: head.append(x[0].shape[:-1].numel()))
     trainer.logprobs(groups(2, 4, 40, 11))
     assert layer == [2 * (40 + 4 * 10)]
     assert sum(head) <= 2 * 4 * 11 and max(head) * 384 * 4 <= 0.01 * 2**20
