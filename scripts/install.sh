@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Makes .venv and installs this checkout at the tested versions. `install.sh dev` adds what the tests need.
+# Makes .venv and installs this checkout at the tested versions. `install.sh dev` adds what the tests need, and
+# `install.sh bench` what the benchmarks need.
 # It does nothing while the project's requirements are unchanged. PYTHON names the interpreter.
 set -euo pipefail
 cd "$(dirname "$0")/.."
@@ -25,7 +26,9 @@ install() {
 }
 
 echo "Installing into .venv; the first time takes a few minutes." >&2
-if [[ $flavour != dev ]]; then
+if [[ $flavour == bench ]]; then
+  install -c requirements/constraints.txt -e '.[bench]'
+elif [[ $flavour != dev ]]; then
   install -c requirements/constraints.txt -e .
 else
   install -c requirements/constraints.txt -e '.[dev]'

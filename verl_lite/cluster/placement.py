@@ -12,7 +12,7 @@ from verl_lite.schedule.layout import Seat, plan_layout
 
 _RESERVE_TIMEOUT_S = 15.0
 # glibc would return each large tensor to the system and fault it in again, which costs a CPU a third of a step.
-_ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(2**32), "MALLOC_TRIM_THRESHOLD_": str(2**32)}
+ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(2**32), "MALLOC_TRIM_THRESHOLD_": str(2**32)}
 
 
 class Placement:
@@ -54,7 +54,7 @@ class Placement:
             "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1",
             "OMP_NUM_THREADS": str(threads),
             "TOKENIZERS_PARALLELISM": "false",
-            **({} if self.layout.on_gpu else _ALLOCATOR),
+            **({} if self.layout.on_gpu else ALLOCATOR),
         }
         # Waiting requests count against an async actor's concurrency, and must not keep out the call that frees them.
         concurrency = {"max_concurrency": 1_000_000} if is_async else {}

@@ -41,7 +41,6 @@ def is_packable(config: PreTrainedConfig) -> bool:
     return is_stock and config.model_type in PACKABLE and not getattr(config, "use_bidirectional_attention", False)
 
 
-@torch.compiler.disable  # the layout is new in each call, so a compiled layer must not depend on it
 def _attend(
     module: nn.Module,
     query: Tensor,
@@ -59,4 +58,5 @@ def _attend(
     return layout.attend(Layer(index, scaling, sliding_window, s_aux), query, key, value), None
 
 
-AttentionInterface.register(BACKEND, _attend)
+# The layout is new in each call, so a compiled layer must not depend on it.
+AttentionInterface.register(BACKEND, torch.compiler.disable(_attend))

@@ -28,7 +28,8 @@ class SlotDecoder:
 
     def prefill(self, prompts: dict[int, Ints]) -> Tensor:
         rows = [tokens.astype(np.int32, copy=False) for tokens in prompts.values()]
-        self._cache.reserve(len(self._slots) + len(rows), max(map(len, [*rows, *self._tokens.values()])))
+        lengths = [*map(len, rows), *map(len, self._tokens.values())]
+        self._cache.reserve(len(lengths), max(lengths))
         layout = self._lay_out(rows)
         self._slots += prompts
         self._tokens |= {sequence: array("i", row.tobytes()) for sequence, row in zip(prompts, rows, strict=True)}

@@ -1,0 +1,49 @@
+"""The trainer's peak memory for 32,768 tokens under a 248,320-row head, as one episode and as two."""
+
+import multiprocessing
+import os
+import resource
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+
+import numpy as np
+
+from scripts.bench.random_work import random_row
+from tests.support.models import save_model
+from tests.support.ranks import CPU, lone_rank
+from verl_lite.cluster.placement import ALLOCATOR
+from verl_lite.config.defaults import default_config
+from verl_lite.training.trainer import Trainer
+
+TOKENS, VOCABULARY = 32_768, 248_320
+
+
+def update(path: str, episodes: int) -> tuple[float, int]:
+    rng = np.random.default_rng(0)
+    rows = [random_row(rng, TOKENS // episodes, VOCABULARY) for _ in range(episodes)]
+    with lone_rank():
+        trainer = Trainer(default_config({"model.path": path, "actor.ppo_max_token_len_per_gpu": TOKENS}), CPU)
+        assert len(list(trainer.micro_batches(rows))) == 1
+        start = time.monotonic()
+        assert trainer.update([rows], 0)["actor/grad_norm"] > 0
+    return time.monotonic() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+
+
+def main() -> None:
+    os.environ.update(ALLOCATOR)  # as in a run
+    logits = TOKENS * VOCABULARY * 4
+    print(f"A plain loop's logits alone would take {logits / 2**30:.1f} GiB (computed, not run)")
+    with tempfile.TemporaryDirectory() as path:
+        save_model("dense", path, vocab_size=VOCABULARY, max_position_embeddings=TOKENS)
+        for episodes in (1, 2):
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
+                seconds, peak = fresh.submit(update, path, episodes).result()
+            print(
+                f"{episodes} × {TOKENS // episodes:,} tokens: peak RSS {peak / 2**30:.2f} GiB "
+                f"({peak / logits:.3f}× that), {seconds:.0f} s"
+            )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,80 @@
+"""Runs either side of a comparison as a child process, and reads the metrics.jsonl that it writes."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from verl_lite.cluster.placement import ALLOCATOR
+
+Line = dict[str, float]
+_POLL_S = 1.0
+
+
+@dataclass(frozen=True)
+class Result:
+    lines: list[Line]
+    peak_bytes: int  # the largest sum of PSS over the process and its descendants
+    start_up_s: float  # until the first step or validation began
+
+    def seconds(self) -> list[float]:
+        """Of each step, without validation."""
+        return [line["timing_s/step"] - line.get("timing_s/testing", 0) for line in self.lines if line["step"]]
+
+
+def run(
+    module: str,
+    settings: Mapping[str, object],
+    folder: Path,
+    *,
+    variables: Mapping[str, str] | None = None,
+    until: Callable[[Line], bool] = lambda line: False,
+    watch_memory: bool = False,
+) -> Result:
+    """`module` takes verl_lite's overrides. It is interrupted at the first line for which `until` holds."""
+    folder.mkdir(parents=True)
+    fixed = {"hardware": "cpu", "rollout.name": "torch", "trainer.save_freq": -1, "trainer.run_dir": folder / "run"}
+    command = [sys.executable, "-m", module, *(f"{key}={value}" for key, value in (fixed | dict(settings)).items())]
+    environment = {name: value for name, value in os.environ.items() if name not in ALLOCATOR} | dict(variables or {})
+    started, first_line_s, peak = time.monotonic(), 0.0, 0
+    with (folder / "log").open("w") as log:
+        child = subprocess.Popen(command, stdout=log, stderr=log, env=environment)
+    try:
+        while True:
+            ended, lines = child.poll() is not None, _read(folder / "run" / "metrics.jsonl")
+            if lines and not first_line_s:
+                first_line_s = time.monotonic() - started
+            if reached := [index for index, line in enumerate(lines) if until(line)]:
+                lines = lines[: reached[0] + 1]
+                break
+            if ended:
+                if child.returncode:
+                    raise SystemExit(f"{module} failed:\n{(folder / 'log').read_text()[-3000:]}")
+                break
+            peak = max(peak, _pss(child.pid)) if watch_memory else 0
+            time.sleep(_POLL_S)
+    finally:
+        child.send_signal(signal.SIGINT)
+        child.wait()
+    return Result(lines, peak, first_line_s - lines[0].get("timing_s/step", 0))
+
+
+def _read(path: Path) -> list[Line]:
+    return [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
+
+
+def _pss(pid: int) -> int:
+    total = 0
+    for process in [root := psutil.Process(pid), *root.children(recursive=True)]:
+        try:
+            total += process.memory_full_info().pss
+        except psutil.NoSuchProcess:
+            continue
+    return total
