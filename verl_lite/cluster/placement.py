@@ -1,5 +1,6 @@
 """Reserves the run's nodes as a placement group, and starts actors on its seats."""
 
+import os
 from typing import Any
 
 import ray
@@ -12,7 +13,12 @@ from verl_lite.schedule.layout import Seat, plan_layout
 
 _RESERVE_TIMEOUT_S = 15.0
 # glibc would return each large tensor to the system and fault it in again, which costs a CPU a third of a step.
-ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(2**32), "MALLOC_TRIM_THRESHOLD_": str(2**32)}
+# Huge pages then speed up the matrix products.
+ALLOCATOR = {
+    "MALLOC_MMAP_THRESHOLD_": str(2**32),
+    "MALLOC_TRIM_THRESHOLD_": str(2**32),
+    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
+}
 
 
 class Placement:
@@ -48,13 +54,15 @@ class Placement:
                 raise RunError("a node did not start a worker in time (trainer.stall_timeout_s)")
             self._gpu_ids = ray.get(probes)
 
-    def spawn(self, worker: type, seat: Seat, *arguments: object, threads: int = 1, is_async: bool = False) -> Any:
+    def spawn(self, worker: type, seat: Seat, *arguments: object, threads: int = 0, is_async: bool = False) -> Any:
+        """Only an actor that runs a model has `threads`."""
+        allocator = {name: os.environ.get(name, value) for name, value in ALLOCATOR.items()}
         variables = {
             "CUDA_VISIBLE_DEVICES": ",".join(self._gpu_ids[seat.node][gpu] for gpu in seat.gpus),
             "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1",
-            "OMP_NUM_THREADS": str(threads),
+            "OMP_NUM_THREADS": str(threads or 1),
             "TOKENIZERS_PARALLELISM": "false",
-            **({} if self.layout.on_gpu else ALLOCATOR),
+            **(allocator if threads and not self.layout.on_gpu else {}),
         }
         # Waiting requests count against an async actor's concurrency, and must not keep out the call that frees them.
         concurrency = {"max_concurrency": 1_000_000} if is_async else {}

@@ -180,7 +180,7 @@ class Pools:
         computes = worker in (TrainerRank, ReferenceRank, Replica)
         actors = [
             self._placement.spawn(
-                worker, seat, *arguments, threads=self._threads(seat.node) if computes else 1, is_async=is_async
+                worker, seat, *arguments, threads=self._threads(seat.node) if computes else 0, is_async=is_async
             )
             for seat in seats
         ]

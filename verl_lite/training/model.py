@@ -15,7 +15,7 @@ from verl_lite.training.rows import Row
 from verl_lite.training.sharding import compile_policy, load_shards, recompute_layers, shard
 from verl_lite.trajectory import Floats
 
-_TOKEN_BUDGET = {"cpu": 2048, "cuda": 16384}
+_TOKEN_BUDGET = {"cpu": 1024, "cuda": 16384}
 
 
 class ShardedModel:

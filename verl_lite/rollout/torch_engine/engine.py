@@ -19,6 +19,7 @@ from verl_lite.modeling.loading import compute_dtype, load_model
 from verl_lite.modeling.state import Bucket, weights_of
 from verl_lite.rollout.protocol import Completion, EngineSpec, Request
 from verl_lite.rollout.torch_engine.batcher import Batcher, Job, Limits
+from verl_lite.rollout.torch_engine.cpu_linear import tune_for_cpu
 
 T = TypeVar("T")
 _WAVE_DEADLINE_S = 10.0
@@ -52,6 +53,8 @@ class TorchEngine:
     async def start(self) -> None:
         dtype = compute_dtype(self._device)
         self._model = await self._run(lambda: load_model(self._spec.model, dtype).to(self._device))
+        if not self._spec.on_gpu:
+            await self._run(tune_for_cpu, self._model)
         tokens = self._kv_bytes() // _kv_bytes_a_token(self._model.config.get_text_config(), dtype)
         kept = int(_KEPT_SHARE * tokens)
         self._limits = Limits(
