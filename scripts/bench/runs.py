@@ -1,5 +1,6 @@
 """Runs either side of a comparison as a child process, and reads the metrics.jsonl that it writes."""
 
+import contextlib
 import json
 import os
 import signal
@@ -15,7 +16,7 @@ import psutil
 from verl_lite.cluster.placement import ALLOCATOR
 
 Line = dict[str, float]
-_POLL_S = 1.0
+_POLL_S = 0.5
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,7 @@ def run(
     fixed = {"hardware": "cpu", "rollout.name": "torch", "trainer.save_freq": -1, "trainer.run_dir": folder / "run"}
     command = [sys.executable, "-m", module, *(f"{key}={value}" for key, value in (fixed | dict(settings)).items())]
     environment = {name: value for name, value in os.environ.items() if name not in ALLOCATOR} | dict(variables or {})
-    started, first_line_s, peak = time.monotonic(), 0.0, 0
+    started, first_line_s, memory = time.monotonic(), 0.0, _PeakMemory()
     with (folder / "log").open("w") as log:
         child = subprocess.Popen(command, stdout=log, stderr=log, env=environment)
     try:
@@ -58,23 +59,28 @@ def run(
                 if child.returncode:
                     raise SystemExit(f"{module} failed:\n{(folder / 'log').read_text()[-3000:]}")
                 break
-            peak = max(peak, _pss(child.pid)) if watch_memory else 0
+            if watch_memory:
+                memory.sample(child.pid)
             time.sleep(_POLL_S)
     finally:
         child.send_signal(signal.SIGINT)
         child.wait()
-    return Result(lines, peak, first_line_s - lines[0].get("timing_s/step", 0))
+    return Result(lines, memory.pss, first_line_s - lines[0].get("timing_s/step", 0))
 
 
 def _read(path: Path) -> list[Line]:
     return [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
 
 
-def _pss(pid: int) -> int:
-    total = 0
-    for process in [root := psutil.Process(pid), *root.children(recursive=True)]:
-        try:
-            total += process.memory_full_info().pss
-        except psutil.NoSuchProcess:
-            continue
-    return total
+class _PeakMemory:
+    """Reading PSS stalls a large process, so it is read only when RSS, which is cheap, has reached a new high."""
+
+    def __init__(self) -> None:
+        self.pss = self._rss = 0
+
+    def sample(self, pid: int) -> None:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            processes = [root := psutil.Process(pid), *root.children(recursive=True)]
+            if (rss := sum(process.memory_info().rss for process in processes)) > 1.005 * self._rss:
+                self.pss = max(self.pss, sum(process.memory_full_info().pss for process in processes))
+                self._rss = rss

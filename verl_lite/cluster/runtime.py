@@ -21,6 +21,8 @@ _PRIVATE = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_USAGE_STATS_REPORT_URL": "",  # some heads would report that reporting is off
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this makes Ray use loopback
+    "RAY_enable_worker_prestart": "0",  # our actors set variables, so they cannot use a worker started in advance
+    "RAY_prestart_worker_first_driver": "0",
     "VLLM_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": _LOOPBACK,
     "NCCL_SOCKET_IFNAME": _LOOPBACK,

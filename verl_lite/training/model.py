@@ -51,7 +51,11 @@ class ShardedModel:
         batches = cut(rows, self._max_tokens, packed=packed)
         count = torch.tensor(len(batches))
         dist.all_reduce(count, dist.ReduceOp.MAX)
-        for indices in batches + [[]] * (int(count) - len(batches)):
+        batches += [[]] * (int(count) - len(batches))
+        # Reducing after each micro-batch keeps gradients sharded. A lone rank would only copy them.
+        reduces_each = dist.get_world_size() > 1 or self._always_offloaded
+        for number, indices in enumerate(batches, 1):
+            self.policy.set_requires_gradient_sync(reduces_each or number == len(batches))  # type: ignore[operator]
             yield indices, MicroBatch([rows[i] for i in indices] or [FILLER], self.device, packed=packed)
 
     @torch.no_grad()

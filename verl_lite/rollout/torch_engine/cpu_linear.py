@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor, nn
 
+from verl_lite.modeling.loading import CausalLM
+
 _FEW_ROWS = 128
 
 
@@ -16,9 +18,9 @@ class _FewRowsLinear(nn.Linear):
         return (output if self.bias is None else output + self.bias).view(*input.shape[:-1], self.out_features)
 
 
-def tune_for_cpu(model: nn.Module) -> None:
+def tune_for_cpu(model: CausalLM) -> None:
     for module in model.modules():
-        if type(module) is nn.Linear:
+        if type(module) is nn.Linear and module is not model.get_output_embeddings():  # too wide to transpose
             module.__class__ = _FewRowsLinear
     # Loaded weights may map the checkpoint file, where they get no huge pages.
     for parameter in model.parameters():
