@@ -69,7 +69,7 @@ actor:
   kl_loss_type: low_var_kl  # or kl, abs, mse
   entropy_coeff: 0.0  # weight of the entropy bonus
   ppo_mini_batch_size: null  # prompts an optimizer step; null is the whole batch
-  ppo_max_token_len_per_gpu: null  # tokens of a micro-batch, a shared prefix counted once; null is 16384, on a CPU 1024
+  ppo_max_token_len_per_gpu: null  # tokens of a micro-batch; null is 16384 on a GPU, 1024 on a CPU
   logits_chunk_mb: 256  # size of the fp32 logits computed at once
   use_torch_compile: false  # compile the layers and the head; pays on long runs, and needs a C++ compiler
   freeze_router: true  # keep a mixture of experts' routers fixed

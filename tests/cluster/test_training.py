@@ -148,6 +148,19 @@ def test_a_synchronous_run_resumed_at_an_epochs_end_is_the_same_bit_for_bit(mode
     assert train(values) == run and len(metrics_of(run)) == 7  # a finished run stays as it is
 
 
+def test_episodes_without_advantage_never_reach_the_trainer(model_path, tmp_path, monkeypatch):
+    sent, update = [], Pools.update
+    monkeypatch.setattr(Pools, "update", lambda self, plan, version: sent.extend(*plan) or update(self, plan, version))
+    overrides = {
+        "reward.fn": reward("constant_for_odd_answers"),
+        "algorithm.filter_groups.enable": False,
+        "data.train_batch_size": 5,
+        "trainer.total_training_steps": 1,
+    }
+    run = train(settings(tmp_path, model_path("dense"), overrides))
+    assert (len(sent), metrics_of(run)[0]["actor/skipped_episodes"], len(episodes_of(run, 1))) == (8, 12, 20)
+
+
 def test_a_dead_engine_costs_no_update(model_path, tmp_path, monkeypatch):
     publish = Pools.publish
 

@@ -31,10 +31,11 @@ def test_the_gpu_path_with_a_stand_in_for_its_kernel(window, sinks, monkeypatch)
         parts = zip(query.split(queries), key.split(keys), value.split(keys), strict=True)
         return torch.cat([dense_attention(*part, keywords["scale"], left + 1 or None) for part in parts])
 
+    def as_on_a_gpu(layout):
+        layout._on_gpu = layout._has_varlen = True
+
     monkeypatch.setattr(runs, "varlen_attn", stand_in)
-    assert_attends_like_the_definition(
-        [5, 1, 13], [5, 6, 22], window, sinks, CPU, torch.float32, 1e-5, lambda r: setattr(r, "_on_gpu", True)
-    )
+    assert_attends_like_the_definition([5, 1, 13], [5, 6, 22], window, sinks, CPU, torch.float32, 1e-5, as_on_a_gpu)
     assert len(calls) == (not sinks)
 
 
@@ -52,4 +53,4 @@ def test_what_the_backward_pass_holds_is_linear_in_tokens(window):
             runs.Runs([length, length], [length, 2 * length], CPU).attend(Layer(0, 1.0, window), query, key, key)
         return sum(storage.nbytes() for storage in storages.values())
 
-    assert held(4096) < 4.1 * held(1024)
+    assert held(6144) < 3.2 * held(2048)

@@ -80,6 +80,7 @@ async def test_sampler_and_trainer_agree_after_every_tensor_changed(started, tem
 async def test_a_prompt_seen_before_an_update_is_computed_again(pair, colocated):
     prompt = random_ids(RNG, 300)  # more than two blocks of vLLM's prefix cache
     before = await pair.engine.generate(request(prompt))
+    await pair.engine.generate(request(prompt, stop_ids=before.token_ids[-1:].tolist()))  # the torch engine keeps it
     await pair.renew(version=1, colocated=colocated)
     assert pair.gaps(prompt, await pair.engine.generate(request(prompt))).max() < 1e-4
     assert pair.gaps(prompt, before).max() > 0.1

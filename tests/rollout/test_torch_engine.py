@@ -101,7 +101,7 @@ def test_a_turn_cut_after_any_token_goes_on_as_it_would_have(temperature, model_
 
 @pytest.mark.parametrize(
     ("limits", "admitted"),
-    [(Limits(3, 10**6, 10**6), 3), (Limits(9, 45, 10**6), 2), (Limits(9, 1, 1), 1), (Limits(9, 10**6, 25), 4)],
+    [(Limits(3, 10**6, 10**6), 3), (Limits(9, 79, 10**6), 2), (Limits(9, 1, 1), 1), (Limits(9, 10**6, 25), 4)],
 )
 def test_admission_respects_each_limit(limits, admitted, model_path):
     model = load_model(make_config({"model.path": model_path("dense")}).model, torch.float32)

@@ -18,6 +18,10 @@ def flaky(solution_str):
     return varied(solution_str)
 
 
+def constant_for_odd_answers(solution_str, ground_truth):
+    return 0.7 if int(ground_truth) % 2 else varied(solution_str)
+
+
 def constant():
     return 0.7
 

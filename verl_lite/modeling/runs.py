@@ -22,6 +22,7 @@ class Runs:
     def __init__(self, queries: list[int], keys: list[int], device: torch.device) -> None:
         """The arguments count each run's queries and keys."""
         self._queries, self._keys, self._on_gpu = queries, keys, device.type == "cuda"
+        self._has_varlen = self._on_gpu and torch.cuda.get_device_capability(device) >= (8, 0)
         self._starts = [
             torch.tensor([0, *itertools.accumulate(counts)], dtype=torch.int32, device=device)
             for counts in (queries, keys)
@@ -36,7 +37,7 @@ class Runs:
             value = pad(value, (0, query.shape[-1] - dim))
 
         is_plain_row = len(self._queries) == 1 and self._needs_no_mask(layer, len(query), len(key))
-        if self._on_gpu and layer.sinks is None and not is_plain_row:
+        if self._has_varlen and layer.sinks is None and not is_plain_row:
             output = self._in_one_kernel(layer, query, key, value)
         else:
             runs = zip(query.split(self._queries), key.split(self._keys), value.split(self._keys), strict=True)
@@ -68,10 +69,11 @@ class Runs:
             return [_fused(query, key, value, None, layer.scale)]
         if self._on_gpu:  # CUDA's fused kernels take a mask or grouped heads, not both
             key, value = _repeat_heads(query, key, value)
-        band, end, outputs = self._band(layer.window, query), len(key) - len(query), []
-        for block in query.split(_BLOCK):
-            start, end = max(0, end - layer.window + 1) if layer.window else 0, end + len(block)
-            seen = key[start:end], value[start:end], band[-len(block) :, start - end :]
+        firsts = range(len(key) - len(query), len(key), _BLOCK)
+        spans = [(max(0, first - (layer.window or len(key)) + 1), min(first + _BLOCK, len(key))) for first in firsts]
+        band, outputs = self._band(layer.window, query), []
+        for block, keys, values in zip(query.split(_BLOCK), _slices(key, spans), _slices(value, spans), strict=True):
+            seen = keys, values, band[-len(block) :, -len(keys) :]
             outputs.append(_fused(block, *(seen if layer.sinks is None else _with_sink(*seen)), layer.scale))
         return outputs
 
@@ -95,6 +97,15 @@ def _fused(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale
     query, key, value = (x[None].transpose(1, 2) for x in (query, key, value))
     output = scaled_dot_product_attention(query, key, value, mask, is_causal=mask is None, scale=scale, enable_gqa=True)
     return output.transpose(1, 2).squeeze(0)
+
+
+def _slices(tensor: Tensor, spans: list[tuple[int, int]]) -> list[Tensor]:
+    """The gradient of a view is as long as the whole tensor, so short spans are copied together from pieces."""
+    if len(spans) == 1 or any(end - start > 2 * _BLOCK for start, end in spans):
+        return [tensor[start:end] for start, end in spans]
+    cuts = sorted({0, *itertools.chain(*spans)})
+    pieces = tensor.split([end - start for start, end in itertools.pairwise(cuts)])
+    return [torch.cat(pieces[cuts.index(start) : cuts.index(end)]) for start, end in spans]
 
 
 def _repeat_heads(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:

@@ -8,17 +8,21 @@ from typing import Protocol
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from verl_lite.modeling.attention import is_packable
 from verl_lite.modeling.loading import CausalLM
 from verl_lite.rollout.protocol import Completion, Request, Sampling, StopReason
 from verl_lite.rollout.torch_engine.cohorts import CohortDecoder
+from verl_lite.rollout.torch_engine.kv_cache import slots_for
 from verl_lite.rollout.torch_engine.sampling import Choice, sample
 from verl_lite.rollout.torch_engine.slots import SlotDecoder
 from verl_lite.seeds import derive_seed
 from verl_lite.trajectory import Candidates, Ints, Sampled
 
 _JOB_IDS = itertools.count()
+# All but cuDNN's, which plans anew for each shape, and each step has another.
+_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 class Decoder(Protocol):
@@ -91,7 +95,7 @@ class Batcher:
             prompt = waiting[0].request.token_ids
             count, longest = len(self.running) + len(admitted) + 1, max(longest, _final_length(waiting[0]))
             prefill += 0 if prompt.tobytes() in prompts else len(prompt)
-            if count > 1 and (count > self._limits.sequences or count * longest > self._limits.kv_tokens):
+            if count > 1 and (count > self._limits.sequences or slots_for(count) * longest > self._limits.kv_tokens):
                 break
             if admitted and prefill > self._limits.prefill_tokens:
                 break
@@ -100,6 +104,7 @@ class Batcher:
         return admitted
 
     @torch.inference_mode()
+    @sdpa_kernel(_KERNELS)
     def step(self, admitted: list[Job], cancelled: set[Job]) -> list[Job]:
         """One forward pass, for the admitted jobs if any and else for the running ones. Returns those that ended."""
         self._remove(cancelled)

@@ -15,6 +15,7 @@ import torch
 
 from verl_lite.config.parse import parse
 from verl_lite.config.schema import Count
+from verl_lite.modeling.attention import is_packable
 from verl_lite.modeling.loading import compute_dtype, load_model
 from verl_lite.modeling.state import Bucket, weights_of
 from verl_lite.rollout.protocol import Completion, EngineSpec, Request
@@ -56,7 +57,7 @@ class TorchEngine:
         if not self._spec.on_gpu:
             await self._run(tune_for_cpu, self._model)
         tokens = self._kv_bytes() // _kv_bytes_a_token(self._model.config.get_text_config(), dtype)
-        kept = int(_KEPT_SHARE * tokens)
+        kept = int(_KEPT_SHARE * tokens) if is_packable(self._model.config) else 0
         self._limits = Limits(
             sequences=self._spec.rollout.max_num_seqs,
             kv_tokens=tokens - kept,

@@ -12,6 +12,11 @@ from verl_lite.trajectory import Ints
 _SLOT_STEP, _LENGTH_STEP = 16, 64
 
 
+def slots_for(sequences: int) -> int:
+    """A power of two, or a multiple of the step if that is less."""
+    return min(1 << (sequences - 1).bit_length(), -(-sequences // _SLOT_STEP) * _SLOT_STEP)
+
+
 class SlotCache:
     """For each layer, keys and values as [slots, heads, length, dim]."""
 
@@ -22,7 +27,7 @@ class SlotCache:
     def reserve(self, slots: int, length: int) -> None:
         if slots <= self._slots and length <= self._length:
             return
-        self._slots, self._length = -(-slots // _SLOT_STEP) * _SLOT_STEP, -(-length // _LENGTH_STEP) * _LENGTH_STEP
+        self._slots, self._length = slots_for(slots), -(-length // _LENGTH_STEP) * _LENGTH_STEP
         for tensors in self._layers.values():
             for i, old in enumerate(tensors):
                 kept = old[: self._slots, :, : self._length]
