@@ -80,6 +80,8 @@ class TorchEngine:
             del self._futures[job]
 
     async def pause(self) -> None:
+        if self._paused:  # what has arrived since keeps waiting, as on vLLM
+            return
         self._paused = True
         if self._loop:
             await self._loop
