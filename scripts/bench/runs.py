@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-import signal
 import subprocess
 import sys
 import time
@@ -39,7 +38,7 @@ def run(
     until: Callable[[Line], bool] = lambda line: False,
     watch_memory: bool = False,
 ) -> Result:
-    """`module` takes verl_lite's overrides. It is interrupted at the first line for which `until` holds."""
+    """`module` takes verl_lite's overrides. It is stopped at the first line for which `until` holds."""
     folder.mkdir(parents=True)
     fixed = {"hardware": "cpu", "rollout.name": "torch", "trainer.save_freq": -1, "trainer.run_dir": folder / "run"}
     command = [sys.executable, "-m", module, *(f"{key}={value}" for key, value in (fixed | dict(settings)).items())]
@@ -63,7 +62,7 @@ def run(
                 memory.sample(child.pid)
             time.sleep(_POLL_S)
     finally:
-        child.send_signal(signal.SIGINT)
+        child.terminate()
         child.wait()
     return Result(lines, memory.pss, first_line_s - lines[0].get("timing_s/step", 0))
 
