@@ -20,7 +20,7 @@ data:
   default_source: default  # source of rows that have no data_source
   train_batch_size: 32  # prompts a step
   max_prompt_length: 1024  # tokens of the rendered prompt; longer tasks are left out and counted
-  max_response_length: 512  # tokens after the prompt
+  max_response_length: 512  # tokens after the prompt in one context, tool results included
   shuffle: true  # a new order each epoch
   apply_chat_template_kwargs: {}  # passed to the chat template
 
@@ -45,6 +45,33 @@ rollout:
     temperature: 0.0  # 0 is greedy
     top_p: 1.0  # 1 is off
     top_k: -1  # -1 or 0 is off
+
+agent:  # with none of env, tools, harness and command, an episode is one reply
+  env: null  # FILE.py:CLASS, an environment
+  env_kwargs: {}  # arguments for its constructor
+  tools: null  # each a built-in's name, FILE.py:NAME, mcp:COMMAND or an MCP server's URL
+  harness: null  # each bash, files, compact or a YAML file; a group draws one
+  val_harness: null  # the same for validation and eval, where editor is allowed too; null is agent.harness
+  command: null  # an outside agent program, run by sh for each episode against the gateway
+  sandbox: bubblewrap  # or docker, podman, kubernetes; none runs the model's commands on the host
+  max_turns: null  # model turns of an episode; null takes the harness's, or 50
+  max_turn_tokens: null  # tokens of one turn; null takes the harness's, or all that the context has left
+  timeout_s: null  # of an episode, without pauses for training; null is 1800, and none for a lone reply
+  tool_timeout_s: 120.0  # of one tool call or sandbox command
+  setup_timeout_s: 600.0  # for starting an episode's environment, sandbox and MCP servers
+  max_concurrent: null  # episodes at once, divided among the hosts; null is 256 a host, and no cap for lone replies
+  num_workers: 1  # harness hosts on each node
+
+sandbox:
+  image: null  # docker, podman and kubernetes; it needs sh and python3
+  mounts: null  # host paths that are visible, read-only, at the same place; not on kubernetes
+  variables: {}  # environment variables of its commands
+  memory_mb: 4096  # of all its processes; above it the largest is killed
+  disk_mb: 1024  # bubblewrap: of the workspace, and of /tmp, both in memory; kubernetes: ephemeral storage
+  max_processes: 512  # threads included; above it all are killed
+  max_output_mb: 4  # a command that prints more is killed
+  cpus: 1  # docker, podman and kubernetes
+  namespace: default  # kubernetes
 
 actor:
   n_devices: null  # GPUs under split (null: those left); without GPUs, processes (null: 1)
@@ -87,11 +114,11 @@ algorithm:
   max_rejected_groups: null  # this many filtered or failed in a row stop the run; null is 8 batches, at least 128
 
 reward:
-  fn: null  # math, or FILE.py:NAME; required
+  fn: null  # math, or FILE.py:NAME; required unless agent.env has a verify method
   kwargs: {}  # further arguments for the function
   num_workers: 2  # scoring processes on each node
   max_concurrent: 256  # calls of an async function that one process runs at once
-  timeout_s: 30.0  # a call that takes longer is killed
+  timeout_s: 30.0  # of one call, or of an environment's verify
   timeout_score: null  # score of such a call, if the response is to blame; null leaves the episode out
 
 trainer:
@@ -111,6 +138,11 @@ trainer:
   seed: 0  # of the task order and all sampling
   logger: [console]  # any of console, wandb, tensorboard; metrics.jsonl is always written
   stall_timeout_s: 3600.0  # stop if a pool does not answer, or no group finishes, for this long
+
+eval:  # read by verl-lite eval alone
+  base_url: null  # an OpenAI-compatible endpoint that serves model.path; null loads the model here
+  api_key_env: OPENAI_API_KEY  # the environment variable that holds its key
+  sft_file: null  # a new JSONL file for the conversations of passing episodes
 
 hydra:
   output_subdir: null

@@ -1,5 +1,6 @@
 import functools
 import os
+import shutil
 
 import pytest
 
@@ -23,13 +24,16 @@ def pytest_runtest_setup(item):
 
     if item.get_closest_marker("vllm") and installed_vllm_build() != "cpu":
         pytest.skip("vLLM's CPU build is not installed; scripts/test.sh installs it")
+    if item.get_closest_marker("bubblewrap") and not shutil.which("bwrap"):
+        pytest.skip("bubblewrap is not installed")
 
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
     report = yield
-    if report.skipped and item.get_closest_marker("vllm") and os.environ.get("CI") == "true":
-        report.outcome, report.longrepr = "failed", f"a vLLM test may not skip in CI: {report.longrepr[2]}"
+    required = item.get_closest_marker("vllm") or item.get_closest_marker("bubblewrap")
+    if report.skipped and required and os.environ.get("CI") == "true":
+        report.outcome, report.longrepr = "failed", f"this test may not skip in CI: {report.longrepr[2]}"
     return report
 
 
@@ -39,6 +43,14 @@ def model_path(tmp_path_factory):
     from tests.support.models import save_model
 
     return functools.cache(lambda name: save_model(name, tmp_path_factory.mktemp(name)))
+
+
+@pytest.fixture(scope="session")
+def agent_model(tmp_path_factory):
+    """The folder of the tiny model with a given chat template."""
+    from tests.support.templates import save_agent_model
+
+    return functools.cache(lambda name="chatml": save_agent_model(name, tmp_path_factory.mktemp(name)))
 
 
 @pytest.fixture(scope="module")

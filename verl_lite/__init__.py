@@ -1,6 +1,23 @@
 """Reinforcement learning for language-model agents. The names below are public; the rest is internal."""
 
-from verl_lite.errors import RunError, UsageError
+from verl_lite.agent.environment import Environment
+from verl_lite.data.task import Task
+from verl_lite.errors import InfraError, RunError, UsageError
+from verl_lite.sandbox.protocol import CommandResult, Sandbox
+from verl_lite.tools.marking import tool
 from verl_lite.train import train
+from verl_lite.trajectory import Sequence, Verdict
 
-__all__ = ["RunError", "UsageError", "train"]
+__all__ = [
+    "CommandResult",
+    "Environment",
+    "InfraError",
+    "RunError",
+    "Sandbox",
+    "Sequence",
+    "Task",
+    "UsageError",
+    "Verdict",
+    "tool",
+    "train",
+]

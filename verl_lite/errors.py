@@ -1,4 +1,4 @@
-"""The two ways in which a run ends with a message instead of a traceback."""
+"""The ways in which a run or an episode ends with a message instead of a traceback."""
 
 
 class UsageError(Exception):
@@ -7,3 +7,7 @@ class UsageError(Exception):
 
 class RunError(Exception):
     """A run that started and cannot go on. The command exits with 1."""
+
+
+class InfraError(Exception):
+    """A failure that is not the model's. The episode gets no score, and its group goes on without it."""

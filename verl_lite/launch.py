@@ -8,21 +8,21 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from verl_lite.agent.blueprint import Blueprint
 from verl_lite.agent.chat import Chat
+from verl_lite.agent.preflight import load_work
 from verl_lite.cluster.placement import Placement
 from verl_lite.cluster.pools import Pools
 from verl_lite.cluster.runtime import ray_session
 from verl_lite.collector import Collector
 from verl_lite.config.schema import Config
 from verl_lite.controller import Controller
-from verl_lite.data.dataset import Dataset, load_dataset
+from verl_lite.data.dataset import Dataset
 from verl_lite.data.task import Task
-from verl_lite.errors import UsageError
 from verl_lite.observe.checkpoints import Checkpoints
 from verl_lite.observe.reporter import Reporter
 from verl_lite.observe.run_folder import RunFolder
 from verl_lite.observe.trackers import require_trackers
-from verl_lite.reward.function import BUILT_INS
 from verl_lite.rollout.protocol import EngineName, Request, Sampling
 from verl_lite.rollout.selection import choose_engine, installed_vllm_build
 from verl_lite.schedule.dispatch import Order
@@ -44,6 +44,7 @@ class _Run:
     step: int
     total_steps: int
     probe: Request
+    max_model_len: int
 
 
 def launch(config: Config) -> str:
@@ -67,14 +68,9 @@ def launch(config: Config) -> str:
 def _prepare(config: Config) -> _Run:
     trainer, data = config.trainer, config.data
     chat = Chat(config.model, data.apply_chat_template_kwargs)
-    if not chat.has_template:
-        log.warning("%s has no chat template, so prompts are given to it as plain text.", config.model.path)
-    dataset = load_dataset(data, chat.render, trainer.seed, needs_answer=config.reward.fn in BUILT_INS)
-    if chat.max_positions and dataset.longest_prompt + data.max_response_length > chat.max_positions:
-        raise UsageError(
-            f"data.max_response_length={data.max_response_length} and the longest prompt's {dataset.longest_prompt} "
-            f"tokens exceed the model's {chat.max_positions} positions"
-        )
+    blueprint = Blueprint(config)
+    work = load_work(blueprint, blueprint.training + blueprint.validation, chat)
+    dataset = work.dataset
     steps_of_epochs = math.ceil(trainer.total_epochs * len(dataset.train) / data.train_batch_size)
     total_steps = trainer.total_training_steps or steps_of_epochs
 
@@ -86,7 +82,7 @@ def _prepare(config: Config) -> _Run:
     sampler = Sampler(config, [task.source for task in dataset.train], total_steps, step, state)
     prompt = np.array(chat.render(dataset.train[0].prompt)[-_PROBE_PROMPT_TOKENS:], np.int32)
     probe = Request(prompt, min(_PROBE_TOKENS, data.max_response_length), (), Sampling.for_training(config), seed=0)
-    return _Run(config, dataset, folder, checkpoints, sampler, step, total_steps, probe)
+    return _Run(config, dataset, folder, checkpoints, sampler, step, total_steps, probe, work.max_model_len)
 
 
 def _announce(run: _Run, layout: Layout, engine: EngineName) -> None:
@@ -109,8 +105,7 @@ async def _train(run: _Run, pools: Pools) -> None:
     config = run.config
     async with contextlib.AsyncExitStack() as stack:
         stack.push_async_callback(pools.close)
-        max_model_len = run.dataset.longest_prompt + config.data.max_response_length
-        await pools.start(max_model_len, run.checkpoints.weights_url(run.step) if run.step else None, run.probe)
+        await pools.start(run.max_model_len, run.checkpoints.weights_url(run.step) if run.step else None, run.probe)
 
         reporter = Reporter(config, run.folder, run.step, run.total_steps, on_gpu=pools.layout.on_gpu)
         stack.callback(reporter.close)
@@ -119,7 +114,9 @@ async def _train(run: _Run, pools: Pools) -> None:
             reporter.notice_failures(sample := await pools.run_group(order, task))
             return sample
 
-        lockstep = config.rollout.max_staleness == 0 and pools.engine == "torch"
+        # A wave needs all its requests at once, which an agent's turns and a cap on episodes do not allow.
+        in_waves = pools.engine == "torch" and config.agent.is_plain and not config.agent.max_concurrent
+        lockstep = config.rollout.max_staleness == 0 and in_waves
         collector = Collector(config, run.dataset, run.sampler, run_group, len(pools.rollout), lockstep=lockstep)
         stack.push_async_callback(collector.close)
         validates = bool(run.dataset.validation)

@@ -1,6 +1,10 @@
-"""Functions that a user names as FILE.py:NAME."""
+"""A user's files: functions and classes named as FILE.py:NAME, and scripts named in a command."""
 
+import functools
 import importlib.util
+import os
+import re
+import shlex
 import sys
 import traceback
 from collections.abc import Callable
@@ -10,6 +14,11 @@ from typing import Any, cast
 
 from verl_lite.errors import UsageError
 from verl_lite.seeds import derive_seed
+
+# An unquoted word that ends like a script or starts with ./ and is not the target of a redirection.
+_SCRIPT = re.compile(
+    r"""'[^']*'|"(?:\\.|[^"\\])*"|>\s*\S+|(?<!\S)([\w./~+-]+\.(?:py|sh|js|mjs)|\./[\w./+-]+)(?![^\s;&|)])"""
+)
 
 
 def is_plugin(spec: str) -> bool:
@@ -25,10 +34,28 @@ def locate_plugin(spec: str, key: str) -> str:
     return f"{path}:{name}"
 
 
+def locate_scripts(command: str, key: str, folder: Path) -> tuple[str, list[str]]:
+    """The command with absolute paths for the scripts that it names and that exist, and those paths."""
+    try:
+        if not shlex.split(command):
+            raise ValueError("it is empty")
+    except ValueError as error:
+        raise UsageError(f"{key}: cannot read the command {command!r}: {error}") from None
+    scripts = []
+
+    def locate(word: re.Match[str]) -> str:
+        if not (word[1] and os.path.isfile(path := os.path.abspath(folder / os.path.expanduser(word[1])))):
+            return word[0]
+        scripts.append(path)
+        return shlex.quote(path)
+
+    return _SCRIPT.sub(locate, command), scripts
+
+
 def load_plugin(spec: str, key: str) -> Callable[..., Any]:
     file, _, name = locate_plugin(spec, key).rpartition(":")
     try:
-        module = _import_file(Path(file))
+        module = _import_file(Path(file), os.stat(file).st_mtime_ns)
     except (Exception, SystemExit) as error:
         raise UsageError(f"{key}: importing {file} failed with {describe_error(error)}") from error
     function = getattr(module, name, None)
@@ -46,7 +73,9 @@ def describe_error(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}{place}"
 
 
-def _import_file(path: Path) -> ModuleType:
+@functools.cache
+def _import_file(path: Path, modified: int) -> ModuleType:
+    """Once, unless it changes, so that the tools of one file share its globals."""
     # The name is private so that a user's math.py or random.py shadows nothing.
     spec = importlib.util.spec_from_file_location(f"_plugin_{derive_seed(str(path)):x}", path)
     assert spec is not None and spec.loader is not None

@@ -4,6 +4,7 @@ Token ids are the record; sampled text is never tokenised again. A Sequence is p
 object store, and the controller holds only its Episode.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, Self
 
@@ -12,8 +13,11 @@ from numpy.typing import NDArray
 
 Ints = NDArray[np.int32]
 Floats = NDArray[np.float32]
-Message = dict[str, Any]
+Message = dict[str, Any]  # in OpenAI's form, but a call's arguments are a dict
+ToolSchema = dict[str, Any]  # {"type": "function", "function": {"name", "description", "parameters"}}
 Status = Literal["ok", "error", "timeout"]
+Ending = Literal["finished", "length", "max_turns", "timeout", "exit_code", "error"]
+Flag = Literal["malformed_call", "unknown_tool", "bad_arguments"]  # a model's mistakes
 
 
 @dataclass(frozen=True)
@@ -52,6 +56,11 @@ class Sampled:
             Candidates.concat([part.candidates for part in parts]),
         )
 
+    def head(self, count: int) -> "Sampled":
+        sets = self.candidates
+        candidates = sets and Candidates(sets.ids[: sets.counts[:count].sum()], sets.counts[:count])
+        return Sampled(self.logprobs[:count], self.versions[:count], candidates)
+
 
 @dataclass(frozen=True)
 class Segment:
@@ -59,6 +68,7 @@ class Segment:
 
     token_ids: Ints
     sampled: Sampled | None = None
+    flags: frozenset[Flag] = frozenset()
 
 
 @dataclass(frozen=True)
@@ -79,59 +89,94 @@ class Context:
 
 
 @dataclass(frozen=True)
+class Conversation:
+    """Messages that were only appended to, up to a reply of the model."""
+
+    messages: tuple[Message, ...]
+    tools: tuple[ToolSchema, ...] = ()
+
+
+@dataclass(frozen=True)
+class Activity:
+    """What an agent did. `counts` are small numbers for metrics, such as tool calls and flagged turns."""
+
+    harness: str
+    counts: dict[str, int]
+    agent_output: str | None = None  # the end of it, if agent.command exited with an error
+
+
+@dataclass(frozen=True)
 class Sequence:
-    """One episode. `messages` ends with the model's last reply."""
+    """One episode. `response` is the whole text of the model's last reply, and `messages` is what led to it."""
 
     messages: tuple[Message, ...]
     contexts: tuple[Context, ...] = ()
-    truncated: bool = False
+    response: str = ""
+    response_length: int = 0  # generated tokens, in all turns
+    turns: int = 0
+    ending: Ending = "finished"
+    conversations: tuple[Conversation, ...] = ()
+    activity: Activity | None = None  # a lone reply has none
+    score: float | None = None  # these two are set once the episode is verified
+    artifacts: dict[str, str | bytes] = field(default_factory=dict)
 
     @property
-    def response(self) -> str:
-        return str(self.messages[-1]["content"])
-
-    @property
-    def response_length(self) -> int:
-        """Generated tokens."""
-        return sum(len(turn.logprobs) for context in self.contexts for turn in context.turns())
+    def truncated(self) -> bool:
+        return self.ending == "length"
 
 
 @dataclass(frozen=True)
 class Verdict:
     """What grading made of an episode. Without a score, the episode is left out of its group."""
 
-    status: Status
-    score: float | None
+    score: float | None = None
+    status: Status = "ok"
     error: str | None = None
-    extra: dict[str, float] = field(default_factory=dict)
+    extra: Mapping[str, float] = field(default_factory=dict)
+    artifacts: Mapping[str, str | bytes] | None = None  # they move to the Sequence, and never reach the controller
+
+    @property
+    def accuracy(self) -> float:
+        """What validation averages: the reward's `acc` if it gave one, and else its score."""
+        assert self.score is not None
+        return self.extra.get("acc", self.score)
 
 
 @dataclass(frozen=True, slots=True)
 class Episode:
-    """What the controller knows of a Sequence. `payload` is the store's handle to it."""
+    """What the controller knows of a Sequence. `payload` is the store's handle to it.
+
+    One that failed before its first token has no score, and versions of -1.
+    """
 
     verdict: Verdict
     response_length: int
     total_length: int
     turns: int
-    truncated: bool
+    ending: Ending
     oldest_version: int
     newest_version: int
     payload: object = None
+    activity: Activity | None = None
+
+    @property
+    def truncated(self) -> bool:
+        return self.ending == "length"
 
     @classmethod
     def of(cls, sequence: Sequence, verdict: Verdict, payload: object = None) -> Self:
         turns = [turn for context in sequence.contexts for turn in context.turns()]
-        versions = np.concatenate([turn.versions for turn in turns])
+        versions = np.concatenate([turn.versions for turn in turns]) if turns else np.array([-1])
         return cls(
             verdict=verdict,
-            response_length=len(versions),
+            response_length=sum(len(turn.versions) for turn in turns),
             total_length=sum(len(s.token_ids) for context in sequence.contexts for s in context.segments),
             turns=len(turns),
-            truncated=sequence.truncated,
+            ending=sequence.ending,
             oldest_version=int(versions.min()),
             newest_version=int(versions.max()),
             payload=payload,
+            activity=sequence.activity,
         )
 
 
@@ -161,4 +206,4 @@ class Sample:
 
     @property
     def oldest_version(self) -> int:
-        return min(episode.oldest_version for episode in self.episodes)
+        return min(episode.oldest_version for episode in self.episodes if episode.turns)

@@ -22,7 +22,7 @@ def play(draw: Draw, rng: np.random.Generator) -> Sample:
     lengths = TOKENS * rng.lognormal(-0.08, 0.4) * rng.lognormal(-0.045, 0.3, SIZE)
     scores = (rng.random(SIZE) < rng.beta(0.7, 0.7)).tolist()
     pairs = zip(scores, lengths.astype(int).tolist(), strict=True)
-    return Sample(draw, tuple(Episode(Verdict("ok", float(s)), n // 2, n, 40, False, 0, 0) for s, n in pairs))
+    return Sample(draw, tuple(Episode(Verdict(float(s)), n // 2, n, 40, "finished", 0, 0) for s, n in pairs))
 
 
 def one_step(groups: int) -> tuple[float, float]:

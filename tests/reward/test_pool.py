@@ -21,7 +21,8 @@ async def scoring(name, **settings):
 
     async def score(response, answer=None, prompt="?", source="quiz", **extra_info):
         task = Task([{"role": "user", "content": prompt}], answer, source, extra_info)
-        return await pool.score(task, Sequence((*task.prompt, {"role": "assistant", "content": response})))
+        messages = (*task.prompt, {"role": "assistant", "content": response})
+        return await pool.score(task, Sequence(messages, response=response))
 
     try:
         await pool.start()
@@ -38,7 +39,7 @@ def is_running(pid):
 
 async def test_the_function_gets_what_it_declares_as_it_was_typed():
     async with scoring("echo", kwargs={"scale": 0.25}) as score:
-        assert await score("reply", "007", level=0) == Verdict("ok", 0.25, None, {"acc": 1.0})
+        assert await score("reply", "007", level=0) == Verdict(0.25, extra={"acc": 1.0})
     async with scoring("from_episode") as score:
         assert (await score("reply")).score == 2
 

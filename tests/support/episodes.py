@@ -29,8 +29,8 @@ def row_of(prompt, completion, **fields):
 
 
 def episode(score, length=4, version=0, prompt=3):
-    verdict = Verdict("ok", score) if score is not None else Verdict("error", None, "ValueError: boom")
-    return Episode(verdict, length, prompt + length, 1, False, version, version)
+    verdict = Verdict(score) if score is not None else Verdict(None, "error", "ValueError: boom")
+    return Episode(verdict, length, prompt + length, 1, "finished", version, version)
 
 
 def sample(scores, draw=0, version=0):

@@ -42,7 +42,7 @@ def make_batch(path, scores=((0.1, 0.9, None, 0.4), (0.7, 0.2), (0.0, 0.3, 0.8))
             for sampled in sequence.contexts[0].turns():
                 sampled.logprobs[:] = [next(noisy) for _ in sampled.logprobs]
             reference = (exact + rng.normal(0, 0.5, len(exact))).astype(np.float32)
-            episodes.append(Episode.of(sequence, Verdict("ok", score), (sequence, reference)))
+            episodes.append(Episode.of(sequence, Verdict(score), (sequence, reference)))
         batch.append(Sample(Draw(index, 0, "default"), tuple(episodes)))
     return batch
 

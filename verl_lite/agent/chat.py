@@ -1,17 +1,24 @@
-"""Between messages and token ids."""
+"""A model's chat template: from messages to text, and from a longer conversation to the tokens that it adds."""
 
 import contextlib
 import re
+from collections.abc import Sequence
 from typing import Any
 
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
+from verl_lite.agent.markup import describe_tools, split_reasoning, without_tool_roles
+from verl_lite.agent.vocabulary import Vocabulary
 from verl_lite.config.schema import ModelConfig
 from verl_lite.errors import UsageError
-from verl_lite.trajectory import Message
+from verl_lite.trajectory import Message, ToolSchema
 
-# A Unicode noncharacter, which is reserved for a program's own use.
-_BREAK = "\ufdd0"
+_OPEN_REASONING = re.compile(r"<think>\s*\Z")
+_PROBE_USER = {"role": "user", "content": "?"}
+_PROBE_TOOL = {
+    "type": "function",
+    "function": {"name": "probe_word", "description": "?", "parameters": {"type": "object", "properties": {}}},
+}
 
 
 class Chat:
@@ -23,7 +30,7 @@ class Chat:
             raise UsageError(f"model.path: cannot load {model.path}: {error}") from error
         if not self._tokenizer.encode("a", add_special_tokens=False):  # transformers makes up an empty one
             raise UsageError(f"model.path: {model.path} has no tokenizer files")
-        self._template_kwargs = template_kwargs
+        self._template_kwargs, self._vocabulary = template_kwargs, Vocabulary(self._tokenizer)
         self.has_template = bool(self._tokenizer.chat_template)
         self.max_positions: int | None = getattr(config, "max_position_embeddings", None)
 
@@ -33,34 +40,86 @@ class Chat:
         ids = {i for entry in declared for i in (entry if isinstance(entry, list) else [entry])}
         self.stop_ids: tuple[int, ...] = tuple(sorted(i for i in ids if i is not None))
 
-        special = [token.content for token in self._tokenizer.added_tokens_decoder.values() if token.special]
-        alternatives = "|".join(map(re.escape, sorted(special, key=len, reverse=True))) or "(?!)"
-        self._special = re.compile(f"({alternatives})")
+        # A template that asks for calls in a form that we cannot read counts as having no tools.
+        with_tool = self._probe([_PROBE_USER], [_PROBE_TOOL])
+        self.knows_tools = "probe_word" in with_tool and "<tool_call>" in with_tool
+        self._knows_system = "probe_word" in self._probe([{"role": "system", "content": "probe_word"}, _PROBE_USER])
+        self._knows_reasoning = "reasoning_content" in str(self._tokenizer.chat_template)
 
-    def render(self, messages: list[Message]) -> list[int]:
-        """The prompt's ids, up to where the model's reply begins. Special-token text in a message stays text."""
+    def render(self, messages: Sequence[Message], tools: Sequence[ToolSchema] = ()) -> list[int]:
+        """The prompt's ids, up to where the model's reply begins."""
         if not self.has_template:
             text = "\n".join(message["content"] for message in messages)
             return list(self._tokenizer.encode(text, split_special_tokens=True))
-        defused = [message | {"content": self._special.sub(_break_up, message["content"])} for message in messages]
-        text = self._tokenizer.apply_chat_template(
-            defused, **{"add_generation_prompt": True} | self._template_kwargs | {"tokenize": False}
-        )
-        if defused == messages:
-            return list(self._tokenizer.encode(text, add_special_tokens=False))
-        ids: list[int] = []
-        for index, piece in enumerate(self._special.split(text)):  # odd pieces are the template's own tokens
-            ids += self._tokenizer.encode(
-                piece.replace(_BREAK, ""), add_special_tokens=False, split_special_tokens=index % 2 == 0
-            )
-        return ids
+        return self.encode(self.text(self.adapt(messages), tools))
+
+    def adapt(self, messages: Sequence[Message]) -> list[Message]:
+        """The messages as `text` takes them."""
+        defused = [self._vocabulary.defuse(message, tags_too=message["role"] == "tool") for message in messages]
+        return defused if self.knows_tools else without_tool_roles(defused)
+
+    def adapt_reply(self, prompt: str, reply: str) -> tuple[Message, str]:
+        """The reply as `text` takes it, and the text so far. Calls stay as the model spelled them."""
+        reply, opened = self._vocabulary.defuse(reply), opens_reasoning(prompt)
+        reasoning, rest = split_reasoning(reply, opened=bool(opened))
+        if self._knows_reasoning and reasoning is not None:
+            return {"role": "assistant", "reasoning_content": reasoning, "content": rest}, prompt + reply
+        return {"role": "assistant", "content": opened + reply}, prompt + reply
+
+    def text(self, adapted: Sequence[Message], tools: Sequence[ToolSchema]) -> str:
+        if not self.has_template:
+            return "\n".join(message["content"] for message in adapted)
+        messages, tools = list(adapted), self._vocabulary.defuse(tools)
+        if tools and not self.knows_tools:
+            system = [messages.pop(0)["content"]] if messages[0]["role"] == "system" else []
+            messages.insert(0, {"role": "system", "content": "\n\n".join([*system, describe_tools(tools)])})
+        if messages[0]["role"] == "system" and messages[1:] and not self._knows_system:
+            messages[:2] = [messages[1] | {"content": f"{messages[0]['content']}\n\n{messages[1]['content']}"}]
+        return self._apply(messages, tools if self.knows_tools else ())
+
+    def encode(self, text: str) -> list[int]:
+        return self._vocabulary.encode(text)
+
+    def continuation(self, so_far: str, last_id: int, text: str) -> list[int] | None:
+        """The ids that `text` adds to a reply ending in `last_id`, or None if the template rewrote what came before.
+
+        A change of white space alone is no rewrite: the tokens that were sampled stay.
+        """
+        if (suffix := _after(so_far, text)) is None:
+            return None
+        if last_id in self.stop_ids and (ids := self.encode(suffix.lstrip()))[:1] == [last_id]:
+            return ids[1:]  # the model wrote the end marker itself
+        return self.encode(suffix)
 
     def decode(self, token_ids: list[int]) -> str:
-        """The text of a reply, without its stop id. An id that the tokenizer lacks has no text."""
-        if token_ids and token_ids[-1] in self.stop_ids:
-            token_ids = token_ids[:-1]
-        return str(self._tokenizer.decode(token_ids, skip_special_tokens=True, clean_up_tokenization_spaces=False))
+        """The text of a reply, without its stop id."""
+        return self._vocabulary.decode(token_ids[:-1] if token_ids and token_ids[-1] in self.stop_ids else token_ids)
+
+    def _apply(self, messages: list[Message], tools: Sequence[ToolSchema]) -> str:
+        options = {"add_generation_prompt": True} | self._template_kwargs | ({"tools": list(tools)} if tools else {})
+        return str(self._tokenizer.apply_chat_template(messages, **options | {"tokenize": False}))
+
+    def _probe(self, messages: list[Message], tools: Sequence[ToolSchema] = ()) -> str:
+        try:
+            return self._apply(messages, tools)
+        except Exception:  # a template raises what its author chose
+            return ""
 
 
-def _break_up(match: re.Match[str]) -> str:
-    return _BREAK.join(match[0])
+def opens_reasoning(prompt: str) -> str:
+    """The <think> with which a template starts the reply for the model, or nothing."""
+    return match[0] if (match := _OPEN_REASONING.search(prompt[-32:])) else ""
+
+
+def _after(start: str, text: str) -> str | None:
+    """What follows `start` in `text`, comparing all but white space."""
+    if text.startswith(start):
+        return text[len(start) :]
+    bare_start, bare_text = "".join(start.split()), "".join(text.split())
+    if not bare_text.startswith(bare_start):
+        return None
+    position, left = len(text), len(bare_text) - len(bare_start)
+    while left:
+        position -= 1
+        left -= not text[position].isspace()
+    return text[len(text[:position].rstrip()) :]

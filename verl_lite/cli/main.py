@@ -9,6 +9,7 @@ from verl_lite.cli.exits import exit_on_error
 _COMMANDS = {
     "train": "[recipe=NAME] KEY=VALUE…  train, or resume if the run folder has a checkpoint",
     "score": "FILE KEY=VALUE…           score rows that carry a response",
+    "eval": " KEY=VALUE…                rollouts and scores, with no trainer",
 }
 
 

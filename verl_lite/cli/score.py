@@ -40,7 +40,7 @@ def _read(file: str, config: DataConfig, *, needs_answer: bool) -> list[tuple[Ta
             raise UsageError(f"{place}: the field response is missing or is not text")
         rest = {name: value for name, value in row.items() if name != "response"}
         task = parse_task(rest, place, config, needs_answer=needs_answer, needs_prompt=False)
-        episodes.append((task, Sequence((*task.prompt, {"role": "assistant", "content": response}))))
+        episodes.append((task, Sequence((*task.prompt, {"role": "assistant", "content": response}), response=response)))
     if not episodes:
         raise UsageError(f"there are no rows in {file}")
     return episodes

@@ -4,9 +4,10 @@ import asyncio
 import contextlib
 from typing import Any
 
+from verl_lite.cluster.harness_host import HarnessHost
 from verl_lite.cluster.placement import Placement
 from verl_lite.cluster.pool import Pool
-from verl_lite.cluster.rollout_workers import HarnessHost, Replica
+from verl_lite.cluster.replica import Replica
 from verl_lite.cluster.store import PayloadStore
 from verl_lite.cluster.training_workers import ReferenceRank, TrainerRank
 from verl_lite.cluster.weight_sync import Receivers, choose_transport
@@ -17,7 +18,7 @@ from verl_lite.observe.episode_log import LoggedEpisode
 from verl_lite.observe.run_folder import RunFolder
 from verl_lite.reward.pool import RewardPool
 from verl_lite.rollout.protocol import EngineName, EngineSpec, Request
-from verl_lite.schedule.dispatch import Order
+from verl_lite.schedule.dispatch import Dispatcher, Order
 from verl_lite.schedule.layout import Seat
 from verl_lite.schedule.plan import Assignment, balance
 from verl_lite.training.objective import REFERENCE
@@ -41,8 +42,10 @@ class Pools:
         self.actor = self._spawn("actor", TrainerRank, self.layout.actor)
         self.rollout = self._spawn("rollout", Replica, self.layout.rollout, is_async=True)
         self.reference = self._spawn("reference", ReferenceRank, self.layout.reference)
-        self.reward = self._spawn("reward", RewardPool, nodes, config.reward, is_async=True)
-        self.harness = self._spawn("harness", HarnessHost, nodes, is_async=True)
+        self.reward = self._spawn("reward", RewardPool, nodes if config.reward.fn else [], config.reward, is_async=True)
+        self._host_seats = (nodes * config.agent.num_workers)[: config.agent.max_concurrent]
+        self.harness = self._spawn("harness", HarnessHost, self._host_seats, is_async=True)
+        self._hosts = Dispatcher(len(self.harness))
         self.store = self._spawn("store", PayloadStore, nodes)
 
     async def start(self, max_model_len: int, checkpoint: str | None, probe: Request) -> None:
@@ -51,11 +54,12 @@ class Pools:
         config, on_gpu = self._config, self.layout.on_gpu
         transport = choose_transport(self.engine, on_gpu=on_gpu, colocated=self._colocated)
         spec = EngineSpec(config.model, config.rollout, max_model_len, on_gpu, transport, self._colocated)
-        neighbours = zip(self.reward.actors, self.store.actors, strict=True)
+        common, rewards = (config, max_model_len, len(self.harness), self.rollout.actors), self.reward.actors
+        hosts = [(*common, rewards[s.node] if rewards else None, self.store.actors[s.node]) for s in self._host_seats]
         await asyncio.gather(
             self.reward.call("start"),
             self.rollout.call("prepare", self.engine, spec),
-            self.harness.scatter("prepare", [(config, self.rollout.actors, *own) for own in neighbours]),
+            self.harness.scatter("prepare", hosts),
         )
         if self._colocated and on_gpu:  # vLLM sizes its cache by what is free when it starts
             await self._start_models(checkpoint)
@@ -68,7 +72,11 @@ class Pools:
         await self.actor.call("connect", Receivers(self.rollout.actors, self.engine, transport, width, bucket_bytes))
 
     async def run_group(self, order: Order, task: Task) -> Sample:
-        sample: Sample = await self.harness.submit(self.layout.rollout[order.replica].node, "run_group", order, task)
+        host = self._hosts.acquire()
+        try:
+            sample: Sample = await self.harness.submit(host, "run_group", order, task)
+        finally:
+            self._hosts.release(host)
         return sample
 
     async def prepare_update(self, plan: list[list[Assignment]]) -> list[list[Assignment]]:
@@ -93,7 +101,7 @@ class Pools:
             await self._offload_trainer()
             await self._engines("wake_up", "weights")
         else:
-            await self.rollout.call("pause")
+            await self._pause_engines()
         await self.actor.call("send_weights")
         if self._colocated:
             await self._engines("wake_up", "kv_cache")
@@ -108,8 +116,9 @@ class Pools:
         await self.harness.call_first("log_episodes", folder, step, episodes)
 
     async def close(self) -> None:
-        """Ends the child processes of engines and reward hosts, which killing the actors might leave."""
-        closing = asyncio.gather(self._engines("close"), self.reward.call("close"), return_exceptions=True)
+        """Releases the running episodes and ends the actors' child processes, which killing them might leave."""
+        calls = self.harness.call("close"), self._engines("close"), self.reward.call("close")
+        closing = asyncio.gather(*calls, return_exceptions=True)
         with contextlib.suppress(TimeoutError, RunError):
             await asyncio.wait_for(closing, _CLOSE_TIMEOUT_S)
 
@@ -151,15 +160,19 @@ class Pools:
         probe = self._probe if is_due and self._config.rollout.max_staleness else None
         self._transfers += 1
         sequences = await self.rollout.call("resume", version, probe)
+        await self.harness.call("set_paused", False)
         payloads = await self.store.call_first("put", sequences) if probe else []
         self._probes = [
-            Assignment(Draw(-1, 0, "probe"), Episode.of(sequence, Verdict("ok", None), payload), 0.0, 0.0)
+            Assignment(Draw(-1, 0, "probe"), Episode.of(sequence, Verdict(), payload), 0.0, 0.0)
             for sequence, payload in zip(sequences, payloads, strict=False)
         ]
 
+    async def _pause_engines(self) -> None:
+        await asyncio.gather(self.harness.call("set_paused", True), self.rollout.call("pause"))
+
     async def _sleep_engines(self) -> None:
         if self._engines_awake:
-            await self.rollout.call("pause")
+            await self._pause_engines()
             await self._engines("sleep")
             self._engines_awake = False
 

@@ -7,6 +7,7 @@ import time
 from dataclasses import replace
 from typing import Any
 
+from verl_lite.config.agent_checks import locate_agent, refuse_held_out
 from verl_lite.config.parse import parse
 from verl_lite.config.schema import Config, RewardConfig, TrainerConfig
 from verl_lite.errors import UsageError
@@ -21,13 +22,37 @@ def training_config(values: dict[str, Any], job: int | None = None) -> Config:
     config = parse(Config, values)
     _refuse_impossible(config)
     _announce_surprises(config)
-    model = config.model
-    if os.path.isdir(folder := os.path.expanduser(model.path)):
+    refuse_held_out(config := _locate(config, job))
+    return config
+
+
+def evaluation_config(values: dict[str, Any]) -> Config:
+    """Only the tasks that are evaluated are read: data.val_files if there are any, and else data.train_files."""
+    config = parse(Config, values)
+    data, sampling, url = config.data, config.rollout.val_kwargs, config.eval.base_url
+    if not (data.val_files or data.train_files):
+        raise UsageError("data.val_files is required: add data.val_files=…")
+    if url and not url.startswith(("http://", "https://")):
+        raise UsageError(f"eval.base_url must be like http://localhost:8000/v1, not {url!r}")
+    if sampling.n > 1 and not sampling.temperature:
+        log.warning("rollout.val_kwargs.temperature is 0, so a task's %d episodes will hardly differ.", sampling.n)
+    if data.val_files:
+        data = replace(data, train_files=data.val_files, val_files=[], val_fraction=0.0)
+    return _locate(replace(config, data=data, rollout=replace(config.rollout, candidate_replay=False)), None)
+
+
+def _locate(config: Config, job: int | None) -> Config:
+    model, reward = config.model, config.reward
+    if os.path.isdir(folder := os.path.expanduser(model.path)) and not config.eval.base_url:
         model = replace(model, path=os.path.abspath(folder))
-    return replace(config, model=model, reward=locate_reward(config.reward), trainer=_name_run(config.trainer, job))
+    if reward.fn or not config.agent.env:
+        reward = locate_reward(reward)
+    return locate_agent(replace(config, model=model, reward=reward, trainer=_name_run(config.trainer, job)))
 
 
 def locate_reward(reward: RewardConfig) -> RewardConfig:
+    if not reward.fn:
+        raise UsageError("reward.fn is required: add reward.fn=…")
     if reward.fn in BUILT_INS:
         return reward
     if not is_plugin(reward.fn):
@@ -51,6 +76,8 @@ def _refuse_impossible(config: Config) -> None:
         raise UsageError(
             f"actor.ppo_mini_batch_size={mini_batch} must divide data.train_batch_size={data.train_batch_size}"
         )
+    if config.eval.base_url or config.eval.sft_file:
+        raise UsageError("eval.base_url and eval.sft_file are for verl-lite eval; training has its own engines")
     if config.ref.n_devices and not config.needs_reference:
         raise UsageError("ref.n_devices is set, but there is no reference pool unless actor.kl_loss_coef is above 0")
 

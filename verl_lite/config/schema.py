@@ -15,6 +15,7 @@ BelowOne = Annotated[float, Rule("at least 0 and below 1", lambda x: 0 <= x < 1)
 Bounds = Annotated[list[float], Rule("[low, high] around 1", lambda x: len(x) == 2 and 0 <= x[0] < 1 < x[1])]
 
 AggregationMode = Literal["prompt-mean", "token-mean", "seq-mean-token-mean", "seq-mean-token-sum"]
+SandboxName = Literal["bubblewrap", "docker", "podman", "kubernetes", "none"]
 KlEstimator = Literal["low_var_kl", "kl", "abs", "mse"]
 
 
@@ -75,6 +76,42 @@ class RolloutConfig:
     @property
     def records_candidates(self) -> bool:
         return self.candidate_replay and self.truncates
+
+
+@dataclass(frozen=True)
+class AgentConfig:
+    env: str | None
+    env_kwargs: dict[str, Any]
+    tools: list[str]
+    harness: list[str]
+    val_harness: list[str]
+    command: str | None
+    sandbox: SandboxName
+    max_turns: Count | None
+    max_turn_tokens: Count | None
+    timeout_s: Positive | None
+    tool_timeout_s: Positive
+    setup_timeout_s: Positive
+    max_concurrent: Count | None
+    num_workers: Count
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether an episode is one reply to the task's prompt, and nothing else."""
+        return not (self.env or self.tools or self.harness or self.val_harness or self.command)
+
+
+@dataclass(frozen=True)
+class SandboxConfig:
+    image: str | None
+    mounts: list[str]
+    variables: dict[str, Any]
+    memory_mb: Positive
+    disk_mb: Positive
+    max_processes: Count
+    max_output_mb: Annotated[float, Rule("above 0 and at most 64", lambda x: 0 < x <= 64)]
+    cpus: Positive
+    namespace: str
 
 
 @dataclass(frozen=True)
@@ -141,7 +178,7 @@ class AlgorithmConfig:
 
 @dataclass(frozen=True)
 class RewardConfig:
-    fn: str
+    fn: str | None
     kwargs: dict[str, Any]
     num_workers: Count
     max_concurrent: Count
@@ -170,15 +207,25 @@ class TrainerConfig:
 
 
 @dataclass(frozen=True)
+class EvalConfig:
+    base_url: str | None
+    api_key_env: str
+    sft_file: str | None
+
+
+@dataclass(frozen=True)
 class Config:
     model: ModelConfig
     data: DataConfig
     rollout: RolloutConfig
+    agent: AgentConfig
+    sandbox: SandboxConfig
     actor: ActorConfig
     ref: ReferenceConfig
     algorithm: AlgorithmConfig
     reward: RewardConfig
     trainer: TrainerConfig
+    eval: EvalConfig
 
     @property
     def needs_reference(self) -> bool:

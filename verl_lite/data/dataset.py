@@ -40,9 +40,14 @@ def load_dataset(config: DataConfig, render: Render, seed: int, *, needs_answer:
         longest = max(longest, longest_held_out)
     elif config.val_fraction:
         train, validation = _hold_out(train, config.val_fraction, seed)
-    if all(task.answer is None for task in train):
-        log.warning("No task has an answer, so the reward function gets ground_truth=None. See data.answer_key.")
     return Dataset(train, validation, longest)
+
+
+def first_task(config: DataConfig, *, needs_answer: bool) -> Task:
+    for spec in config.train_files:
+        for place, row in read_rows(spec, "data.train_files"):
+            return parse_task(row, place, config, needs_answer=needs_answer)
+    raise UsageError(f"data.train_files: there are no rows in {', '.join(config.train_files)}")
 
 
 def _load(specs: list[str], key: str, config: DataConfig, render: Render, needs_answer: bool) -> tuple[list[Task], int]:

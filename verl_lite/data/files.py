@@ -3,14 +3,13 @@
 import io
 import json
 from collections.abc import Iterator
-from typing import IO, Any
+from typing import IO
 
 import fsspec
 
+from verl_lite.data.task import Row
 from verl_lite.errors import UsageError
 from verl_lite.plugins import describe_error, is_plugin, load_plugin
-
-Row = dict[str, Any]
 
 
 def read_rows(spec: str, key: str) -> Iterator[tuple[str, Row]]:

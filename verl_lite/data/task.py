@@ -4,10 +4,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from verl_lite.config.schema import DataConfig
-from verl_lite.data.files import Row
 from verl_lite.errors import UsageError
 from verl_lite.trajectory import Message
 
+Row = dict[str, Any]
 _ABSENT = object()
 _DEFAULT_ANSWER_KEYS = ("reward_model.ground_truth", "answer")
 

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from verl_lite.schedule.plan import Assignment
-from verl_lite.trajectory import Draw, Episode, Sample, Sequence
+from verl_lite.trajectory import Draw, Episode, Sample, Sequence, Verdict
 
 MAX_LOGGED = 256
+_MAX_ARTIFACT_CHARS = 20_000
 
 
 @dataclass(frozen=True)
@@ -32,22 +33,43 @@ def choose_episodes(batch: list[Sample], plan: list[list[Assignment]], version: 
 
 
 def episode_line(logged: LoggedEpisode, sequence: Sequence) -> dict[str, Any]:
-    episode, verdict = logged.episode, logged.episode.verdict
+    episode = logged.episode
     return {
         "sample_id": logged.draw.id,
         "task_index": logged.draw.task_index,
         "source": logged.draw.source,
-        "status": verdict.status,
-        "prompt": sequence.messages[:-1],
-        "response": sequence.response,
-        "response_length": episode.response_length,
-        "truncated": episode.truncated,
-        "score": verdict.score,
-        "reward": verdict.score,
+        **episode_fields(sequence, episode.verdict),
+        "reward": episode.verdict.score,
         "advantage": logged.advantage,
         "staleness": logged.staleness,
-        "oldest_version": episode.oldest_version,
-        "newest_version": episode.newest_version,
+        "oldest_version": episode.oldest_version if episode.turns else None,
+        "newest_version": episode.newest_version if episode.turns else None,
+    }
+
+
+def episode_fields(sequence: Sequence, verdict: Verdict) -> dict[str, Any]:
+    """Those that an evaluation has too."""
+    fields = {
+        "status": verdict.status,
+        "prompt": sequence.messages[:-1] if sequence.turns else sequence.messages,
+        "response": sequence.response,
+        "response_length": sequence.response_length,
+        "truncated": sequence.truncated,
+        "score": verdict.score,
         "error": verdict.error,
         "extra": verdict.extra,
+    }
+    if not (activity := sequence.activity):
+        return fields
+    return fields | {
+        "harness": activity.harness,
+        "ending": sequence.ending,
+        "turns": sequence.turns,
+        "counts": activity.counts,
+        "agent_output": activity.agent_output,
+        "other_conversations": [c.messages for c in sequence.conversations if c.messages != sequence.messages],
+        "artifacts": {
+            name: artifact[:_MAX_ARTIFACT_CHARS] if isinstance(artifact, str) else f"[{len(artifact)} bytes]"
+            for name, artifact in sequence.artifacts.items()
+        },
     }

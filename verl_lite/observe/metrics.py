@@ -8,8 +8,9 @@ from collections.abc import Iterator
 from statistics import fmean
 
 from verl_lite.algo.advantages import PASS_SCORE
+from verl_lite.observe.agent_metrics import agent_metrics, harness_metrics
 from verl_lite.schedule.plan import Assignment
-from verl_lite.trajectory import Sample, Verdict
+from verl_lite.trajectory import Sample
 
 Metrics = dict[str, float]
 
@@ -53,22 +54,23 @@ def _sampler_metrics(samples: list[Sample]) -> Metrics:
         "dynsam/agg_turn/mean": fmean(episode.turns for episode in episodes),
         "dynsam/infra_error/seq_rate": fmean(episode.verdict.score is None for episode in episodes),
         "dynsam/reward_timeout/seq_rate": fmean(episode.verdict.status == "timeout" for episode in episodes),
+        **agent_metrics(episodes),
     }
 
 
 def validation_metrics(samples: list[Sample]) -> Metrics:
-    """Accuracy is the reward function's `acc` if it returns one, and else its score."""
     by_source: defaultdict[str, list[Sample]] = defaultdict(list)
     for sample in samples:
         by_source[sample.draw.source].append(sample)
     metrics: Metrics = {}
     for source, groups in by_source.items():
         episodes = [episode for sample in groups for episode in sample.episodes]
-        if means := [fmean(_accuracy(e.verdict) for e in sample.scored) for sample in groups if sample.scored]:
+        if means := [fmean(e.verdict.accuracy for e in sample.scored) for sample in groups if sample.scored]:
             metrics[f"val-core/{source}/acc/mean@{len(groups[0].episodes)}"] = fmean(means)
         metrics[f"val-aux/{source}/infra_error/seq_rate"] = fmean(e.verdict.score is None for e in episodes)
         metrics[f"val-aux/{source}/response_length/mean"] = fmean(e.response_length for e in episodes)
         metrics[f"val-aux/{source}/response_length/clip_ratio"] = fmean(e.truncated for e in episodes)
+        metrics |= harness_metrics(episodes, f"val-aux/{source}/harness")
     return metrics
 
 
@@ -92,11 +94,6 @@ class Stopwatch:
         start, self._start = self._start, time.monotonic()
         parts, self._parts = self._parts, {}
         return parts | {"timing_s/step": self._start - start, "perf/throughput": tokens / (self._start - start)}
-
-
-def _accuracy(verdict: Verdict) -> float:
-    assert verdict.score is not None
-    return verdict.extra.get("acc", verdict.score)
 
 
 def _spread(name: str, values: list[float] | list[int]) -> Metrics:

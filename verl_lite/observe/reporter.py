@@ -38,6 +38,9 @@ class Reporter:
         for episode in sample.episodes:
             if episode.verdict.score is None:
                 self._warn("unscored", f"an episode has no score and is left out: {episode.verdict.error}")
+            elif episode.ending == "exit_code" and episode.activity:
+                output = episode.activity.agent_output
+                self._warn("exit_code", f"agent.command exited with an error, and was graded. It printed {output!r}")
 
     def summarise(self, checkpoint_step: int) -> None:
         lines = [f"{name}: {values[0]:.3f} → {values[-1]:.3f}" for name, values in self._validation.items()]

@@ -16,7 +16,7 @@ from verl_lite.errors import RunError, UsageError
 
 _SECRET_NAME = re.compile(r"(^|[_-])(key|apikey|token|secret|password|credentials?|authorization)$", re.IGNORECASE)
 _URL_SECRETS = re.compile(r"(?<=://)[^/@\s]*:[^/@\s]*@|(?<=\?)\S*=\S*$")
-_FREE_FORM = ("kwargs", "engine_kwargs", "apply_chat_template_kwargs")
+_FREE_FORM = ("kwargs", "engine_kwargs", "apply_chat_template_kwargs", "env_kwargs", "variables")
 
 
 class RunFolder:

@@ -48,7 +48,7 @@ class RewardPool:
         score = self._config.timeout_score
         if score is None and self._config.fn in BUILT_INS:
             score = 0.0  # a built-in waits for nothing but its work on the response
-        return Verdict("timeout", score, f"no score within reward.timeout_s={self._config.timeout_s:g}")
+        return Verdict(score, "timeout", f"no score within reward.timeout_s={self._config.timeout_s:g}")
 
     async def close(self) -> None:
         for call in self._calls:

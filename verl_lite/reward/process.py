@@ -64,11 +64,11 @@ class ScoringProcess:
             return await asyncio.wait_for(future, self._config.timeout_s + self.is_async * _ASYNC_GRACE_S)
         except TimeoutError:
             await self.close()
-            return None if call_id in self._shared else Verdict("timeout", None)
+            return None if call_id in self._shared else Verdict(None, "timeout")
         except EOFError:
             await self.close()
             error = f"the scoring process died with exit code {self._process.returncode}"
-            return None if call_id in self._shared else Verdict("error", None, error)
+            return None if call_id in self._shared else Verdict(None, "error", error)
         finally:
             del self._calls[call_id]
             self._shared.discard(call_id)
@@ -87,9 +87,9 @@ class ScoringProcess:
     async def _listen(self, reader: asyncio.StreamReader) -> None:
         with contextlib.suppress(EOFError, OSError):
             while True:
-                call_id, *fields = await worker.receive(reader)
+                call_id, status, score, error, extra = await worker.receive(reader)
                 if (future := self._calls.get(call_id)) and not future.done():
-                    future.set_result(Verdict(*fields))
+                    future.set_result(Verdict(score, status, error, extra))
         self.alive = False
         for future in self._calls.values():
             if not future.done():

@@ -17,7 +17,7 @@ class Order:
 
 
 class Dispatcher:
-    """Sends a whole group to the replica with the fewest, so that its prompt is prefilled once."""
+    """Sends a whole group to the replica with the fewest, so that its prompt is prefilled once. Hosts likewise."""
 
     def __init__(self, n_replicas: int) -> None:
         self._groups = [0] * n_replicas

@@ -118,7 +118,7 @@ def _diagnose(rejected: list[Sample]) -> str:
     lines = [f"{len(rejected)} groups in a row were rejected (algorithm.max_rejected_groups)."]
     episodes = [episode for sample in rejected for episode in sample.episodes]
     if errors := [episode.verdict.error for episode in episodes if episode.verdict.score is None]:
-        lines.append(f"Scoring failed for {len(errors)} of their {len(episodes)} episodes, last with {errors[-1]}.")
+        lines.append(f"{len(errors)} of their {len(episodes)} episodes got no score, last with {errors[-1]}.")
     if equal := Counter(sample.scores[0] for sample in rejected if len(sample.scores) > 1):
         common = ", ".join(f"{score:g} in {count} groups" for score, count in equal.most_common(3))
         truncated = sum(episode.truncated for episode in episodes) / len(episodes)

@@ -2,16 +2,17 @@ import numpy as np
 import pytest
 from transformers import AutoTokenizer
 
+from tests.support.agents import TASK
 from tests.support.config import make_config
 from tests.support.episodes import ids, turn
 from tests.support.models import END, PAD, START, STOP_IDS, VOCAB_SIZE
 from verl_lite.agent.chat import Chat
-from verl_lite.agent.episode import Agent
-from verl_lite.data.task import Task
+from verl_lite.agent.dialogue import Dialogue
+from verl_lite.agent.harness import load_harness
+from verl_lite.agent.loop import Loop
+from verl_lite.agent.token_model import Generator, TokenModel
 from verl_lite.rollout.protocol import Completion, Sampling
 from verl_lite.training.rows import rows_of
-
-TASK = Task([{"role": "user", "content": "What is 12 + 3?"}], "15", "default", {})
 
 
 @pytest.fixture(scope="module")
@@ -28,7 +29,9 @@ async def play(chat, *script):
         requests.append(request)
         return Completion(tokens, turn(tokens, -tokens, version=len(requests)).sampled, reason)
 
-    return await Agent(chat, generate, Sampling(), 6).play(TASK, seed=0), requests
+    dialogue = Dialogue(TokenModel(Generator(chat, generate, Sampling(), 6, 100), seed=0), 1, None)
+    ending = await Loop(dialogue, load_harness("default"), {}, 1, 6).run(TASK.prompt)
+    return dialogue.record(TASK.prompt, ending, None), requests
 
 
 def test_the_prompt_is_the_templates_and_every_declared_stop_id_counts(chat, model_path):

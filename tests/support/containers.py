@@ -1,0 +1,172 @@
+"""Stand-ins for Docker's command line and for the Kubernetes API. Each runs its "container" in bubblewrap.
+
+They follow the documented interfaces as far as the backends use them, and refuse what they do not know.
+"""
+
+import argparse
+import asyncio
+import contextlib
+import json
+import os
+import socket
+import sys
+from pathlib import Path
+
+IMAGE = "example/python:3"
+
+
+def container_line(command, *, network, mounts=()):
+    line = [
+        "bwrap",
+        "--unshare-all",
+        "--as-pid-1",
+        "--cap-drop",
+        "ALL",
+        "--clearenv",
+        "--proc",
+        "/proc",
+        "--dev",
+        "/dev",
+    ]
+    line += ["--tmpfs", "/tmp", "--setenv", "PATH", f"{sys.base_prefix}/bin:/usr/bin:/bin", "--chdir", "/"]
+    for path in ("/usr", "/bin", "/lib", "/lib64", sys.base_prefix, *mounts):
+        line += ["--ro-bind-try", path, path]
+    return [*line, *["--share-net"] * network, "--", *command]
+
+
+def docker(arguments):
+    parser = argparse.ArgumentParser(allow_abbrev=False)
+    run = parser.add_subparsers(required=True).add_parser("run", allow_abbrev=False)
+    for flag in ("--rm", "--interactive"):
+        run.add_argument(flag, action="store_true", required=True)
+    for name in ("init", "name", "label", "network", "cap-drop", "security-opt", "log-driver", "memory", "memory-swap"):
+        run.add_argument(f"--{name}")
+    run.add_argument("--pids-limit", type=int)
+    run.add_argument("--cpus", type=float)
+    run.add_argument("--entrypoint")
+    run.add_argument("--volume", action="append", default=[])
+    if os.environ["PROGRAM"] == "podman":
+        run.add_argument("--http-proxy", choices=["true", "false"])
+    run.add_argument("rest", nargs="+")
+    options = parser.parse_args(arguments)
+    if options.rest[0] != IMAGE:
+        print(f"Unable to find image '{options.rest[0]}' locally", file=sys.stderr)
+        sys.exit(125)
+    mounts = [volume.split(":")[0] for volume in options.volume if volume.endswith(":ro")]
+    line = container_line([options.entrypoint, *options.rest[1:]], network=options.network != "none", mounts=mounts)
+    os.execvp(line[0], line)
+
+
+def install_docker(folder):
+    for program in ("docker", "podman"):
+        Path(folder, program).write_text(f'#!/bin/sh\nPROGRAM={program} exec {sys.executable} {__file__} "$@"\n')
+        Path(folder, program).chmod(0o755)
+
+
+class Cluster:
+    """Pods have a network unless a policy selects them. A pod's process starts when it is attached to."""
+
+    def __init__(self):
+        self.pods, self.policies, self.polled = {}, [], set()
+
+    async def create_policy(self, request):
+        self.policies.append(policy := await request.json())
+        return _reply(policy, 201)
+
+    async def collection(self, request):
+        if request.method == "POST":
+            pod = await request.json()
+            self.pods[pod["metadata"]["name"]] = pod | {"status": {"phase": "Pending"}}
+            return _reply(pod, 201)
+        key, value = request.query_params["labelSelector"].split("=")
+        phase = request.query_params["fieldSelector"].removeprefix("status.phase=")
+        for name, pod in list(self.pods.items()):
+            if pod["metadata"]["labels"].get(key) == value and pod["status"]["phase"] == phase:
+                del self.pods[name]
+        return _reply({"kind": "Status"})
+
+    async def pod(self, request):
+        name = request.path_params["name"]
+        if request.method == "DELETE":
+            return _reply(self.pods.pop(name))
+        pod = self.pods[name]
+        if (image := pod["spec"]["containers"][0]["image"]) != IMAGE:
+            state = {"waiting": {"reason": "ImagePullBackOff", "message": f"cannot pull {image}"}}
+            fields = {"name": "sandbox", "image": image, "imageID": "", "ready": False, "restartCount": 0}
+            pod["status"]["containerStatuses"] = [fields | {"state": state}]
+        elif name in self.polled:
+            pod["status"]["phase"] = "Running"
+        self.polled.add(name)
+        return _reply(pod)
+
+    async def attach(self, connection):
+        pod = self.pods[connection.path_params["name"]]
+        [container] = pod["spec"]["containers"]
+        assert pod["status"]["phase"] == "Running" and container["stdin"] and container["stdinOnce"]
+        assert pod["spec"]["automountServiceAccountToken"] is False
+        closed = {"podSelector": {"matchLabels": pod["metadata"]["labels"]}, "policyTypes": ["Ingress", "Egress"]}
+        line = container_line(container["command"], network=all(policy["spec"] != closed for policy in self.policies))
+        process = await asyncio.create_subprocess_exec(*line, stdin=-1, stdout=-1)
+        await connection.accept("v4.channel.k8s.io")
+
+        async def forward():
+            while data := await process.stdout.read(2**15):
+                await connection.send_bytes(b"\x01" + data)
+            await connection.close()
+
+        forwarding = asyncio.create_task(forward())
+        async for frame in connection.iter_bytes():
+            assert frame[0] == 0
+            process.stdin.write(frame[1:])
+        process.stdin.close()
+        await process.wait()
+        await asyncio.gather(forwarding, return_exceptions=True)
+        pod["status"]["phase"] = "Succeeded"
+
+
+def _reply(value, status=200):
+    from starlette.responses import JSONResponse
+
+    return JSONResponse(value, status)
+
+
+@contextlib.asynccontextmanager
+async def serving(routes):
+    """Yields the URL of a server on loopback."""
+    import uvicorn
+    from starlette.applications import Starlette
+
+    listener = socket.create_server(("127.0.0.1", 0))
+    server = uvicorn.Server(uvicorn.Config(Starlette(routes=routes), log_config=None, lifespan="off"))
+    server.capture_signals = contextlib.nullcontext
+    task = asyncio.create_task(server.serve([listener]))
+    try:
+        yield f"http://127.0.0.1:{listener.getsockname()[1]}"
+    finally:
+        server.should_exit = True
+        await task
+
+
+@contextlib.asynccontextmanager
+async def running_cluster(kubeconfig):
+    from starlette.routing import Route, WebSocketRoute
+
+    cluster, pods = Cluster(), "/api/v1/namespaces/default/pods"
+    routes = [
+        Route("/apis/networking.k8s.io/v1/namespaces/default/networkpolicies", cluster.create_policy, methods=["POST"]),
+        Route(pods, cluster.collection, methods=["POST", "DELETE"]),
+        Route(pods + "/{name}", cluster.pod, methods=["GET", "DELETE"]),
+        WebSocketRoute(pods + "/{name}/attach", cluster.attach),
+    ]
+    async with serving(routes) as url:
+        settings = {
+            "current-context": "test",
+            "contexts": [{"name": "test", "context": {"cluster": "test"}}],
+            "clusters": [{"name": "test", "cluster": {"server": url}}],
+        }
+        kubeconfig.write_text(json.dumps(settings))
+        yield cluster
+
+
+if __name__ == "__main__":
+    docker(sys.argv[1:])

@@ -1,0 +1,91 @@
+"""What the `agent` keys name, loaded and checked: the environment's class and the harnesses."""
+
+import inspect
+from dataclasses import replace
+
+from verl_lite.agent.harness import Harness, is_mcp, load_harness
+from verl_lite.agent.world import World, load_function, method_of
+from verl_lite.config.schema import Config
+from verl_lite.data.task import Task
+from verl_lite.errors import InfraError, UsageError
+from verl_lite.plugins import load_plugin
+from verl_lite.sandbox.client import SandboxClient
+from verl_lite.trajectory import ToolSchema
+
+
+class Blueprint:
+    def __init__(self, config: Config) -> None:
+        self.config, agent = config, config.agent
+        self.environment = _load_environment(agent.env) if agent.env else None
+        self.verifies = bool(method_of(self.environment, "verify"))
+        self.scores_groups = bool(method_of(self.environment, "score_group"))
+        if self.verifies and config.reward.fn:
+            raise UsageError("agent.env has a verify method and reward.fn is set, and only one can give the score")
+        if not (self.verifies or config.reward.fn):
+            raise UsageError("reward.fn is required, since agent.env has no verify method: add reward.fn=…")
+        self.training = self._harnesses(agent.harness or ["default"])
+        self.validation = self._harnesses(agent.val_harness) or self.training
+        named: dict[str, Harness] = {}
+        for harness in self.training + self.validation:
+            if named.setdefault(harness.name, harness) != harness:
+                raise UsageError(f"two harnesses are named {harness.name}; give one another `name` in its file")
+
+    def world(self, task: Task) -> World:
+        return World(self.config, self.environment, task)
+
+    async def check_sandbox(self) -> None:
+        """Starts one, if the run's code asks for any. Where each task brings its image, there is none to try."""
+        agent, config = self.config.agent, self.config.sandbox
+        if not self._wants_sandbox() or (
+            agent.env and not config.image and agent.sandbox not in ("bubblewrap", "none")
+        ):
+            return
+        sandbox = SandboxClient(agent.sandbox, config, agent.setup_timeout_s)
+        try:
+            await sandbox.check()
+        except InfraError as error:
+            raise UsageError(
+                f"agent.sandbox={agent.sandbox} cannot isolate the model's commands here: {error}. "
+                "Choose another backend, or set agent.sandbox=none to run them on this machine with your rights"
+            ) from error
+        finally:
+            await sandbox.close()
+
+    async def survey(self, harness: Harness, task: Task) -> list[ToolSchema]:
+        """Sets one episode up, which finds mistakes before any weights load, and returns its tools."""
+        world = self.world(task)
+        try:
+            await world.open(harness.tools)
+        except InfraError as error:
+            raise UsageError(f"an episode of the first task cannot start: {error}") from error
+        finally:
+            await world.close()
+        if world.tools and self.config.agent.command:
+            raise UsageError("agent.command brings its own tools, so those of agent.env would never be offered")
+        return [tool.schema for tool in world.tools.values()]
+
+    def _harnesses(self, specs: list[str]) -> list[Harness]:
+        agent = self.config.agent
+        return [
+            replace(
+                harness,
+                name="command" if agent.command else harness.name,
+                tools=harness.tools + agent.tools,
+                max_turns=agent.max_turns or harness.max_turns,
+                max_turn_tokens=agent.max_turn_tokens or harness.max_turn_tokens,
+            )
+            for harness in map(load_harness, specs)
+        ]
+
+    def _wants_sandbox(self) -> bool:
+        tools = [tool for harness in self.training + self.validation for tool in harness.tools]
+        methods = [method for _, method in inspect.getmembers(self.environment, inspect.isfunction)]
+        functions = methods + [load_function(tool) for tool in tools if not is_mcp(tool)]
+        return bool(self.config.agent.command) or any("sandbox" in inspect.signature(f).parameters for f in functions)
+
+
+def _load_environment(spec: str) -> type:
+    environment = load_plugin(spec, "agent.env")
+    if not isinstance(environment, type):
+        raise UsageError(f"agent.env must name a class, and {spec} is none")
+    return environment

@@ -1,0 +1,34 @@
+"""Deadlines that leave out the time for which generation is paused."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator
+
+
+class ActiveClock:
+    def __init__(self) -> None:
+        self._paused = False
+        self._left: dict[asyncio.Timeout, float] = {}  # seconds, as of the last pause
+
+    def pause(self) -> None:
+        self._paused, now = True, asyncio.get_running_loop().time()
+        for deadline in self._left:
+            if (when := deadline.when()) is not None and not deadline.expired():
+                self._left[deadline] = when - now
+                deadline.reschedule(None)
+
+    def resume(self) -> None:
+        self._paused, now = False, asyncio.get_running_loop().time()
+        for deadline, left in self._left.items():
+            if deadline.when() is None:
+                deadline.reschedule(now + left)
+
+    @contextlib.asynccontextmanager
+    async def timeout(self, seconds: float | None) -> AsyncIterator[asyncio.Timeout]:
+        async with asyncio.timeout(None if self._paused else seconds) as deadline:
+            if seconds is not None:
+                self._left[deadline] = seconds
+            try:
+                yield deadline
+            finally:
+                self._left.pop(deadline, None)

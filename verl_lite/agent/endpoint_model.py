@@ -1,0 +1,108 @@
+"""A model behind an OpenAI-compatible endpoint, for evaluation. It has no tokens to record."""
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+import openai
+
+from verl_lite.agent.markup import Call, check_arguments, parse_calls, split_reasoning
+from verl_lite.agent.model import Ask, ContextFull, Reply
+from verl_lite.errors import InfraError, UsageError
+from verl_lite.rollout.protocol import Sampling
+from verl_lite.trajectory import Context, Message
+
+_CHARACTERS_A_TOKEN = 3  # on the safe side, for text that the endpoint has not counted yet
+
+
+@dataclass(frozen=True)
+class _Branch:
+    """The endpoint counted `tokens` for the first `seen` messages."""
+
+    seen: int
+    tokens: int
+    limit: int
+
+
+@dataclass(frozen=True)
+class EndpointModel:
+    client: openai.AsyncOpenAI
+    name: str
+    sampling: Sampling
+    max_response_length: int
+
+    async def answer(self, ask: Ask, turn: int, earlier: _Branch | None) -> tuple[Reply, _Branch]:
+        room = self.max_response_length
+        if earlier:
+            unseen = sum(len(message["content"]) for message in ask.messages[earlier.seen :])
+            room = earlier.limit - earlier.tokens - unseen // _CHARACTERS_A_TOKEN
+        if room <= ask.reserve:
+            raise ContextFull("the messages have reached the maximum context length")
+        response = await self._post(ask, min(room, ask.max_tokens or room))
+        try:
+            reply = _read(response, ask, turn)
+        except (AttributeError, IndexError, TypeError) as error:
+            raise InfraError(f"the endpoint's answer is no chat completion with usage: {response!r:.200}") from error
+        limit = earlier.limit if earlier else reply.prompt_tokens + self.max_response_length
+        return reply, _Branch(len(ask.messages) + 1, reply.prompt_tokens + reply.tokens, limit)
+
+    def contexts(self) -> tuple[Context, ...]:
+        return ()
+
+    async def _post(self, ask: Ask, max_tokens: int) -> Any:
+        optional: dict[str, Any] = {
+            "tools": ask.tools,
+            "tool_choice": "none" if ask.tools and not ask.reads_calls else None,
+            "stop": list(ask.stop),
+            "extra_body": {"top_k": self.sampling.top_k} if self.sampling.top_k else None,
+        }
+        try:
+            return await self.client.chat.completions.create(
+                model=self.name,
+                messages=_outgoing(ask.messages),
+                max_completion_tokens=max_tokens,
+                temperature=self.sampling.temperature,
+                top_p=self.sampling.top_p,
+                **{name: value for name, value in optional.items() if value},
+            )
+        except (openai.AuthenticationError, openai.NotFoundError) as error:  # every other episode would fail too
+            key = "eval.api_key_env" if error.status_code == 401 else "eval.base_url and model.path"
+            raise UsageError(f"the endpoint answers {error.status_code}; check {key}") from None
+        except (openai.APIError, ValueError) as error:
+            if isinstance(error, openai.BadRequestError) and "context length" in str(error).replace("_", " "):
+                raise ContextFull(str(error)) from error
+            raise InfraError(f"the endpoint failed: {type(error).__name__}: {error}") from error
+
+
+def _outgoing(messages: list[Message]) -> list[Any]:
+    """The result of a call that could not be read answers no call, so it follows the others as a user message."""
+    outgoing: list[Message] = []
+    unanswered: list[Message] = []
+    for message in messages:
+        if message["role"] != "tool":
+            outgoing, unanswered = outgoing + unanswered, []
+        elif "tool_call_id" not in message:
+            unanswered.append(message | {"role": "user"})
+            continue
+        if entries := message.get("tool_calls"):
+            functions = [e["function"] | {"arguments": json.dumps(e["function"]["arguments"])} for e in entries]
+            message = message | {"tool_calls": [e | {"function": f} for e, f in zip(entries, functions, strict=True)]}
+        outgoing.append(message)
+    return outgoing + unanswered
+
+
+def _read(response: Any, ask: Ask, turn: int) -> Reply:
+    choice, usage = response.choices[0], response.usage
+    text = choice.message.content or ""
+    reasoning, content = split_reasoning(text, opened=False)
+    calls: list[Call] = []
+    if ask.tools and ask.reads_calls:  # a server with no parser of its own leaves them in the text
+        content, calls = parse_calls(content, ask.tools, f"call_{turn}")
+    for entry in choice.message.tool_calls or ():
+        try:
+            calls.append(Call(entry.id, entry.function.name, check_arguments(entry.function.arguments)))
+        except ValueError as error:
+            calls.append(Call(entry.id, error=str(error)))
+    apart = getattr(choice.message, "reasoning_content", None) or getattr(choice.message, "reasoning", None)
+    tokens = int(usage.prompt_tokens), int(usage.completion_tokens)
+    return Reply(text, content, reasoning or apart, calls, *tokens, truncated=choice.finish_reason == "length")

@@ -1,0 +1,103 @@
+"""The loop that all mini-harnesses share: ask the model, run its calls in order, and stop when it calls none."""
+
+import asyncio
+from dataclasses import dataclass
+
+from verl_lite.agent.dialogue import Dialogue
+from verl_lite.agent.harness import Harness
+from verl_lite.agent.markup import Call
+from verl_lite.agent.model import Ask, ContextFull, Reply
+from verl_lite.errors import InfraError
+from verl_lite.tools.protocol import BadArguments, Tool, ToolError
+from verl_lite.trajectory import Ending, Message
+
+_SHORTEST_CUT = 16
+
+
+@dataclass
+class Loop:
+    dialogue: Dialogue
+    harness: Harness
+    tools: dict[str, Tool]
+    tool_timeout_s: float
+    budget: int  # tokens after a context's prompt
+
+    async def run(self, prompt: list[Message]) -> Ending:
+        context, schemas = self.harness.context, [tool.schema for tool in self.tools.values()]
+        reserve = int((1 - context.compact_at) * self.budget) if context.policy == "compact" else 0
+        messages = opening = self.harness.opening(prompt)
+        results: list[Message] = []
+        while self.dialogue.turns_left:
+            try:
+                reply = await self.dialogue.reply(Ask(messages + results, schemas, reserve=reserve if results else 0))
+            except ContextFull:
+                if not self.dialogue.has_replied:
+                    raise
+                if not (reserve and results and (notes := await self._summarise(messages, results, reserve // 2))):
+                    return "length"
+                messages, results = _with_note(opening, f"{context.resume_prompt}\n{notes.content}"), []
+                continue
+            if not reply.calls:
+                return "length" if reply.truncated else "finished"
+            messages = [*messages, *results, reply.message]
+            results = [await self._observe(call, reply) for call in reply.calls]
+        return "max_turns"
+
+    async def _summarise(self, messages: list[Message], results: list[Message], room: int) -> Reply | None:
+        """The summary is a turn of the context that it ends. The last results shrink until it has `room`."""
+        request = {"role": "user", "content": self.harness.context.summary_prompt}
+        schemas, size = [tool.schema for tool in self.tools.values()], self.harness.context.max_observation_chars
+        while True:
+            shortened = [result | {"content": cut(result["content"], size)} for result in results]
+            reserve = room if size > _SHORTEST_CUT else 0
+            try:
+                ask = Ask([*messages, *shortened, request], schemas, reads_calls=False, reserve=reserve)
+                notes = await self.dialogue.reply(ask, aside=True)
+            except ContextFull:
+                if size <= _SHORTEST_CUT:
+                    return None
+                size //= 2
+            else:
+                self.dialogue.counts["compactions"] += 1
+                return notes
+
+    async def _observe(self, call: Call, reply: Reply) -> Message:
+        if call.error:
+            advice = " The turn reached its limit of tokens." * reply.truncated
+            return {"role": "tool", "content": f"Error: the tool call cannot be read: {call.error}.{advice}"}
+        text = cut(await self._result(call, reply), self.harness.context.max_observation_chars)
+        return {"role": "tool", "tool_call_id": call.id, "content": text}
+
+    async def _result(self, call: Call, reply: Reply) -> str:
+        if not (tool := self.tools.get(call.name)):
+            return f"Error: there is no tool {call.name!r}. The tools are {', '.join(self.tools)}."
+        seconds = tool.timeout_s or self.tool_timeout_s
+        try:
+            async with asyncio.timeout(seconds) as deadline:
+                return await tool.run(call.arguments)
+        except InfraError:
+            raise
+        except BadArguments as error:
+            reply.flags.add("bad_arguments")
+            return f"Error: wrong arguments for {call.name}: {error}."
+        except Exception as error:
+            self.dialogue.counts["tool_timeouts" if deadline.expired() else "tool_errors"] += 1
+            if deadline.expired():
+                return f"Error: {call.name} gave no result in {seconds:g} s."
+            return str(error) if isinstance(error, ToolError) else f"Error: {type(error).__name__}: {error}"
+
+
+def cut(text: str, size: int) -> str:
+    """The head and the tail of a text that is longer than `size`."""
+    if len(text) <= size:
+        return text
+    tail = size // 2
+    return f"{text[: size - tail]}\n[{len(text) - size} characters left out]\n{text[len(text) - tail :]}"
+
+
+def _with_note(messages: list[Message], note: str) -> list[Message]:
+    """In the last user message, since some templates refuse two in a row."""
+    *earlier, last = messages
+    if last["role"] != "user":
+        return [*messages, {"role": "user", "content": note}]
+    return [*earlier, last | {"content": f"{last['content']}\n\n{note}"}]

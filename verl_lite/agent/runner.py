@@ -1,0 +1,109 @@
+"""Plays and scores groups of episodes on one event loop, for training and for evaluation."""
+
+import asyncio
+import contextlib
+import resource
+from collections.abc import Awaitable, Callable, Coroutine
+from dataclasses import replace
+from typing import Any, TypeVar
+
+from verl_lite.agent.blueprint import Blueprint
+from verl_lite.agent.clock import ActiveClock
+from verl_lite.agent.dialogue import Dialogue
+from verl_lite.agent.harness import Harness
+from verl_lite.agent.loop import Loop
+from verl_lite.agent.model import Model, RequestError
+from verl_lite.agent.verifying import score_group, verify
+from verl_lite.agent.world import World
+from verl_lite.data.task import Task
+from verl_lite.errors import InfraError
+from verl_lite.gateway.program import run_program
+from verl_lite.gateway.server import Gateway
+from verl_lite.trajectory import Ending, Sequence, Verdict
+
+T = TypeVar("T")
+Score = Callable[[Task, Sequence], Awaitable[Verdict]]
+Played = tuple[Sequence, Verdict]
+_AGENT_TIMEOUT_S, _AGENTS_A_HOST, _OPEN_FILES = 1800.0, 256, 65536
+
+
+class Runner:
+    def __init__(self, blueprint: Blueprint, score: Score | None, hosts: int = 1) -> None:
+        """`score` is reward.fn. This is one of `hosts` runners, which share agent.max_concurrent."""
+        self.clock = ActiveClock()
+        self._blueprint, self._config, self._score = blueprint, blueprint.config, score
+        agent = self._config.agent
+        self._timeout_s = agent.timeout_s or (None if agent.is_plain else _AGENT_TIMEOUT_S)
+        most = max(1, agent.max_concurrent // hosts) if agent.max_concurrent else None
+        self._slots = asyncio.Semaphore(most or (2**62 if agent.is_plain else _AGENTS_A_HOST))
+        self._episodes: set[asyncio.Task[Any]] = set()
+        self._releases: set[asyncio.Task[Any]] = set()
+        self._gateway: Gateway | None = None
+
+    async def start(self) -> None:
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)  # a sandbox takes three, and the usual limit is 1024
+        with contextlib.suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(_OPEN_FILES, hard % 2**63)), hard))
+        if self._config.agent.command:
+            self._gateway = Gateway(self._config.model.path)
+            await self._gateway.start()
+
+    async def run_group(self, task: Task, harness: Harness, models: list[Model], *, training: bool) -> list[Played]:
+        """An episode for each of `models`. A fault of the engine is raised; an episode's own is its Verdict."""
+        episodes = [_tracked(self._play(task, harness, model), self._episodes) for model in models]
+        played: list[Played] = await asyncio.gather(*episodes)
+        if not (training and self._blueprint.scores_groups):
+            return played
+        sequences, verdicts = [sequence for sequence, _ in played], [verdict for _, verdict in played]
+        verdicts = await score_group(self._blueprint.world(task), sequences, verdicts, self._config.reward.timeout_s)
+        return list(zip(sequences, verdicts, strict=True))
+
+    async def close(self) -> None:
+        for episode in self._episodes:
+            episode.cancel()
+        await asyncio.gather(*self._episodes, return_exceptions=True)
+        await asyncio.gather(*self._releases, return_exceptions=True)
+        if self._gateway:
+            await self._gateway.close()
+
+    async def _play(self, task: Task, harness: Harness, model: Model) -> Played:
+        dialogue = Dialogue(model, harness.max_turns, harness.max_turn_tokens)
+        name = None if self._config.agent.is_plain else harness.name
+        sequence, verdict = None, None
+        async with self._slots:
+            world = self._blueprint.world(task)
+            try:
+                await world.open(harness.tools)
+                sequence = dialogue.record(task.prompt, await self._act(task, harness, dialogue, world), name)
+                if self._blueprint.verifies:
+                    verdict = await verify(world, sequence, self._config.reward)
+            except (InfraError, RequestError) as error:
+                sequence = sequence or dialogue.record(task.prompt, "error", name)
+                verdict = Verdict(None, "error", str(error) or type(error).__name__)
+            finally:  # in a task of its own, so that a cancellation cannot cut it short
+                await asyncio.shield(_tracked(world.close(), self._releases))
+        if verdict is None:
+            assert self._score
+            verdict = await self._score(task, sequence)
+        sequence = replace(sequence, score=verdict.score, artifacts=dict(verdict.artifacts or {}))
+        return sequence, replace(verdict, artifacts=None)
+
+    async def _act(self, task: Task, harness: Harness, dialogue: Dialogue, world: World) -> Ending:
+        agent, budget = self._config.agent, self._config.data.max_response_length
+        try:
+            async with self.clock.timeout(self._timeout_s) as deadline:
+                if self._gateway and agent.command:
+                    return await run_program(self._gateway, agent.command, task, dialogue, world.sandbox)
+                return await Loop(dialogue, harness, world.tools, agent.tool_timeout_s, budget).run(task.prompt)
+        except TimeoutError:
+            if not deadline.expired():
+                raise
+            if not dialogue.has_replied:
+                raise InfraError(f"the model gave no reply within agent.timeout_s={self._timeout_s:g}") from None
+            return "timeout"
+
+
+def _tracked(work: Coroutine[Any, Any, T], tasks: set[asyncio.Task[Any]]) -> asyncio.Task[T]:
+    tasks.add(task := asyncio.create_task(work))
+    task.add_done_callback(tasks.discard)
+    return task

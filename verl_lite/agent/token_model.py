@@ -1,0 +1,136 @@
+"""The model that is being trained. It keeps each token with the context that it was sampled in."""
+
+import asyncio
+import bisect
+from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from verl_lite.agent.chat import Chat, opens_reasoning
+from verl_lite.agent.markup import parse_calls, split_reasoning
+from verl_lite.agent.model import Ask, ContextFull, Reply, RequestError
+from verl_lite.rollout.protocol import Completion, Request, Sampling
+from verl_lite.seeds import derive_seed
+from verl_lite.trajectory import Context, Ints, Message, Sampled, Segment
+
+Generate = Callable[[Request], Awaitable[Completion]]
+# Off the event loop, since a long history takes a while; one thread, since tokenizers are not safe on several.
+_TEXT_THREAD = ThreadPoolExecutor(1, "tokenizer")
+
+
+@dataclass(frozen=True)
+class Generator:
+    """What the episodes of a group share."""
+
+    chat: Chat
+    generate: Generate
+    sampling: Sampling
+    max_response_length: int
+    max_model_len: int
+    wave: int = 1
+
+
+@dataclass
+class _Record:
+    """A Context in the making. The reply of a model turn has its flags."""
+
+    turns: list[tuple[Segment, Reply | None]] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class _Branch:
+    """`text` renders `adapted`, which stands for the agent's first `seen` messages. `limit` is in tokens."""
+
+    record: _Record
+    adapted: list[Message]
+    text: str
+    seen: int
+    limit: int
+
+
+class TokenModel:
+    def __init__(self, generator: Generator, seed: int) -> None:
+        self._generator, self._chat, self._seed = generator, generator.chat, seed
+        self._records: list[_Record] = []
+
+    async def answer(self, ask: Ask, turn: int, earlier: _Branch | None) -> tuple[Reply, _Branch]:
+        loop, generator = asyncio.get_running_loop(), self._generator
+        branch, added = await loop.run_in_executor(_TEXT_THREAD, self._extend, ask, earlier)
+        prompt = np.concatenate([*(segment.token_ids for segment, _ in branch.record.turns), added])
+        if (room := branch.limit - len(prompt)) <= ask.reserve:
+            raise ContextFull(
+                f"the maximum context length is {branch.limit} tokens, and the messages have {len(prompt)}"
+            )
+
+        seed = derive_seed(self._seed, turn) if turn else self._seed
+        budget = min(room, ask.max_tokens or room)
+        request = Request(prompt, budget, self._chat.stop_ids, generator.sampling, seed, generator.wave)
+        completion = await complete_turn(generator.generate, request)
+        segment, reply, branch = await loop.run_in_executor(
+            _TEXT_THREAD, self._read, completion, ask, branch, len(prompt), turn
+        )
+        if not branch.record.turns:
+            self._records.append(branch.record)
+        branch.record.turns += [(Segment(added), None), (segment, reply)]
+        return reply, branch
+
+    def contexts(self) -> tuple[Context, ...]:
+        return tuple(
+            Context(tuple(replace(s, flags=frozenset(reply.flags)) if reply else s for s, reply in record.turns))
+            for record in self._records
+        )
+
+    def _extend(self, ask: Ask, earlier: _Branch | None) -> tuple[_Branch, Ints]:
+        """The branch up to where the reply begins, and the tokens that its Context does not have yet."""
+        chat, generator = self._chat, self._generator
+        try:
+            new = chat.adapt(ask.messages[earlier.seen if earlier else 0 :])
+            adapted = [*(earlier.adapted if earlier else ()), *new]
+            text = chat.text(adapted, ask.tools)
+        except Exception as error:  # a template raises what its author chose
+            raise RequestError(f"the chat template cannot render the messages: {error}") from error
+        ids = None
+        if earlier:
+            ids = chat.continuation(earlier.text, int(earlier.record.turns[-1][0].token_ids[-1]), text)
+        record = earlier.record if earlier and ids is not None else _Record()
+        if ids is None:
+            ids = chat.encode(text) if chat.has_template else chat.render(ask.messages)
+        # A Context that the template started by rewriting history goes on with the budget of the one before.
+        limit = earlier.limit if earlier else min(len(ids) + generator.max_response_length, generator.max_model_len)
+        return _Branch(record, adapted, text, len(ask.messages), limit), np.array(ids, np.int32)
+
+    def _read(
+        self, completion: Completion, ask: Ask, branch: _Branch, prompt_tokens: int, turn: int
+    ) -> tuple[Segment, Reply, _Branch]:
+        ids = completion.token_ids.tolist()
+        shown = text = self._chat.decode(ids)
+        stop = min((stop for stop in ask.stop if stop in text), key=lambda s: text.find(s) + len(s), default=None)
+        if stop:  # the turn ends with the token that completes it
+            ids = ids[: bisect.bisect_left(range(len(ids)), True, key=lambda n: stop in self._chat.decode(ids[:n]))]
+            shown, text = text.partition(stop)[0], self._chat.decode(ids)
+        reasoning, content = split_reasoning(shown, opened=bool(opens_reasoning(branch.text)))
+        reads_calls = ask.tools and ask.reads_calls
+        content, calls = parse_calls(content, ask.tools, f"call_{turn}") if reads_calls else (content, [])
+        truncated = completion.reason == "length" and not stop
+        reply = Reply(shown, content, reasoning, calls, prompt_tokens, len(ids), truncated, stop)
+        message, so_far = self._chat.adapt_reply(branch.text, text)
+        segment = Segment(completion.token_ids[: len(ids)], completion.sampled.head(len(ids)))
+        return segment, reply, replace(branch, adapted=[*branch.adapted, message], text=so_far, seen=branch.seen + 1)
+
+
+async def complete_turn(generate: Generate, request: Request) -> Completion:
+    """Partial rollout: resubmits after each abort, with the tokens so far and the rest of the budget."""
+    parts: list[Completion] = []
+    while True:
+        parts.append(part := await generate(request))
+        if part.reason != "abort":
+            token_ids = np.concatenate([part.token_ids for part in parts])
+            return Completion(token_ids, Sampled.concat([part.sampled for part in parts]), part.reason)
+        request = replace(
+            request,
+            token_ids=np.concatenate([request.token_ids, part.token_ids]),
+            max_tokens=request.max_tokens - len(part.token_ids),
+            wave=1,
+        )

@@ -1,0 +1,68 @@
+"""Scores from an environment's `verify` and `score_group`."""
+
+import asyncio
+from dataclasses import replace
+from typing import get_args
+
+from verl_lite.agent.world import World
+from verl_lite.config.schema import RewardConfig
+from verl_lite.errors import InfraError
+from verl_lite.plugins import describe_error
+from verl_lite.reward.function import read_result
+from verl_lite.trajectory import Sequence, Status, Verdict
+
+
+async def verify(world: World, sequence: Sequence, config: RewardConfig) -> Verdict:
+    try:
+        async with asyncio.timeout(config.timeout_s) as deadline:
+            return _read(await world.call("verify", sequence))
+    except InfraError:
+        raise
+    except Exception as error:
+        late = f"no result within reward.timeout_s={config.timeout_s:g}"
+        cause = f"verify: {late if deadline.expired() else describe_error(error)}"
+        if world.caller.changed_thread:  # the model's call blocked the thread that the environment's state belongs to
+            return Verdict(config.timeout_score or 0.0, "timeout", f"after a tool call that never ended, {cause}")
+        return Verdict(config.timeout_score, "timeout", cause) if deadline.expired() else Verdict(None, "error", cause)
+
+
+async def score_group(
+    world: World, sequences: list[Sequence], verdicts: list[Verdict], timeout_s: float
+) -> list[Verdict]:
+    """If it fails, no episode of the group keeps a score: those of `verify` alone may be on another scale."""
+    scored = [index for index, verdict in enumerate(verdicts) if verdict.score is not None]
+    if not scored:
+        return verdicts
+    try:
+        await world.open_bare()
+        async with asyncio.timeout(timeout_s):
+            results = list(await world.call("score_group", [sequences[index] for index in scored]))
+        if len(results) != len(scored):
+            raise ValueError(f"it returned {len(results)} scores for {len(scored)} episodes")
+        fresh = [Verdict(None, "error", "score_group gave None") if r is None else _read(r) for r in results]
+    except Exception as error:
+        fresh = [Verdict(None, "error", f"score_group: {describe_error(error)}")] * len(scored)
+    finally:
+        await world.close(environment_too=False)
+    changed = dict(zip(scored, fresh, strict=True))
+    return [
+        replace(changed[index], extra={**old.extra, **changed[index].extra}, artifacts=None)
+        if index in changed
+        else old
+        for index, old in enumerate(verdicts)
+    ]
+
+
+def _read(result: object) -> Verdict:
+    """Raises ValueError if it is not what `verify` may return."""
+    if not isinstance(result, Verdict):
+        score, extra = read_result(result)
+        return Verdict(score, extra=extra)
+    if result.status not in get_args(Status):
+        raise ValueError(f"a Verdict's status must be one of {', '.join(get_args(Status))}, not {result.status!r}")
+    if not all(isinstance(artifact, str | bytes) for artifact in (result.artifacts or {}).values()):
+        raise ValueError("a Verdict's artifacts must be text or bytes")
+    if result.status == "error" or (result.status == "timeout" and result.score is None):
+        return replace(result, score=None, error=str(result.error or "verify gave no score"), extra={})
+    score, extra = read_result({**result.extra, "score": result.score})
+    return replace(result, score=score, extra=extra)

@@ -1,0 +1,48 @@
+"""`verl-lite eval`: the harness and the reward of training, with no trainer."""
+
+import argparse
+import contextlib
+import json
+import os
+import sys
+from collections.abc import Iterator
+
+from verl_lite.config.checks import evaluation_config
+from verl_lite.config.compose import compose
+from verl_lite.errors import RunError
+
+_SAMPLING = ("n", "temperature", "top_p", "top_k")
+
+
+def run(arguments: list[str]) -> None:
+    parser = argparse.ArgumentParser(prog="verl-lite eval", description="Prints a JSON line a source and harness.")
+    parser.add_argument("overrides", metavar="KEY=VALUE", nargs="*", help="as for train, and the eval.* keys")
+    overrides = parser.parse_args(arguments).overrides
+
+    values, given = compose(overrides), {override.partition("=")[0].lstrip("+") for override in overrides}
+    for name in _SAMPLING:  # nothing else here would read rollout.n and the like
+        if f"rollout.{name}" in given and f"rollout.val_kwargs.{name}" not in given:
+            values["rollout"]["val_kwargs"][name] = values["rollout"][name]
+    config = evaluation_config(values)
+
+    from verl_lite.evaluate import evaluate  # after the checks, because it takes seconds
+
+    with _stdout_to_stderr():
+        summaries = evaluate(config)
+    for summary in summaries:
+        print(json.dumps(summary))
+    if all(summary["failed"] == summary["episodes"] for summary in summaries):
+        raise RunError("no episode got a score")
+
+
+@contextlib.contextmanager
+def _stdout_to_stderr() -> Iterator[None]:
+    """For what an engine's processes and an environment print."""
+    saved = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(saved, 1)
+        os.close(saved)

@@ -1,0 +1,60 @@
+"""The bubblewrap backend: Linux namespaces around the host's own programs."""
+
+import asyncio
+import functools
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+from verl_lite.config.schema import SandboxConfig
+from verl_lite.errors import InfraError
+from verl_lite.sandbox.channel import BOOTSTRAP, Channel, ProcessChannel
+
+_SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64")
+# Of /etc, only what programs need in order to start.
+_SETTINGS = ("alternatives", "ld.so.cache", "ld.so.conf", "ld.so.conf.d", "passwd", "group", "fonts", "localtime")
+# Not the whole prefix, which may be a project's folder or a home.
+_PYTHON_PARTS = ("bin", "lib", "lib64", "include", "pyvenv.cfg")
+_PACKAGE = Path(__file__).parents[1]
+
+
+async def open_bubblewrap(config: SandboxConfig, workdir: str) -> Channel:
+    program, options = await asyncio.to_thread(_find_program)
+    size = ["--size", str(int(config.disk_mb * 2**20))] if "--size" in options else []
+    argv = [program, "--unshare-all", "--unshare-user", "--as-pid-1", "--die-with-parent", "--new-session"]
+    argv += ["--cap-drop", "ALL", "--hostname", "sandbox", "--proc", "/proc", "--dev", "/dev"]
+    if "--disable-userns" in options:
+        argv.append("--disable-userns")
+    for folder in ("/tmp", "/dev/shm", workdir):  # in memory, so they go when the last process does
+        argv += [*size, "--tmpfs", folder]
+    argv += _host_programs()
+    for path in config.mounts:
+        argv += ["--ro-bind", path, path]
+    argv += ["--remount-ro", "/dev", "--remount-ro", "/", "--chdir", "/", "--", sys.executable, *BOOTSTRAP]
+    path = f"{Path(sys.executable).parent}:/usr/local/bin:/usr/bin:/bin"
+    return await ProcessChannel.spawn(argv, {"PATH": path, "HOME": "/tmp", "LANG": "C.UTF-8"})
+
+
+@functools.cache
+def _find_program() -> tuple[str, str]:
+    if not (program := shutil.which("bwrap")):
+        raise InfraError("bubblewrap is not installed (on Debian or Ubuntu: apt install bubblewrap)")
+    return program, subprocess.run([program, "--help"], capture_output=True, text=True).stdout
+
+
+@functools.cache
+def _host_programs() -> list[str]:
+    argv = []
+    for path in _SYSTEM:
+        argv += ["--symlink", os.readlink(path), path] if os.path.islink(path) else ["--ro-bind-try", path, path]
+    # A virtual environment may reach its interpreter through a link to the installation's folder.
+    prefixes = {sys.prefix, sys.base_prefix, str(Path(getattr(sys, "_base_executable", sys.executable)).parents[1])}
+    python = [Path(prefix, part) for prefix in sorted(prefixes) for part in _PYTHON_PARTS]
+    python = [path for path in python if not any(map(path.is_relative_to, _SYSTEM))]
+    for visible in [*python, *(Path("/etc", name) for name in _SETTINGS)]:
+        argv += ["--ro-bind-try", str(visible), str(visible)]
+    if any(_PACKAGE.is_relative_to(visible) for visible in [*map(str, python), *_SYSTEM]):  # recipes hold answers
+        argv += ["--tmpfs", str(_PACKAGE), "--remount-ro", str(_PACKAGE)]
+    return argv

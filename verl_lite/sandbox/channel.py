@@ -1,0 +1,64 @@
+"""What a backend provides: a Python interpreter in isolation, and its stdin and stdout."""
+
+import asyncio
+import contextlib
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Protocol, Self
+
+from verl_lite.errors import InfraError
+
+# The interpreter's arguments. It runs the source that arrives as its first line.
+BOOTSTRAP = ["-ISc", "import json,sys;exec(json.loads(sys.stdin.buffer.readline()))"]
+MAX_LINE = 2**28
+_EXIT_TIMEOUT_S = 10.0
+
+
+class Channel(Protocol):
+    reader: asyncio.StreamReader
+
+    async def write(self, data: bytes) -> None:
+        """Raises OSError if the sandbox has gone."""
+
+    async def close(self) -> str:
+        """Ends the sandbox, and returns what it wrote to stderr."""
+
+
+class ProcessChannel:
+    def __init__(self, process: asyncio.subprocess.Process, force: Callable[[], Awaitable[None]] | None) -> None:
+        assert process.stdout and process.stdin and process.stderr
+        self.reader, self._writer, self._errors = process.stdout, process.stdin, process.stderr
+        self._process, self._force = process, force
+
+    @classmethod
+    async def spawn(
+        cls, argv: list[str], variables: Mapping[str, str] | None, force: Callable[[], Awaitable[None]] | None = None
+    ) -> Self:
+        """`force` removes a sandbox that did not end when its stdin did."""
+        pipe = asyncio.subprocess.PIPE
+        try:
+            process = await asyncio.create_subprocess_exec(
+                *argv, stdin=pipe, stdout=pipe, stderr=pipe, env=variables, limit=MAX_LINE, start_new_session=True
+            )
+        except OSError as error:
+            raise InfraError(f"cannot run {argv[0]}: {error}") from error
+        return cls(process, force)
+
+    async def write(self, data: bytes) -> None:
+        if self._writer.is_closing():
+            raise BrokenPipeError
+        self._writer.write(data)
+        await self._writer.drain()
+
+    async def close(self) -> str:
+        self._writer.close()
+        try:
+            async with asyncio.timeout(_EXIT_TIMEOUT_S):
+                errors = await self._errors.read()
+                await self._process.wait()
+        except TimeoutError:
+            with contextlib.suppress(ProcessLookupError):
+                self._process.kill()
+            if self._force:
+                await self._force()
+            return ""
+        return errors.decode(errors="replace").strip()[-1000:]

@@ -1,0 +1,141 @@
+"""The Sandbox protocol on any backend. A sandbox starts when it is first used."""
+
+import asyncio
+import importlib.util
+import sys
+from base64 import b64decode, b64encode
+from collections.abc import Mapping, Sequence
+
+from verl_lite.config.schema import SandboxConfig, SandboxName
+from verl_lite.errors import InfraError
+from verl_lite.sandbox.bubblewrap import open_bubblewrap
+from verl_lite.sandbox.channel import BOOTSTRAP, Channel, ProcessChannel
+from verl_lite.sandbox.container import open_container
+from verl_lite.sandbox.link import Link
+from verl_lite.sandbox.protocol import CommandResult
+
+_MAX_FILE_BYTES = 64 * 2**20
+_KILL_TIMEOUT_S = 30.0
+
+
+class SandboxClient:
+    def __init__(self, backend: SandboxName, config: SandboxConfig, timeout_s: float) -> None:
+        self.workdir = "/workspace"
+        self._backend, self._config, self._timeout_s = backend, config, timeout_s
+        self._link: Link | None = None
+        self._starting = asyncio.Lock()
+        self._closed = False
+
+    async def start(self, *, image: str | None = None, workdir: str | None = None) -> None:
+        if self._link:
+            raise RuntimeError("Sandbox.start must come before any other use of the sandbox")
+        await self.connect(image, workdir)
+
+    async def run(
+        self,
+        command: str | Sequence[str],
+        *,
+        stdin: str | bytes = b"",
+        variables: Mapping[str, str] | None = None,
+        timeout_s: float | None = None,
+    ) -> CommandResult:
+        most = int(self._config.max_output_mb * 2**20)
+        return await self._run(command, stdin, variables, self._timeout_s if timeout_s is None else timeout_s, most)
+
+    async def read_file(self, path: str) -> bytes:
+        return _checked(await self._run(["cat", "--", path], b"", None, self._timeout_s, _MAX_FILE_BYTES), path).data
+
+    async def write_file(self, path: str, content: str | bytes) -> None:
+        script = 'mkdir -p -- "$(dirname -- "$1")" && cat >"$1"'
+        _checked(await self.run(["sh", "-c", script, "sh", path], stdin=content), path)
+
+    async def check(self) -> None:
+        try:
+            result = await asyncio.wait_for(self.run("true"), self._timeout_s)
+        except TimeoutError:
+            raise InfraError(f"it did not start in {self._timeout_s:g} s") from None
+        if result.exit_code:
+            raise InfraError(f"`sh -c true` fails in it: {result.output}")
+
+    async def run_agent(self, command: str, stdin: str, variables: Mapping[str, str]) -> CommandResult:
+        """Runs a program for as long as the caller waits, keeping only the end of what it prints."""
+        return await self._run(command, stdin, variables, None, 4096, keep_tail=True)
+
+    async def close(self) -> None:
+        self._closed = True
+        async with self._starting:
+            if self._link:
+                await self._link.close()
+
+    async def _run(
+        self,
+        command: str | Sequence[str],
+        stdin: str | bytes,
+        variables: Mapping[str, str] | None,
+        timeout_s: float | None,
+        max_output: int,
+        keep_tail: bool = False,
+    ) -> CommandResult:
+        link = await self.connect()
+        request = {
+            "operation": "run",
+            "argv": ["sh", "-c", command] if isinstance(command, str) else list(map(str, command)),
+            "stdin": b64encode(stdin.encode(errors="replace") if isinstance(stdin, str) else stdin).decode(),
+            "variables": {name: str(value) for name, value in (variables or {}).items()},
+            "max_output": max_output,
+            "keep_tail": keep_tail,
+        }
+        number = await link.ask(request)
+        try:
+            answer = await asyncio.wait_for(link.answer(number), timeout_s)
+        except asyncio.CancelledError:
+            link.kill(number)
+            raise
+        except TimeoutError:
+            link.kill(number)
+            try:
+                answer = await asyncio.wait_for(link.answer(number), _KILL_TIMEOUT_S) | {"limit": "time"}
+            except TimeoutError:
+                raise InfraError("the sandbox does not answer") from None
+        return CommandResult(answer["exit_code"], b64decode(answer["output"]), answer["limit"])
+
+    async def connect(self, image: str | None = None, workdir: str | None = None) -> Link:
+        async with self._starting:
+            if self._closed:
+                raise InfraError("the sandbox is used after its episode has ended")
+            if not self._link:
+                config, workdir = self._config, workdir or self.workdir
+                self._link = Link(await _open(self._backend, config, image or config.image, workdir))
+                settings = {
+                    "isolated": self._backend != "none",
+                    "workdir": workdir,
+                    "variables": {name: str(value) for name, value in config.variables.items()},
+                    "max_memory": int(config.memory_mb * 2**20),
+                    "max_processes": config.max_processes,
+                }
+                self.workdir = (await self._link.greet(settings))["workdir"]
+            return self._link
+
+
+async def _open(backend: SandboxName, config: SandboxConfig, image: str | None, workdir: str) -> Channel:
+    if backend in ("none", "bubblewrap"):
+        if image:
+            raise InfraError(f"agent.sandbox={backend} cannot run the image {image}; use docker, podman or kubernetes")
+        if backend == "none":
+            return await ProcessChannel.spawn([sys.executable, *BOOTSTRAP], None)
+        return await open_bubblewrap(config, workdir)
+    if not image:
+        raise InfraError(f"agent.sandbox={backend} needs sandbox.image")
+    if backend != "kubernetes":
+        return await open_container(backend, config, image)
+    if not importlib.util.find_spec("kubernetes"):
+        raise InfraError("the Kubernetes client is not installed (it comes with the kubernetes extra)")
+    from verl_lite.sandbox.pod import open_pod
+
+    return await open_pod(config, image)
+
+
+def _checked(result: CommandResult, path: str) -> CommandResult:
+    if result.limit or result.exit_code:
+        raise OSError(f"{path}: the {result.limit} limit was reached" if result.limit else result.output.strip())
+    return result

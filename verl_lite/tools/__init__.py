@@ -1,0 +1,1 @@
+"""What a model can call: a user's typed functions, MCP servers, and the built-in tools of a sandbox."""

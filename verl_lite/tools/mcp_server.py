@@ -1,0 +1,76 @@
+"""The tools of an MCP server, through the official SDK. Each episode has its own connection or process."""
+
+import asyncio
+import functools
+import json
+import shlex
+from typing import Any
+
+import jsonschema
+from mcp import Client, MCPError, StdioServerParameters
+from mcp.types import CONNECTION_CLOSED
+
+from verl_lite.errors import InfraError
+from verl_lite.tools.protocol import BadArguments, Tool, ToolError
+
+_MAX_PAGES = 100
+
+
+class McpServer:
+    def __init__(self, spec: str) -> None:
+        """`spec` is mcp:COMMAND or a URL."""
+        self._spec, self._done = spec, asyncio.Event()
+        self._holder: asyncio.Task[None] | None = None
+        self._tools = asyncio.Future[list[Tool]]()
+
+    async def open(self) -> list[Tool]:
+        # The SDK wants one task to enter and leave its client, and would cancel that task if the server failed.
+        self._holder = asyncio.create_task(self._hold())
+        either: list[asyncio.Future[Any]] = [self._holder, self._tools]
+        await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+        if self._tools.done():
+            return self._tools.result()
+        error = self._holder.exception()
+        while isinstance(error, BaseExceptionGroup):
+            error = error.exceptions[0]
+        raise InfraError(f"the MCP server {self._spec} did not start: {type(error).__name__}: {error}")
+
+    async def close(self) -> None:
+        if self._holder:
+            self._done.set()
+            if not self._tools.done():
+                self._holder.cancel()
+            await asyncio.gather(self._holder, return_exceptions=True)
+
+    async def _hold(self) -> None:
+        server: str | StdioServerParameters = self._spec
+        if self._spec.startswith("mcp:"):
+            program, *arguments = shlex.split(self._spec.removeprefix("mcp:"))
+            server = StdioServerParameters(command=program, args=arguments)
+        async with Client(server) as client:
+            tools, cursor = [], None
+            for _ in range(_MAX_PAGES):
+                page = await client.list_tools(cursor=cursor)
+                for listed in page.tools:
+                    run = functools.partial(self._call, client, listed.name, listed.input_schema)
+                    tools.append(Tool(listed.name, listed.description or "", listed.input_schema, run))
+                if not (cursor := page.next_cursor):
+                    break
+            self._tools.set_result(tools)
+            await self._done.wait()
+
+    async def _call(self, client: Client, name: str, schema: dict[str, Any], arguments: dict[str, Any]) -> str:
+        try:
+            jsonschema.validate(arguments, schema)
+        except jsonschema.ValidationError as error:
+            raise BadArguments(": ".join([*map(str, error.path), error.message])) from None
+        try:
+            result = await client.call_tool(name, arguments)
+        except Exception as error:
+            if isinstance(error, MCPError) and error.code != CONNECTION_CLOSED:
+                raise ToolError(f"Error: {error}") from error
+            raise InfraError(f"the MCP server {self._spec} failed: {type(error).__name__}: {error}") from error
+        text = "\n".join(getattr(block, "text", f"[{block.type} left out]") for block in result.content)
+        if result.is_error:
+            raise ToolError(text)
+        return text if text or result.structured_content is None else json.dumps(result.structured_content)

@@ -1,0 +1,67 @@
+"""The built-in tools. Each works in the episode's sandbox, and their docstrings are what the model reads."""
+
+from collections.abc import Callable
+from typing import Annotated, Any
+
+from pydantic import Field
+
+from verl_lite.sandbox.protocol import CommandResult, Sandbox
+from verl_lite.tools.protocol import ToolError
+
+_Count = Annotated[int, Field(ge=1)]
+# The pattern is expanded as a glob and in no other way: an unquoted variable is not evaluated again.
+_GLOB = 'shopt -s globstar nullglob; IFS=; for path in $1; do [ ! -e "$path" ] || printf "%s\\n" "$path"; done'
+
+
+async def bash(command: str, sandbox: Sandbox) -> str:
+    """Runs a bash command in the working folder. Files and background processes persist; cd and variables do not."""
+    result = await sandbox.run(["bash", "-c", command])
+    if result.limit:
+        raise ToolError(_with_note(result))
+    return _with_note(result) if result.exit_code or not result.output else result.output
+
+
+async def read(path: str, sandbox: Sandbox, start: _Count = 1, lines: _Count = 200) -> str:
+    """Shows lines of a text file, with their numbers."""
+    every = (await sandbox.read_file(path)).decode(errors="replace").removesuffix("\n").split("\n")
+    shown = [f"{number}\t{line}" for number, line in enumerate(every[start - 1 : start - 1 + lines], start)]
+    return "\n".join(shown + [f"[the file has {len(every)} lines]"] * (len(shown) < len(every)))
+
+
+async def write(path: str, content: str, sandbox: Sandbox) -> str:
+    """Creates or replaces a file."""
+    await sandbox.write_file(path, content)
+    return f"Wrote {path}."
+
+
+async def edit(path: str, old: Annotated[str, Field(min_length=1)], new: str, sandbox: Sandbox) -> str:
+    """Replaces the text `old`, which must occur exactly once in the file, with `new`."""
+    data = await sandbox.read_file(path)
+    if (count := data.count(old.encode())) != 1:
+        raise ToolError(f"Error: `old` occurs {count} times in {path}, and must occur once.")
+    await sandbox.write_file(path, data.replace(old.encode(), new.encode()))
+    return f"Edited {path}."
+
+
+async def grep(pattern: str, sandbox: Sandbox, path: str = ".") -> str:
+    """Lists the lines that match an extended regular expression, in a file or below a folder."""
+    return _matches(await sandbox.run(["grep", "-rnIE", "--exclude-dir=.git", "-e", pattern, "--", path]))
+
+
+async def glob(pattern: str, sandbox: Sandbox) -> str:
+    """Lists the paths that match a pattern such as src/**/*.py."""
+    return _matches(await sandbox.run(["bash", "-c", _GLOB, "glob", pattern]))
+
+
+def _matches(result: CommandResult) -> str:
+    if result.limit or result.exit_code > 1:
+        raise ToolError(_with_note(result))
+    return result.output or "No matches."
+
+
+def _with_note(result: CommandResult) -> str:
+    note = f"[killed: over the {result.limit} limit]" if result.limit else f"[exit code {result.exit_code}]"
+    return "\n".join(filter(None, [result.output.removesuffix("\n"), note]))
+
+
+BUILT_INS: dict[str, Callable[..., Any]] = {f.__name__: f for f in (bash, read, write, edit, grep, glob)}
