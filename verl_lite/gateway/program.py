@@ -34,7 +34,7 @@ async def run_program(gateway: Gateway, command: str, task: Task, dialogue: Dial
     result = None if program.cancelled() else program.result()
     if not dialogue.has_replied:
         causes = [f"the gateway refused it: {session.refusal}"] if session.refusal else []
-        causes += [f"it exited with {result.exit_code} and printed {result.output[-500:]!r}"] if result else []
+        causes += [f"it exited with {result.exit_code} and printed:\n{result.output[-500:]}"] if result else []
         raise InfraError(f"agent.command got no reply from the model: {'; '.join(causes)}")
     if result and result.exit_code and session.ending == "finished":
         dialogue.agent_output = result.output[-500:]

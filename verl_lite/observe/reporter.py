@@ -40,7 +40,7 @@ class Reporter:
                 self._warn("unscored", f"an episode has no score and is left out: {episode.verdict.error}")
             elif episode.ending == "exit_code" and episode.activity:
                 output = episode.activity.agent_output
-                self._warn("exit_code", f"agent.command exited with an error, and was graded. It printed {output!r}")
+                self._warn("exit_code", f"agent.command exited with an error, and was graded. It printed:\n{output}")
 
     def summarise(self, checkpoint_step: int) -> None:
         lines = [f"{name}: {values[0]:.3f} → {values[-1]:.3f}" for name, values in self._validation.items()]

@@ -1,0 +1,85 @@
+import asyncio
+import json
+import os
+
+import pytest
+from starlette.responses import JSONResponse
+from starlette.routing import Route
+
+from tests.support import environments
+from tests.support.containers import serving
+from tests.support.runs import as_arguments, command, read_lines, settings
+from verl_lite.observe.eval_report import Attempt, summarise
+from verl_lite.trajectory import Verdict
+
+KEY = "sk-planted"
+
+
+async def calculator(request):
+    """Adds by calling the tool. It gets task 1 wrong and fails on task 2."""
+    if request.headers["authorization"] != f"Bearer {KEY}":
+        return JSONResponse({"error": {"message": "wrong key"}}, 401)
+    body = await request.json()
+    messages, task = body["messages"], int(body["messages"][0]["content"].split()[2])
+    assert (body["model"], body["temperature"], body["tools"][0]["function"]["name"]) == ("hosted", 0.5, "add")
+    if task == 2:
+        return JSONResponse({"error": {"message": "out of order"}}, 422)
+    if messages[-1]["role"] == "tool":
+        assert messages[-1]["tool_call_id"] == "c" and json.loads(messages[1]["tool_calls"][0]["function"]["arguments"])
+        message = {"content": f"It is {messages[-1]['content']}"}
+    else:
+        function = {"name": "add", "arguments": json.dumps({"a": task, "b": 7 + (task == 1)})}
+        message = {"content": None, "tool_calls": [{"id": "c", "type": "function", "function": function}]}
+    choice = {"index": 0, "finish_reason": "stop", "message": message | {"role": "assistant"}}
+    return JSONResponse({"choices": [choice], "usage": {"prompt_tokens": 20, "completion_tokens": 4}})
+
+
+@pytest.fixture
+async def evaluate(tmp_path):
+    async with serving([Route("/v1/chat/completions", calculator, methods=["POST"])]) as url:
+        overrides = {"eval.base_url": f"{url}/v1", "eval.sft_file": str(tmp_path / "sft.jsonl"), "reward.fn": "math"}
+        overrides |= {"agent.tools": f"{environments.__file__}:add", "rollout.n": 2, "rollout.temperature": 0.5}
+        arguments = as_arguments(settings(tmp_path, "hosted", overrides | {"data.max_response_length": 100}))
+        yield lambda key: asyncio.to_thread(command, "eval", *arguments, env=os.environ | {"OPENAI_API_KEY": key})
+
+
+async def test_an_endpoint_is_evaluated_with_its_failures_visible_and_passes_saved(evaluate, tmp_path):
+    refused = await evaluate("wrong")
+    assert refused.returncode == 2 and "eval.api_key_env" in refused.stderr and "Traceback" not in refused.stderr
+    result = await evaluate(KEY)
+    assert result.returncode == 0, result.stderr
+    summary = json.loads(result.stdout)
+    expected = {"tasks": 5, "k": 2, "avg@k": 0.75, "stderr": 0.25, "pass@k": 0.75, "failed": 2, "turns_per_solved": 2}
+    assert summary.items() >= (expected | {"tokens_per_solved": 8, "avg@k_failures_as_0": 0.6}).items()
+    assert "out of order" in result.stderr
+    folder = tmp_path / "run/eval/2"
+    assert read_lines(folder / "summary.jsonl") == [summary] and len(read_lines(folder / "episodes.jsonl")) == 10
+    assert not any(KEY in path.read_text() for path in folder.iterdir())
+
+    saved = read_lines(tmp_path / "sft.jsonl")
+    assert sorted(line["messages"][-1]["content"] for line in saved) == sorted(["It is 7", "It is 10", "It is 11"] * 2)
+    assert [message["role"] for message in saved[0]["messages"]] == ["user", "assistant", "tool", "assistant"]
+    again = await evaluate(KEY)
+    assert again.returncode == 2 and read_lines(tmp_path / "sft.jsonl") == saved
+
+
+@pytest.mark.bubblewrap
+def test_a_local_model_meets_every_task_under_every_harness(agent_model, tmp_path):
+    overrides = {"agent.val_harness": ["bash", "editor"], "data.max_prompt_length": 4000, "rollout.temperature": 1}
+    result = command("eval", *as_arguments(settings(tmp_path, agent_model(), overrides)))
+    assert result.returncode == 0, result.stderr
+    episodes = read_lines(tmp_path / "run/eval/1/episodes.jsonl")
+    for harness, summary in zip(("bash", "editor"), map(json.loads, result.stdout.splitlines()), strict=True):
+        own = [episode for episode in episodes if episode["harness"] == harness]
+        assert summary["harness"] == harness and len({episode["response"] for episode in own}) == 20
+        assert summary["avg@k"] == pytest.approx(sum(episode["score"] for episode in own) / 20)
+
+
+def test_tasks_weigh_the_same_however_many_of_their_episodes_failed():
+    def task(*scores):
+        return [Attempt(Verdict(s, error=None if s is not None else "down"), "finished", 3, 10) for s in scores]
+
+    summary = summarise([task(1, None, None), task(0, 0, 1), task(0, 0, 0), task(None, None, None)])
+    assert (summary["avg@k"], summary["pass@k"]) == pytest.approx((4 / 9, 2 / 3))
+    assert summary["stderr"] == pytest.approx(7**0.5 / 9) and summary["errors"] == {"down": 5}
+    assert summarise([task(None)])["avg@k"] is None
