@@ -118,7 +118,7 @@ async def test_the_budget_counts_observations_also_where_history_is_rewritten(te
     assert 450 < max(len(context.token_ids()) for context in sequence.contexts) - prompt <= 600
 
 
-@pytest.mark.parametrize("template", ALL[:3])
+@pytest.mark.parametrize("template", ALL)
 async def test_after_compaction_each_token_is_trained_once_in_its_own_context(template, agent_model, tmp_path):
     (tmp_path / "short.yaml").write_text("context: {policy: compact, compact_at: 0.5, summary_prompt: 'Notes?'}")
     overrides = TOOLS | {"agent.harness": str(tmp_path / "short.yaml"), "data.max_response_length": 800}
@@ -136,6 +136,14 @@ async def test_after_compaction_each_token_is_trained_once_in_its_own_context(te
     assert after.messages[0]["content"].startswith("What is 12 + 3?") and "It is 3." in after.messages[0]["content"]
     assert (sequence.response, sequence.ending) == (replies[-1], "finished")
     assert (sequence.activity.counts["compactions"], sequence.activity.counts["tool_calls"]) == (1, 2)
+
+
+@pytest.mark.parametrize(("summary", "ending"), [("<think>It is 3", "finished"), (" ", "length")])
+async def test_a_history_is_never_replaced_by_nothing(summary, ending, agent_model, tmp_path):
+    (tmp_path / "short.yaml").write_text("context: {policy: compact, compact_at: 0.3, summary_prompt: 'Notes?'}")
+    overrides = TOOLS | {"agent.harness": str(tmp_path / "short.yaml"), "data.max_response_length": 800}
+    sequence, _ = await play(agent_model(), overrides, call("echo", text="x" * 150), summary, "Done")
+    assert sequence.ending == ending and ("It is 3" in sequence.messages[0]["content"]) == (ending == "finished")
 
 
 @pytest.mark.parametrize("template", ALL[:3])

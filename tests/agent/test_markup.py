@@ -78,3 +78,9 @@ def test_any_text_is_parsed_and_any_arguments_come_back():
     assert parsed(f"<tool_call>{json.dumps({'name': 'f', 'arguments': json.dumps({'count': 1})})}</tool_call>")[1] == [
         ("f", {"count": 1})
     ]
+
+
+def test_a_parameter_that_is_left_open_does_not_swallow_the_next_call():
+    whole = "<tool_call><function=f><parameter=x>1</parameter></function></tool_call>"
+    _, (broken, second) = parse_calls(f"{whole.replace('</parameter>', '')}\n{whole}", [], "c")
+    assert broken.error and second.arguments == {"x": "1"}

@@ -26,6 +26,7 @@ def prepare(agent_model, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(logging.getLogger("verl_lite"), "propagate", True)
     Path("tasks.jsonl").write_text(json.dumps({"prompt": "What is 1 + 1?", "answer": 2}))
+    Path("sync.py").write_text("def run(sandbox): ...\nclass Sync:\n def setup(self, task, sandbox): ...")
     Path("odd.py").write_text("def loose(*values): ...\ndef add(): ...\nclass Broken:\n def setup(self, task): 1 / 0")
 
     def run(overrides, template="chatml"):
@@ -45,6 +46,9 @@ def prepare(agent_model, tmp_path, monkeypatch):
         ({"agent.env": f"{FILE}:Judged"}, "only one can give the score"),
         ({"agent.env": "odd.py:Broken", "reward.fn": None}, "reward.fn is required"),
         ({"agent.env": "odd.py:Broken"}, "ZeroDivisionError: division by zero ("),
+        ({"agent.env": "sync.py:Sync"}, "setup takes the sandbox, so it must be an `async def`"),
+        ({"agent.tools": "sync.py:run", "agent.sandbox": "none"}, "run takes the sandbox"),
+        ({"agent.command": "python sync.py", "agent.sandbox": "kubernetes"}, "a pod cannot see"),
         ({"agent.tools": "bsah"}, "'bsah' is not FILE.py:NAME"),
         ({"agent.tools": "odd.py:loose"}, "loose cannot be a tool"),
         ({"agent.tools": ["odd.py:add", f"{FILE}:add"]}, "two tools are named add"),

@@ -109,6 +109,15 @@ async def test_what_verify_returns(result, score, status, error, agent_model):
     )
 
 
+@pytest.mark.bubblewrap
+async def test_an_endless_loop_that_verify_runs_is_the_models_failure(agent_model):
+    limits = {"reward.timeout_s": 0.5, "agent.tool_timeout_s": 1, "agent.timeout_s": 2}
+    _, verdict = await play(agent_model(), environment("Executed") | limits, "while true; do :; done")
+    assert (verdict.score, verdict.status) == (0, "ok")
+    _, verdict = await play(agent_model(), environment("Executed") | limits, "echo again; sleep 0.5")
+    assert verdict.status == "timeout" and "agent.timeout_s" in verdict.error
+
+
 async def test_an_episode_that_hits_a_limit_is_still_graded(agent_model, ledger):
     sequence, verdict = await play(agent_model(), ledger | {"agent.max_turns": 2}, *[call("mark")] * 3)
     assert (sequence.ending, sequence.turns, verdict.score) == ("max_turns", 2, 2)

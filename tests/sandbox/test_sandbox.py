@@ -85,7 +85,7 @@ async def test_files_and_background_processes_last_as_long_as_the_sandbox(backen
     assert await sandbox.read_file("deep/er/file") == data
     with pytest.raises(OSError, match="No such file"):
         await other.read_file("deep/er/file")
-    result = await sandbox.run(f'{background} & cat; echo " $A$B" >&2; exit 4', stdin="é", variables={"B": "2"})
+    result = await sandbox.run(f'setsid {background} & cat; echo " $A$B" >&2; exit 4', stdin="é", variables={"B": "2"})
     assert (result.exit_code, result.output, result.limit) == (4, "é 12\n", None)
     await until(lambda: is_running(background))
     await sandbox.close()
@@ -129,7 +129,7 @@ async def test_each_limit_ends_the_command_and_leaves_the_sandbox_usable(backend
     sandbox, child = start(backend, memory_mb=120, max_processes=20, max_output_mb=0.1), sleeper()
     hog = "python3 -c 'import time; x = b\"x\" * 80 * 2**20; time.sleep(2)'"
     await sandbox.write_file("kept", "yes")
-    result = await sandbox.run(f"echo begun; {child} & wait", timeout_s=0.5)
+    result = await sandbox.run(f"echo begun; setsid {child} & (timeout 99 {child} &); wait", timeout_s=0.5)
     assert (result.limit, result.output) == ("time", "begun\n")
     await until(lambda: not is_running(child))
     assert (await sandbox.run(f"{hog} & {hog}; wait")).limit == "memory"  # neither is too large alone

@@ -101,6 +101,13 @@ class Files:
         return solved + zlib.crc32(episode.response.encode()) / 2**40
 
 
+class Executed:
+    async def verify(self, sandbox, episode):
+        while (result := await sandbox.run(episode.response)).output:
+            pass
+        return not result.limit
+
+
 class Served:
     def tools(self):
         return [add, f"mcp:{sys.executable} notes_server.py"]

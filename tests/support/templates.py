@@ -19,6 +19,11 @@ _XML_CALL = (
     "<parameter={{ k }}>{{ v }}</parameter>{% endfor %}</function></tool_call>"
 )
 
+_ALTERNATING = (
+    "{% for m in messages %}{% if not loop.first and m.role == loop.previtem.role %}"
+    "{{ raise_exception('roles must alternate') }}{% endif %}{% endfor %}"
+)
+
 
 def _template(gap="\\n", reasoning="", opening="", call=_JSON_CALL):
     text = _TEMPLATE
@@ -36,7 +41,7 @@ TEMPLATES = {
         reasoning="{% if m.reasoning_content %}<think>{{ m.reasoning_content }}</think>{% endif %}",
         call=_XML_CALL,
     ),
-    "no_tools": TEMPLATE,
+    "no_tools": _ALTERNATING + TEMPLATE,
 }
 
 

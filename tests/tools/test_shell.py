@@ -41,4 +41,7 @@ async def test_an_endless_loop_a_memory_hog_and_endless_output_each_end_as_an_ob
     sequence, verdict = await play(agent_model(), overrides, *(call("bash", command=c) for c in commands), "Done")
     for observed, expected in zip(observations(sequence), commands.values(), strict=True):
         assert observed.endswith(expected) and len(observed) < 150
-    assert verdict.status == "ok" and sequence.activity.counts["tool_errors"] == 3
+    assert verdict.status == "ok" and [sequence.activity.counts[name] for name in ("tool_errors", "tool_timeouts")] == [
+        2,
+        1,
+    ]

@@ -10,6 +10,7 @@ from verl_lite.data.task import Task
 from verl_lite.errors import InfraError, UsageError
 from verl_lite.plugins import load_plugin
 from verl_lite.sandbox.client import SandboxClient
+from verl_lite.tools.functions import require_async
 from verl_lite.trajectory import ToolSchema
 
 
@@ -88,4 +89,9 @@ def _load_environment(spec: str) -> type:
     environment = load_plugin(spec, "agent.env")
     if not isinstance(environment, type):
         raise UsageError(f"agent.env must name a class, and {spec} is none")
+    try:
+        for method in filter(None, (method_of(environment, name) for name in ("setup", "verify", "close"))):
+            require_async(method)
+    except TypeError as error:
+        raise UsageError(f"agent.env: {error}") from None
     return environment

@@ -1,13 +1,13 @@
-"""Deadlines that leave out the time for which generation is paused."""
+"""Deadlines that leave out some of the time, such as that for which generation is paused."""
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 
 
 class ActiveClock:
     def __init__(self) -> None:
-        self._paused = False
+        self._paused, self._holders = False, 0
         self._left: dict[asyncio.Timeout, float] = {}  # seconds, as of the last pause
 
     def pause(self) -> None:
@@ -22,6 +22,18 @@ class ActiveClock:
         for deadline, left in self._left.items():
             if deadline.when() is None:
                 deadline.reschedule(now + left)
+
+    @contextlib.contextmanager
+    def held(self) -> Iterator[None]:
+        """Pauses until the last of those who hold it lets go."""
+        self._holders += 1
+        self.pause()
+        try:
+            yield
+        finally:
+            self._holders -= 1
+            if not self._holders:
+                self.resume()
 
     @contextlib.asynccontextmanager
     async def timeout(self, seconds: float | None) -> AsyncIterator[asyncio.Timeout]:

@@ -8,7 +8,7 @@ from verl_lite.agent.harness import Harness
 from verl_lite.agent.markup import Call
 from verl_lite.agent.model import Ask, ContextFull, Reply
 from verl_lite.errors import InfraError
-from verl_lite.tools.protocol import BadArguments, Tool, ToolError
+from verl_lite.tools.protocol import BadArguments, Tool, ToolError, ToolTimeout
 from verl_lite.trajectory import Ending, Message
 
 _SHORTEST_CUT = 16
@@ -35,7 +35,7 @@ class Loop:
                     raise
                 if not (reserve and results and (notes := await self._summarise(messages, results, reserve // 2))):
                     return "length"
-                messages, results = _with_note(opening, f"{context.resume_prompt}\n{notes.content}"), []
+                messages, results = _with_note(opening, f"{context.resume_prompt}\n{notes}"), []
                 continue
             if not reply.calls:
                 return "length" if reply.truncated else "finished"
@@ -43,7 +43,7 @@ class Loop:
             results = [await self._observe(call, reply) for call in reply.calls]
         return "max_turns"
 
-    async def _summarise(self, messages: list[Message], results: list[Message], room: int) -> Reply | None:
+    async def _summarise(self, messages: list[Message], results: list[Message], room: int) -> str | None:
         """The summary is a turn of the context that it ends. The last results shrink until it has `room`."""
         request = {"role": "user", "content": self.harness.context.summary_prompt}
         schemas, size = [tool.schema for tool in self.tools.values()], self.harness.context.max_observation_chars
@@ -52,13 +52,14 @@ class Loop:
             reserve = room if size > _SHORTEST_CUT else 0
             try:
                 ask = Ask([*messages, *shortened, request], schemas, reads_calls=False, reserve=reserve)
-                notes = await self.dialogue.reply(ask, aside=True)
+                reply = await self.dialogue.reply(ask, aside=True)
             except ContextFull:
                 if size <= _SHORTEST_CUT:
                     return None
                 size //= 2
             else:
-                self.dialogue.counts["compactions"] += 1
+                notes = reply.content.strip() or reply.reasoning  # it may have been cut off while it reasoned
+                self.dialogue.counts["compactions"] += bool(notes)
                 return notes
 
     async def _observe(self, call: Call, reply: Reply) -> Message:
@@ -81,7 +82,8 @@ class Loop:
             reply.flags.add("bad_arguments")
             return f"Error: wrong arguments for {call.name}: {error}."
         except Exception as error:
-            self.dialogue.counts["tool_timeouts" if deadline.expired() else "tool_errors"] += 1
+            is_late = deadline.expired() or isinstance(error, ToolTimeout)
+            self.dialogue.counts["tool_timeouts" if is_late else "tool_errors"] += 1
             if deadline.expired():
                 return f"Error: {call.name} gave no result in {seconds:g} s."
             return str(error) if isinstance(error, ToolError) else f"Error: {type(error).__name__}: {error}"

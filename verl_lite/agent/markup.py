@@ -15,6 +15,7 @@ _FUNCTION = re.compile(r"<function=([^>\n]+)>")
 # A value may itself contain </parameter>, so only one that the next tag follows ends it.
 _PARAMETER = re.compile(r"(\s*)<parameter=([^>\n]+)>(.*?)</parameter>(?=\s*(?:<parameter=|</function>))", re.DOTALL)
 _FUNCTION_END = re.compile(r"\s*</function>")
+_NEXT_CALL = re.compile(r"</function>\s*</tool_call>.*<tool_call>", re.DOTALL)
 _JSON = json.JSONDecoder(strict=False)  # models write line breaks inside strings
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
 
@@ -95,6 +96,8 @@ def _read_parameters(text: str, position: int, properties: dict[str, Any]) -> tu
     arguments = {}
     while parameter := _PARAMETER.match(text, position):
         gap, name, value = parameter.groups()
+        if _NEXT_CALL.search(value):  # the </parameter> is that call's
+            break
         if "\n" in gap:  # in this style each tag has its own line; in the other, a line break is part of the value
             value = value.removeprefix("\n").removesuffix("\n")
         arguments[name.strip()] = _typed(value, properties.get(name.strip()))
@@ -145,14 +148,14 @@ def without_tool_roles(messages: Sequence[Message]) -> list[Message]:
     """The same for such a template: calls are written into the text, and a run of results is one user message."""
     plain: list[Message] = []
     for index, message in enumerate(messages):
-        if message["role"] == "tool":
-            result = f"<tool_response>\n{message['content']}\n</tool_response>"
-            if index and messages[index - 1]["role"] == "tool":
-                result = f"{plain.pop()['content']}\n{result}"
-            plain.append({"role": "user", "content": result})
+        role, text = message["role"], message["content"]
+        joins = index and messages[index - 1]["role"] == "tool"  # some templates refuse two user messages in a row
+        if role == "tool" or (role == "user" and joins):
+            text = f"<tool_response>\n{text}\n</tool_response>" if role == "tool" else text
+            plain.append({"role": "user", "content": f"{plain.pop()['content']}\n{text}" if joins else text})
         elif entries := message.get("tool_calls"):
             calls = [f"<tool_call>{json.dumps(e['function'], ensure_ascii=False)}</tool_call>" for e in entries]
-            plain.append({"role": message["role"], "content": "\n".join(filter(None, [message["content"], *calls]))})
+            plain.append({"role": role, "content": "\n".join(filter(None, [text, *calls]))})
         else:
             plain.append(message)
     return plain

@@ -76,7 +76,7 @@ class Runner:
                 await world.open(harness.tools)
                 sequence = dialogue.record(task.prompt, await self._act(task, harness, dialogue, world), name)
                 if self._blueprint.verifies:
-                    verdict = await verify(world, sequence, self._config.reward)
+                    verdict = await verify(world, sequence, self._config.reward, self._timeout_s)
             except (InfraError, RequestError) as error:
                 sequence = sequence or dialogue.record(task.prompt, "error", name)
                 verdict = Verdict(None, "error", str(error) or type(error).__name__)

@@ -2,6 +2,8 @@
 
 import asyncio
 import bisect
+import functools
+import logging
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
@@ -15,6 +17,7 @@ from verl_lite.rollout.protocol import Completion, Request, Sampling
 from verl_lite.seeds import derive_seed
 from verl_lite.trajectory import Context, Ints, Message, Sampled, Segment
 
+log = logging.getLogger(__name__)
 Generate = Callable[[Request], Awaitable[Completion]]
 # Off the event loop, since a long history takes a while; one thread, since tokenizers are not safe on several.
 _TEXT_THREAD = ThreadPoolExecutor(1, "tokenizer")
@@ -61,9 +64,12 @@ class TokenModel:
         prompt = np.concatenate([*(segment.token_ids for segment, _ in branch.record.turns), added])
         if (room := branch.limit - len(prompt)) <= ask.reserve:
             raise ContextFull(
-                f"the maximum context length is {branch.limit} tokens, and the messages have {len(prompt)}"
+                f"the maximum context length is {branch.limit} tokens, and the messages have {len(prompt)} "
+                "(see data.max_prompt_length and data.max_response_length)"
             )
 
+        if not earlier and room < generator.max_response_length:
+            _warn_of_long_prompts(generator.max_model_len)
         seed = derive_seed(self._seed, turn) if turn else self._seed
         budget = min(room, ask.max_tokens or room)
         request = Request(prompt, budget, self._chat.stop_ids, generator.sampling, seed, generator.wave)
@@ -118,6 +124,14 @@ class TokenModel:
         message, so_far = self._chat.adapt_reply(branch.text, text)
         segment = Segment(completion.token_ids[: len(ids)], completion.sampled.head(len(ids)))
         return segment, reply, replace(branch, adapted=[*branch.adapted, message], text=so_far, seen=branch.seen + 1)
+
+
+@functools.cache
+def _warn_of_long_prompts(limit: int) -> None:
+    log.warning(
+        f"An agent's own prompt leaves less than data.max_response_length of a context's {limit} tokens. "
+        "Raise data.max_prompt_length, if the model has the positions."
+    )
 
 
 async def complete_turn(generate: Generate, request: Request) -> Completion:

@@ -4,6 +4,7 @@ import asyncio
 from dataclasses import replace
 from typing import get_args
 
+from verl_lite.agent.clock import ActiveClock
 from verl_lite.agent.world import World
 from verl_lite.config.schema import RewardConfig
 from verl_lite.errors import InfraError
@@ -12,18 +13,23 @@ from verl_lite.reward.function import read_result
 from verl_lite.trajectory import Sequence, Status, Verdict
 
 
-async def verify(world: World, sequence: Sequence, config: RewardConfig) -> Verdict:
+async def verify(world: World, sequence: Sequence, config: RewardConfig, longest_s: float | None) -> Verdict:
+    """Commands have deadlines of their own, so that a model's endless loop reaches the verifier as a result."""
+    clock = ActiveClock()
+    world.sandbox.while_running = clock.held
+    total_s = longest_s and longest_s + config.timeout_s
     try:
-        async with asyncio.timeout(config.timeout_s) as deadline:
+        async with asyncio.timeout(total_s) as last, clock.timeout(config.timeout_s) as deadline:
             return _read(await world.call("verify", sequence))
     except InfraError:
         raise
     except Exception as error:
-        late = f"no result within reward.timeout_s={config.timeout_s:g}"
-        cause = f"verify: {late if deadline.expired() else describe_error(error)}"
+        is_late = deadline.expired() or last.expired()
+        limit = "agent.timeout_s" if last.expired() else f"reward.timeout_s={config.timeout_s:g}"
+        cause = f"verify: no result within {limit}" if is_late else f"verify: {describe_error(error)}"
         if world.caller.changed_thread:  # the model's call blocked the thread that the environment's state belongs to
             return Verdict(config.timeout_score or 0.0, "timeout", f"after a tool call that never ended, {cause}")
-        return Verdict(config.timeout_score, "timeout", cause) if deadline.expired() else Verdict(None, "error", cause)
+        return Verdict(config.timeout_score, "timeout", cause) if is_late else Verdict(None, "error", cause)
 
 
 async def score_group(

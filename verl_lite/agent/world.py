@@ -65,15 +65,19 @@ class World:
         async with self._setting_up():
             await self._construct()
 
-    async def call(self, name: str, *first: object) -> Any:
-        """Calls the environment's method, if it has one. `first` goes to the first parameter, whatever its name."""
+    async def call(self, name: str, value: object = None) -> Any:
+        """Calls the environment's method, if it has one. `value` goes to the first parameter that gets nothing else."""
         if self._instance is None or not method_of(self._class, name):
             return None
         method, provided = getattr(self._instance, name), {"sandbox": self.sandbox, "task": self._task}
         names = list(inspect.signature(method).parameters)
-        if not names or (names[0] in provided and provided[names[0]] not in first):
-            first = ()
-        return await self.caller.call(method, *first, **{n: provided[n] for n in names[len(first) :] if n in provided})
+        keywords: dict[str, object] = {name: provided[name] for name in names if name in provided}
+        free = [name for name in names if name not in provided]
+        if value is None or not free or any(value is given for given in keywords.values()):
+            return await self.caller.call(method, **keywords)
+        if free[0] == names[0]:
+            return await self.caller.call(method, value, **keywords)
+        return await self.caller.call(method, **keywords | {free[0]: value})
 
     async def close(self, *, environment_too: bool = True) -> None:
         try:

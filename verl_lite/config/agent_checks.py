@@ -17,6 +17,10 @@ def locate_agent(config: Config) -> Config:
     _refuse_impossible(config)
     agent, here = config.agent, Path.cwd()
     command, scripts = locate_scripts(agent.command, "agent.command", here) if agent.command else (None, [])
+    if agent.sandbox == "kubernetes" and command != agent.command:
+        raise UsageError(
+            f"agent.command: a pod cannot see {scripts[0]}; put it in sandbox.image and give its path there"
+        )
     agent = replace(
         agent,
         env=agent.env and locate_plugin(agent.env, "agent.env"),

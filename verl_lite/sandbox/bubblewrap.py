@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import logging
 import os
 import shutil
 import subprocess
@@ -12,6 +13,7 @@ from verl_lite.config.schema import SandboxConfig
 from verl_lite.errors import InfraError
 from verl_lite.sandbox.channel import BOOTSTRAP, Channel, ProcessChannel
 
+log = logging.getLogger(__name__)
 _SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64")
 # Of /etc, only what programs need in order to start.
 _SETTINGS = ("alternatives", "ld.so.cache", "ld.so.conf", "ld.so.conf.d", "passwd", "group", "fonts", "localtime")
@@ -41,7 +43,10 @@ async def open_bubblewrap(config: SandboxConfig, workdir: str) -> Channel:
 def _find_program() -> tuple[str, str]:
     if not (program := shutil.which("bwrap")):
         raise InfraError("bubblewrap is not installed (on Debian or Ubuntu: apt install bubblewrap)")
-    return program, subprocess.run([program, "--help"], capture_output=True, text=True).stdout
+    options = subprocess.run([program, "--help"], capture_output=True, text=True).stdout
+    if "--size" not in options:
+        log.warning("This bubblewrap is too old for sandbox.disk_mb, so a command's files can fill the host's memory.")
+    return program, options
 
 
 @functools.cache

@@ -1,10 +1,11 @@
 """The Sandbox protocol on any backend. A sandbox starts when it is first used."""
 
 import asyncio
+import contextlib
 import importlib.util
 import sys
 from base64 import b64decode, b64encode
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from verl_lite.config.schema import SandboxConfig, SandboxName
 from verl_lite.errors import InfraError
@@ -21,6 +22,7 @@ _KILL_TIMEOUT_S = 30.0
 class SandboxClient:
     def __init__(self, backend: SandboxName, config: SandboxConfig, timeout_s: float) -> None:
         self.workdir = "/workspace"
+        self.while_running: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
         self._backend, self._config, self._timeout_s = backend, config, timeout_s
         self._link: Link | None = None
         self._starting = asyncio.Lock()
@@ -40,7 +42,9 @@ class SandboxClient:
         timeout_s: float | None = None,
     ) -> CommandResult:
         most = int(self._config.max_output_mb * 2**20)
-        return await self._run(command, stdin, variables, self._timeout_s if timeout_s is None else timeout_s, most)
+        seconds = self._timeout_s if timeout_s is None else timeout_s
+        with self.while_running():
+            return await self._run(command, stdin, variables, seconds, most)
 
     async def read_file(self, path: str) -> bytes:
         return _checked(await self._run(["cat", "--", path], b"", None, self._timeout_s, _MAX_FILE_BYTES), path).data

@@ -28,7 +28,7 @@ from typing import IO, Any, Callable
 POLL_S = 0.025
 CHUNK = 65536
 PAGE = os.sysconf("SC_PAGE_SIZE")
-PR_SET_DUMPABLE = 4
+PR_SET_DUMPABLE, PR_SET_CHILD_SUBREAPER = 4, 36
 IS_INIT = os.getpid() == 1
 
 sending = threading.Lock()
@@ -76,9 +76,11 @@ class Commands:
     def kill(self, command: int) -> None:
         process = self.running.get(command)
         if process:
+            kill_family(process.pid)
             self._kill_group(process.pid)
 
     def kill_all(self) -> None:
+        kill_family(os.getpid())
         for group in list(self._groups):
             self._kill_group(group)
 
@@ -123,6 +125,27 @@ class Commands:
         self._kill_group(process.pid, 0)
 
 
+def kill_family(head: int) -> None:
+    """Kills its session and all their descendants, since `timeout` and others leave the process group. Needs /proc."""
+    relatives = {}
+    for name in filter(str.isdigit, os.listdir("/proc") if sys.platform == "linux" else ()):
+        with contextlib.suppress(OSError, IndexError):
+            fields = status_of(int(name))
+            relatives[int(name)] = {int(fields[1]), int(fields[3])}  # its parent, and its session's leader
+    family, added = set(), {head}
+    while added:
+        family |= added
+        added = {pid for pid, others in relatives.items() if others & added} - family
+    for pid in family - {os.getpid()}:
+        with contextlib.suppress(OSError):
+            os.kill(pid, signal.SIGKILL)
+
+
+def status_of(pid: int) -> list[bytes]:
+    with open(f"/proc/{pid}/stat", "rb") as file:
+        return file.read().rpartition(b")")[2].split()
+
+
 def watch(commands: Commands, max_memory: int, max_processes: int) -> None:
     """Measures, because rlimits count one process, do not bind root, and break programs that reserve much."""
     while True:
@@ -146,8 +169,8 @@ def census(waited_for: set[int]) -> tuple[int, dict[int, int]]:
     """The number of threads in the sandbox, and the resident bytes of each process. Reaps orphans on the way."""
     tasks, resident = 0, {}
     for pid in {int(name) for name in os.listdir("/proc") if name.isdigit()} - {1}:
-        with contextlib.suppress(OSError, IndexError), open(f"/proc/{pid}/stat", "rb") as file:
-            fields = file.read().rpartition(b")")[2].split()
+        with contextlib.suppress(OSError, IndexError):
+            fields = status_of(pid)
             if fields[:2] == [b"Z", b"1"] and pid not in waited_for and os.waitpid(pid, os.WNOHANG)[0]:
                 continue
             tasks += int(fields[17])
@@ -213,6 +236,8 @@ def main() -> None:
         workdir = settings["workdir"]
         os.makedirs(workdir, exist_ok=True)
     else:
+        if sys.platform == "linux":
+            ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1)  # so that a daemon stays a descendant
         workdir = tempfile.mkdtemp(prefix="verl-lite-")
     commands, tunnel = Commands(workdir, settings["variables"]), Tunnel()
     if settings["isolated"]:

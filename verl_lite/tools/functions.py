@@ -30,6 +30,7 @@ def function_tool(
     """Raises TypeError if the function cannot be a tool."""
     if not inspect.isroutine(function):
         raise TypeError(f"a tool must be a function or a method, not {function!r:.100}")
+    require_async(function)
     model, parameters = _describe(getattr(function, "__func__", function), inspect.ismethod(function))
     own = {name: provided[name] for name in PROVIDED if name in inspect.signature(function).parameters}
 
@@ -45,6 +46,13 @@ def function_tool(
 
     marking = marking_of(function) or Marking()
     return Tool(marking.name or function.__name__, inspect.getdoc(function) or "", parameters, run, marking.timeout_s)
+
+
+def require_async(function: Callable[..., Any]) -> None:
+    """The sandbox's methods would do nothing for a caller that cannot await them."""
+    is_async = any(map(inspect.iscoroutinefunction, (function, inspect.unwrap(function))))
+    if not is_async and "sandbox" in inspect.signature(function).parameters:
+        raise TypeError(f"{function.__name__} takes the sandbox, so it must be an `async def` and await its calls")
 
 
 @functools.lru_cache(maxsize=256)

@@ -15,6 +15,10 @@ class ToolError(Exception):
     """A failure whose text is the whole observation."""
 
 
+class ToolTimeout(ToolError):
+    pass
+
+
 @dataclass(frozen=True)
 class Tool:
     name: str

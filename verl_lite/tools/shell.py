@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from verl_lite.sandbox.protocol import CommandResult, Sandbox
-from verl_lite.tools.protocol import ToolError
+from verl_lite.tools.protocol import ToolError, ToolTimeout
 
 _Count = Annotated[int, Field(ge=1)]
 # The pattern is expanded as a glob and in no other way: an unquoted variable is not evaluated again.
@@ -17,7 +17,7 @@ async def bash(command: str, sandbox: Sandbox) -> str:
     """Runs a bash command in the working folder. Files and background processes persist; cd and variables do not."""
     result = await sandbox.run(["bash", "-c", command])
     if result.limit:
-        raise ToolError(_with_note(result))
+        raise _failure(result)
     return _with_note(result) if result.exit_code or not result.output else result.output
 
 
@@ -55,8 +55,12 @@ async def glob(pattern: str, sandbox: Sandbox) -> str:
 
 def _matches(result: CommandResult) -> str:
     if result.limit or result.exit_code > 1:
-        raise ToolError(_with_note(result))
+        raise _failure(result)
     return result.output or "No matches."
+
+
+def _failure(result: CommandResult) -> ToolError:
+    return (ToolTimeout if result.limit == "time" else ToolError)(_with_note(result))
 
 
 def _with_note(result: CommandResult) -> str:
