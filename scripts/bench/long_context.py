@@ -19,11 +19,12 @@ from verl_lite.training.trainer import Trainer
 TOKENS, VOCABULARY = 32_768, 248_320
 
 
-def update(path: str, episodes: int) -> tuple[float, int]:
+def update(path: str, episodes: int, tokens: int, vocabulary: int, chunk_mb: float = 256) -> tuple[float, int]:
     rng = np.random.default_rng(0)
-    rows = [random_row(rng, TOKENS // episodes, VOCABULARY) for _ in range(episodes)]
+    rows = [random_row(rng, tokens // episodes, vocabulary) for _ in range(episodes)]
     with lone_rank():
-        trainer = Trainer(default_config({"model.path": path, "actor.ppo_max_token_len_per_gpu": TOKENS}), CPU)
+        settings = {"model.path": path, "actor.ppo_max_token_len_per_gpu": tokens, "actor.logits_chunk_mb": chunk_mb}
+        trainer = Trainer(default_config(settings), CPU)
         assert len(list(trainer.micro_batches(rows))) == 1
         start = time.monotonic()
         assert trainer.update([rows], 0)["actor/grad_norm"] > 0
@@ -38,7 +39,7 @@ def main() -> None:
         save_model("dense", path, vocab_size=VOCABULARY, max_position_embeddings=TOKENS)
         for episodes in (1, 2):
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
-                seconds, peak = fresh.submit(update, path, episodes).result()
+                seconds, peak = fresh.submit(update, path, episodes, TOKENS, VOCABULARY).result()
             print(
                 f"{episodes} × {TOKENS // episodes:,} tokens: peak RSS {peak / 2**30:.2f} GiB "
                 f"({peak / logits:.3f}× that), {seconds:.0f} s"

@@ -1,5 +1,7 @@
 """Log-probs and entropy at the trained positions, a chunk of logits at a time."""
 
+import ctypes
+
 import numpy as np
 import torch
 from torch import Tensor, nn
@@ -10,6 +12,8 @@ from verl_lite.modeling.loading import CausalLM
 from verl_lite.modeling.packing import Places, concat_indices
 from verl_lite.training.microbatch import MicroBatch
 from verl_lite.trajectory import Candidates
+
+_MALLOC_TRIM = getattr(ctypes.CDLL(None), "malloc_trim", None)
 
 
 class Policy(nn.Module):
@@ -31,9 +35,17 @@ class Policy(nn.Module):
         hidden = self._hidden_states(batch).index_select(0, chunks.sources).split(chunks.sizes)
         *earlier, last = zip(hidden, chunks.rows, chunks.targets, chunks.candidates, strict=True)
         # The backward pass begins with the last chunk, so only that one's logits are kept for it.
-        results = [checkpoint(self.score, *chunk, use_reentrant=False, preserve_rng_state=False) for chunk in earlier]
+        results = [checkpoint(self._score_tidily, *c, use_reentrant=False, preserve_rng_state=False) for c in earlier]
         logprobs, entropy = zip(*results, self.score(*last), strict=True)
         return torch.cat(logprobs)[chunks.restore], torch.cat(entropy)[chunks.restore]
+
+    def _score_tidily(
+        self, hidden: Tensor, rows: Tensor, targets: Tensor, sets: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        """glibc puts small objects into freed logits, which then fit no next chunk, so its heap grows with each."""
+        if _MALLOC_TRIM and hidden.is_cpu:
+            _MALLOC_TRIM(0)
+        return self.score(hidden, rows, targets, sets)
 
     def _hidden_states(self, batch: MicroBatch) -> Tensor:
         """The input of the head, [positions, hidden]. The model itself runs its head on one position only."""
