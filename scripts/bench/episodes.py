@@ -8,7 +8,6 @@ import asyncio
 import tempfile
 import time
 from pathlib import Path
-from statistics import median
 
 import numpy as np
 import psutil
@@ -73,34 +72,36 @@ class MeasuredHost(HarnessHost):
 async def measure(config: Config, placement: Placement, episodes: int, rounds: int, release: Path) -> None:
     replica, store = placement.spawn(ScriptedReplica, Seat(0), is_async=True), placement.spawn(PayloadStore, Seat(0))
     hosts = [placement.spawn(MeasuredHost, Seat(0), is_async=True) for _ in range(HOSTS)]
-    starts = [host.prepare.remote(config, 4096, HOSTS, [replica], None, store) for host in hosts]
+    starts = [host.prepare.remote(config, 8192, HOSTS, [replica], None, store) for host in hosts]
     await asyncio.gather(replica.prepare.remote(config, episodes), *starts)
 
-    async def play(index: int, start: float, blocks: bool = False) -> float:
+    async def play(index: int, blocks: bool = False) -> None:
         task = Task([{"role": "user", "content": f"Count {index}"}], None, "default", {"release": blocks and release})
         sample = await hosts[index % HOSTS].run_group.remote(Order(Draw(index, index, "default"), 0, index), task)
         [episode] = sample.episodes
         assert (episode.turns, episode.verdict.score) == (TURNS, TURNS - 1), episode
+
+    async def play_all(first: int = 0) -> float:
+        start = time.monotonic()
+        await asyncio.gather(*map(play, range(first, episodes)))
         return time.monotonic() - start
 
-    seconds = []
     for number in range(1, rounds + 1):
-        start = time.monotonic()
-        seconds.append(max(await asyncio.gather(*(play(index, start) for index in range(episodes)))))
+        seconds = await play_all()
         await asyncio.sleep(1)
         memory, handles, threads = np.sum(await asyncio.gather(*(host.usage.remote() for host in hosts)), axis=0)
         print(
-            f"Round {number}: {seconds[-1]:.1f} s, {episodes * TURNS / seconds[-1]:.0f} turns/s. "
+            f"Round {number}: {seconds:.1f} s, {episodes * TURNS / seconds:.0f} turns/s. "
             f"Both hosts: {memory:.0f} MiB, {handles:.0f} file handles, {threads:.0f} threads",
             flush=True,
         )
-    start = time.monotonic()
-    stalled = asyncio.create_task(play(0, start, blocks=True))
-    others = max(await asyncio.gather(*(play(index, start) for index in range(1, episodes))))
+    stalled = asyncio.create_task(play(0, blocks=True))
+    others = await play_all(first=1)
     assert not stalled.done()
     release.touch()  # noqa: ASYNC240
     await stalled
-    print(f"With one tool blocked throughout, the others took {others:.1f} s, {others / median(seconds):.2f}× a round")
+    usual = (seconds + await play_all()) / 2
+    print(f"With one tool blocked, the others took {others:.1f} s: {others / usual:.2f}× the rounds before and after")
 
 
 def main() -> None:

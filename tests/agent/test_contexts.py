@@ -102,8 +102,9 @@ async def test_control_text_in_a_tool_result_stays_text(template, agent_model):
     assert text[:-1] in AutoTokenizer.from_pretrained(agent_model(template)).decode(hostile.contexts[-1].token_ids())
 
 
-async def test_a_template_without_tools_gets_them_in_its_system_prompt(agent_model):
-    sequence, _ = await play(agent_model("no_tools"), TOOLS, call("add", a=1, b=2) + call("add", a=2, b=2), "3")
+@pytest.mark.parametrize("template", ["no_tools", "other_form"])
+async def test_a_template_without_tools_gets_them_in_its_system_prompt(template, agent_model):
+    sequence, _ = await play(agent_model(template), TOOLS, call("add", a=1, b=2) + call("add", a=2, b=2), "3")
     text = AutoTokenizer.from_pretrained(agent_model("no_tools")).decode(sequence.contexts[0].token_ids())
     assert text.startswith('<|im_start|>system\nYou can call these tools:\n{"name": "add"')
     assert "user\n<tool_response>\n3\n</tool_response>\n<tool_response>\n4\n</tool_response><|im_end|>" in text

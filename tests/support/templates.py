@@ -41,6 +41,7 @@ TEMPLATES = {
         reasoning="{% if m.reasoning_content %}<think>{{ m.reasoning_content }}</think>{% endif %}",
         call=_XML_CALL,
     ),
+    "other_form": _template(call="<tool_call>{{ c.function.name }}<arg_key>a</arg_key></tool_call>"),
     "no_tools": _ALTERNATING + TEMPLATE,
 }
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
-from verl_lite.agent.markup import describe_tools, split_reasoning, without_tool_roles
+from verl_lite.agent.markup import Call, describe_tools, parse_calls, split_reasoning, without_tool_roles
 from verl_lite.agent.vocabulary import Vocabulary
 from verl_lite.config.schema import ModelConfig
 from verl_lite.errors import UsageError
@@ -41,8 +41,12 @@ class Chat:
         self.stop_ids: tuple[int, ...] = tuple(sorted(i for i in ids if i is not None))
 
         # A template that asks for calls in a form that we cannot read counts as having no tools.
-        with_tool = self._probe([_PROBE_USER], [_PROBE_TOOL])
-        self.knows_tools = "probe_word" in with_tool and "<tool_call>" in with_tool
+        call = {"role": "assistant", "content": "", "tool_calls": [Call("0", "probe_word", {"a": "b"}).as_entry()]}
+        written = self._probe([_PROBE_USER, call, {"role": "tool", "tool_call_id": "0", "content": "?"}], [_PROBE_TOOL])
+        is_readable = any(
+            c.name == "probe_word" for c in parse_calls(written[written.rfind("<tool_call>") :], [], "")[1]
+        )
+        self.knows_tools = is_readable and "probe_word" in self._probe([_PROBE_USER], [_PROBE_TOOL])
         self._knows_system = "probe_word" in self._probe([{"role": "system", "content": "probe_word"}, _PROBE_USER])
         self._knows_reasoning = "reasoning_content" in str(self._tokenizer.chat_template)
 

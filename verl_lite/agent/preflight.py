@@ -68,4 +68,4 @@ def _check_template(blueprint: Blueprint, chat: Chat, *, has_tools: bool) -> Non
     if not chat.has_template:
         log.warning("%s has no chat template, so prompts are given to it as plain text.", path)
     elif has_tools and not chat.knows_tools:
-        log.info("The chat template of %s has no tools in <tool_call> form, so they go in the system prompt.", path)
+        log.info("The chat template of %s has no tools in a form that is read, so they go in the system prompt.", path)
