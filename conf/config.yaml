@@ -2,6 +2,7 @@
 defaults:
   - _self_
   - recipe: null  # a folder of recipes/
+  - preset: null  # mimo: the settings of the report
   - hardware: null  # cpu, gpu, node or cluster
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none
@@ -32,6 +33,7 @@ rollout:
   top_k: -1  # -1 or 0 is off
   candidate_replay: true  # under top_p or top_k, train on the truncated distribution that was sampled
   candidate_cap: 128  # top_k that replay adds when only top_p is set
+  enable_rollout_routing_replay: false  # R3: train a mixture of experts through the experts that the engine chose
   max_staleness: 4  # updates between a group's oldest token and its training; 0 is synchronous
   late_policy: wait  # wait for a group that is due, or drop it and queue its task again
   n_devices: null  # GPUs under split (null: half); without GPUs, processes (null: one replica)
@@ -76,12 +78,16 @@ sandbox:
 actor:
   n_devices: null  # GPUs under split (null: those left); without GPUs, processes (null: 1)
   optim:
-    name: adamw  # the only optimizer
+    name: adamw  # or muown, for hidden matrices, with AdamW for the rest
     lr: 1.0e-6  # constant after warm-up
     lr_warmup_steps: 0  # steps of linear warm-up
     betas: [0.9, 0.999]  # Adam's moment decays
     eps: 1.0e-8  # Adam's denominator term
     weight_decay: 0.0  # decoupled
+    muown:
+      momentum: 0.95  # Nesterov's
+      newton_schulz_steps: 10  # iterations that orthogonalise an update
+      scale: 0.5  # an update's root mean square, over the learning rate
   grad_clip: 1.0  # largest gradient norm
   max_nonfinite_steps: 3  # a non-finite gradient skips its update; this many in a row stop the run
   loss_agg_mode: prompt-mean  # or token-mean, seq-mean-token-mean, seq-mean-token-sum
@@ -89,6 +95,13 @@ actor:
     loss_mode: mimo  # mimo: masked importance weights (Eq. 1); vanilla: PPO's clipped loss
     positive_bounds: [0.2, 5.0]  # mimo: ratios kept where the advantage is at least 0
     negative_bounds: [0.2, 5.0]  # mimo: ratios kept where the advantage is negative
+    retune:
+      enable: false  # mimo: low entropy widens the positive bounds and narrows the negative; high does the reverse
+      target_entropy: null  # null is the first step's
+      smoothing: 0.9  # of the moving average of entropy
+      dead_zone: 0.1  # a smaller relative error changes nothing
+      rate: 0.05  # change of w a step, for each unit of relative error
+      limit: 0.5  # of |w|
   clip_ratio_low: 0.2  # vanilla: the ratio is clipped at 1 minus this
   clip_ratio_high: 0.2  # vanilla: the ratio is clipped at 1 plus this
   clip_ratio_c: 3.0  # vanilla: dual clip for negative advantages; null is off
@@ -100,6 +113,8 @@ actor:
   logits_chunk_mb: 256  # size of the fp32 logits computed at once
   use_torch_compile: false  # compile the layers and the head; pays on long runs, and needs a C++ compiler
   freeze_router: true  # keep a mixture of experts' routers fixed
+  restore_router: false  # on resuming, take the routers from model.path instead of the checkpoint
+  expert_format: null  # mxfp4: engine and trainer compute with experts rounded to it; the masters stay exact
   fsdp_config:
     offload_policy: false  # keep weights, gradients and optimizer state in CPU memory
 
@@ -112,14 +127,64 @@ algorithm:
   filter_groups:
     enable: true  # replace groups whose rewards are all equal
   max_rejected_groups: null  # this many filtered or failed in a row stop the run; null is 8 batches, at least 128
+  length_penalty:
+    enable: false  # lower the reward of passes that are longer than their group's others (Eq. 4)
+    measures: [output_tokens]  # also input_tokens and turns; the largest excess counts
+    min_pass_rate: 0.5  # it applies only to groups above this
+    quantile: 0.3  # of the passes' lengths, which is the reference
+    max_penalty: 0.2  # X
+    tolerance: 0.0  # δ: relative excess that is free
+    saturation: 1.0  # s: relative excess that gets the full penalty
+    exponent: 1.5  # γ
+  penalties:
+    rules:  # each monitor, mask, shape (Eq. 5) or early_stop
+      malformed_call: monitor  # a tool call that cannot be read
+      unknown_tool: monitor  # a call of a tool that was not offered
+      bad_arguments: monitor  # arguments that do not fit the tool's schema
+      broken_markup: monitor  # an unpaired <think> or <tool_call> tag, or a made-up <tool_response>
+      garbled: monitor  # broken UTF-8, a control token within a turn, or an id that the tokenizer lacks
+      repetition: monitor  # as set below
+      overlong: monitor  # a turn that a limit of tokens cut off
+    repetition:
+      turns: 3  # this many turns in a row with the same calls
+      ngram: 16  # or a turn whose runs of this many tokens…
+      share: 0.5  # …are repeats in more than this share
+    segment:
+      negative_factor: 2.0  # κ: scale of a negative advantage in a shaped turn
+      max_scale: 2.0  # bound of α, the scale of positive advantages in clean turns
+      min_scale: 0.5  # bound of β, the same for negative ones
 
 reward:
-  fn: null  # math, or FILE.py:NAME; required unless agent.env has a verify method
+  fn: null  # math, model or FILE.py:NAME; required unless agent.env has a verify method
   kwargs: {}  # further arguments for the function
   num_workers: 2  # scoring processes on each node
   max_concurrent: 256  # calls of an async function that one process runs at once
   timeout_s: 30.0  # of one call, or of an environment's verify
   timeout_score: null  # score of such a call, if the response is to blame; null leaves the episode out
+  model:
+    path: null  # for reward.fn=model: a Hugging Face classifier with one output
+    device: cpu  # cuda keeps a copy for each scoring process on each node's last GPU
+  judge:
+    base_url: null  # an OpenAI-compatible endpoint
+    model: null  # its name there
+    api_key_env: JUDGE_API_KEY  # the environment variable that holds its key
+    max_concurrent: 64  # requests at once, in the whole run
+    timeout_s: 300.0  # of one question, with queueing and retries
+    max_retries: 3  # after a failed request, and as many after an unusable answer
+    max_tokens: 8192  # of an answer
+    temperature: 0.0  # after an unusable answer, 0 becomes 0.7
+    max_episode_chars: 24000  # of one episode as the judge sees it; its longest texts are cut first
+  grs:
+    rubrics: null  # a JSONL file from verl-lite rubrics; its tasks get rubric rewards (Eq. 2)
+    min_pass_rate: 0.75  # that command writes rubrics only for tasks that pass this often
+  gar:
+    enable: false  # move advantage to the better passes of a mixed group (Eq. 3), for tasks without rubrics
+    ranker: null  # judge, smallest or FILE.py:NAME; null is judge if there is one, else smallest
+    max_scale: 1.5  # bound of λ
+    weights: [0.3, 0.25, 0.2, 0.15, 0.1]  # of approach, precision, minimality, side effects and consistency
+    first_tier: 0.9  # f of a first-tier pass that is not the best
+    second_tier: [0.85, 0.4]  # f of the best and the worst rank of the second tier
+    third_tier: 0.2  # f of the third tier
 
 trainer:
   placement: colocated  # colocated: the pools take turns on each device; split: each has its own

@@ -3,6 +3,7 @@
 from verl_lite.agent.environment import Environment
 from verl_lite.data.task import Task
 from verl_lite.errors import InfraError, RunError, UsageError
+from verl_lite.grading.judge import Judge
 from verl_lite.sandbox.protocol import CommandResult, Sandbox
 from verl_lite.tools.marking import tool
 from verl_lite.train import train
@@ -12,6 +13,7 @@ __all__ = [
     "CommandResult",
     "Environment",
     "InfraError",
+    "Judge",
     "RunError",
     "Sandbox",
     "Sequence",

@@ -15,6 +15,7 @@ from verl_lite.observe.checkpoints import Checkpoints
 from verl_lite.observe.episode_log import choose_episodes
 from verl_lite.observe.metrics import Metrics, Stopwatch, batch_metrics, ledger_metrics, validation_metrics
 from verl_lite.observe.reporter import Reporter
+from verl_lite.observe.shaping_metrics import shaping_metrics
 from verl_lite.schedule.plan import plan_step, with_gradient
 from verl_lite.schedule.sampler import SamplerState
 
@@ -59,6 +60,7 @@ class Controller:
             metrics = await self.pools.update(work, version)
         self.step, self._boundary = version + 1, self.collector.sampler.state()
         metrics |= batch_metrics(batch.samples, batch.rejected, plan, version)
+        metrics |= shaping_metrics(batch.samples, batch.rejected, [a for part in plan for a in part], self.config)
         metrics["actor/skipped_episodes"] = sum(map(len, plan)) - sum(map(len, needed))
 
         saved = False

@@ -15,10 +15,15 @@ from verl_lite.cluster.placement import Placement
 from verl_lite.cluster.pools import Pools
 from verl_lite.cluster.runtime import ray_session
 from verl_lite.collector import Collector
+from verl_lite.config.checks import for_dense_model
 from verl_lite.config.schema import Config
 from verl_lite.controller import Controller
 from verl_lite.data.dataset import Dataset
 from verl_lite.data.task import Task
+from verl_lite.errors import UsageError
+from verl_lite.grading.rubrics import read_rubrics, task_key
+from verl_lite.modeling.experts import count_experts
+from verl_lite.modeling.loading import read_architecture
 from verl_lite.observe.checkpoints import Checkpoints
 from verl_lite.observe.reporter import Reporter
 from verl_lite.observe.run_folder import RunFolder
@@ -50,7 +55,9 @@ class _Run:
 def launch(config: Config) -> str:
     """Trains, and returns the run folder."""
     require_trackers(config.trainer.logger)
-    run = _prepare(config)
+    chat = Chat(config.model, config.data.apply_chat_template_kwargs)
+    config = config if count_experts(read_architecture(config.model)) else for_dense_model(config)
+    run = _prepare(config, chat)
     if run.step >= run.total_steps:
         log.info("%s is at step %d already. Raise trainer.total_training_steps to go on.", run.folder.url, run.step)
         return run.folder.url
@@ -65,12 +72,13 @@ def launch(config: Config) -> str:
     return run.folder.url
 
 
-def _prepare(config: Config) -> _Run:
+def _prepare(config: Config, chat: Chat) -> _Run:
     trainer, data = config.trainer, config.data
-    chat = Chat(config.model, data.apply_chat_template_kwargs)
     blueprint = Blueprint(config)
     work = load_work(blueprint, blueprint.training + blueprint.validation, chat)
     dataset = work.dataset
+    if config.reward.grs.rubrics:
+        _match_rubrics(config.reward.grs.rubrics, dataset.train)
     steps_of_epochs = math.ceil(trainer.total_epochs * len(dataset.train) / data.train_batch_size)
     total_steps = trainer.total_training_steps or steps_of_epochs
 
@@ -83,6 +91,13 @@ def _prepare(config: Config) -> _Run:
     prompt = np.array(chat.render(dataset.train[0].prompt)[-_PROBE_PROMPT_TOKENS:], np.int32)
     probe = Request(prompt, min(_PROBE_TOKENS, data.max_response_length), (), Sampling.for_training(config), seed=0)
     return _Run(config, dataset, folder, checkpoints, sampler, step, total_steps, probe, work.max_model_len)
+
+
+def _match_rubrics(url: str, tasks: list[Task]) -> None:
+    rubrics = read_rubrics(url)
+    if not (count := sum(task_key(task) in rubrics for task in tasks)):
+        raise UsageError(f"reward.grs.rubrics: {url} has none of the training tasks; run `verl-lite rubrics` on them")
+    log.info("%d of the %d training tasks have rubrics.", count, len(tasks))
 
 
 def _announce(run: _Run, layout: Layout, engine: EngineName) -> None:
@@ -99,6 +114,9 @@ def _announce(run: _Run, layout: Layout, engine: EngineName) -> None:
     if run.step:
         pending = len(run.sampler.state().pending)
         log.info("Resuming after step %d. %d groups that were not trained yet start again.", run.step, pending)
+    if config.actor.restore_router:
+        outcome = "the routers are those of model.path again" if run.step else "there is no checkpoint to change"
+        log.warning("actor.restore_router: %s.", outcome)
 
 
 async def _train(run: _Run, pools: Pools) -> None:

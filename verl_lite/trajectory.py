@@ -13,11 +13,14 @@ from numpy.typing import NDArray
 
 Ints = NDArray[np.int32]
 Floats = NDArray[np.float32]
+Routes = NDArray[np.integer]  # [tokens, layers, k]: the experts that the engine chose
 Message = dict[str, Any]  # in OpenAI's form, but a call's arguments are a dict
 ToolSchema = dict[str, Any]  # {"type": "function", "function": {"name", "description", "parameters"}}
 Status = Literal["ok", "error", "timeout"]
-Ending = Literal["finished", "length", "max_turns", "timeout", "exit_code", "error"]
-Flag = Literal["malformed_call", "unknown_tool", "bad_arguments"]  # a model's mistakes
+Ending = Literal["finished", "length", "max_turns", "timeout", "exit_code", "early_stop", "error"]
+Flag = Literal["malformed_call", "unknown_tool", "bad_arguments", "broken_markup", "garbled", "repetition", "overlong"]
+Penalty = Literal["mask", "shape"]
+PASS_SCORE = 0.5
 
 
 @dataclass(frozen=True)
@@ -64,11 +67,16 @@ class Sampled:
 
 @dataclass(frozen=True)
 class Segment:
-    """One turn. It is the model's, and is trained, exactly if it has `sampled`."""
+    """One turn. It is the model's exactly if it has `sampled`."""
 
     token_ids: Ints
     sampled: Sampled | None = None
     flags: frozenset[Flag] = frozenset()
+    penalty: Penalty | None = None
+
+    @property
+    def is_trained(self) -> bool:
+        return self.sampled is not None and self.penalty != "mask"
 
 
 @dataclass(frozen=True)
@@ -76,13 +84,10 @@ class Context:
     """One branch of a dialogue: the prompt, then every segment that followed it."""
 
     segments: tuple[Segment, ...]
+    routes: Routes | None = None  # of all tokens before the last generated one, each as it was first routed
 
     def token_ids(self) -> Ints:
         return np.concatenate([segment.token_ids for segment in self.segments])
-
-    def generated_positions(self) -> NDArray[np.intp]:
-        lengths = [len(segment.token_ids) for segment in self.segments]
-        return np.flatnonzero(np.repeat([segment.sampled is not None for segment in self.segments], lengths))
 
     def turns(self) -> list[Sampled]:
         return [segment.sampled for segment in self.segments if segment.sampled is not None]
@@ -143,6 +148,35 @@ class Verdict:
 
 
 @dataclass(frozen=True, slots=True)
+class Grade:
+    """What the graders made of an episode: S_sol · S_beh of Eq. 2, f of Eq. 3, and the evidence of a hack."""
+
+    rubric: float = 1.0
+    quality: float = 1.0
+    hack: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Faults:
+    """What the penalty module did to an episode. `flags` has a flag once for each turn that got it."""
+
+    flags: tuple[Flag, ...] = ()
+    masked_tokens: int = 0
+    shaped_tokens: int = 0
+    dropped_contexts: int = 0
+
+    @classmethod
+    def of(cls, sequence: Sequence) -> Self:
+        segments = [segment for context in sequence.contexts for segment in context.segments]
+        return cls(
+            tuple(flag for segment in segments for flag in sorted(segment.flags)),
+            sum(len(segment.token_ids) for segment in segments if segment.penalty == "mask"),
+            sum(len(segment.token_ids) for segment in segments if segment.penalty == "shape"),
+            sum(not any(segment.is_trained for segment in context.segments) for context in sequence.contexts),
+        )
+
+
+@dataclass(frozen=True, slots=True)
 class Episode:
     """What the controller knows of a Sequence. `payload` is the store's handle to it.
 
@@ -158,10 +192,26 @@ class Episode:
     newest_version: int
     payload: object = None
     activity: Activity | None = None
+    grade: Grade = Grade()
+    faults: Faults = Faults()
 
     @property
     def truncated(self) -> bool:
         return self.ending == "length"
+
+    @property
+    def trained_length(self) -> int:
+        return self.response_length - self.faults.masked_tokens
+
+    @property
+    def passed(self) -> bool:
+        return (self.verdict.score or 0) >= PASS_SCORE and not self.grade.hack
+
+    @property
+    def reward(self) -> float:
+        """After the graders, and before the length penalty."""
+        assert self.verdict.score is not None
+        return 0.0 if self.grade.hack else self.verdict.score * self.grade.rubric
 
     @classmethod
     def of(cls, sequence: Sequence, verdict: Verdict, payload: object = None) -> Self:
@@ -177,6 +227,7 @@ class Episode:
             newest_version=int(versions.max()),
             payload=payload,
             activity=sequence.activity,
+            faults=Faults.of(sequence),
         )
 
 
@@ -190,11 +241,22 @@ class Draw:
 
 
 @dataclass(frozen=True)
+class Grading:
+    """What grading a group took. With an `error`, the group kept the verifier's scores."""
+
+    counts: dict[str, int] = field(default_factory=dict)
+    error: str | None = None
+    seconds: float = 0.0
+
+
+@dataclass(frozen=True)
 class Sample:
     """The group of episodes that came from one draw."""
 
     draw: Draw
     episodes: tuple[Episode, ...]
+    rollout_s: float = 0.0
+    grading: Grading = field(default_factory=Grading)
 
     @property
     def scored(self) -> list[Episode]:

@@ -48,7 +48,7 @@ async def test_mistakes_and_failing_tools_become_observations_in_call_order(temp
     assert flags(sequence) == [own for _, _, own in turns]
     assert (verdict.score, verdict.extra, sequence.artifacts) == (2, {"turns": 7}, {"marks": "2"})
     assert verdict.artifacts is None and journal().count("close") == 1
-    assert [sequence.activity.counts[name] for name in ("tool_errors", "tool_timeouts", "malformed_call")] == [3, 1, 2]
+    assert [sequence.activity.counts[name] for name in ("tool_errors", "tool_timeouts")] == [3, 1]
 
 
 async def test_a_call_that_the_turn_limit_cuts_off_is_answered(agent_model, ledger):

@@ -10,6 +10,7 @@ from verl_lite.agent.chat import Chat
 from verl_lite.agent.dialogue import Dialogue
 from verl_lite.agent.harness import load_harness
 from verl_lite.agent.loop import Loop
+from verl_lite.agent.penalties import Rules
 from verl_lite.agent.token_model import Generator, TokenModel
 from verl_lite.rollout.protocol import Completion, Sampling
 from verl_lite.training.rows import rows_of
@@ -29,7 +30,12 @@ async def play(chat, *script):
         requests.append(request)
         return Completion(tokens, turn(tokens, -tokens, version=len(requests)).sampled, reason)
 
-    dialogue = Dialogue(TokenModel(Generator(chat, generate, Sampling(), 6, 100), seed=0), 1, None)
+    dialogue = Dialogue(
+        TokenModel(Generator(chat, generate, Sampling(), 6, 100), seed=0),
+        1,
+        None,
+        Rules(make_config().algorithm.penalties, acts=True),
+    )
     ending = await Loop(dialogue, load_harness("default"), {}, 1, 6).run(TASK.prompt)
     return dialogue.record(TASK.prompt, ending, None), requests
 

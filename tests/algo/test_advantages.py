@@ -1,7 +1,10 @@
 import numpy as np
 import pytest
 
-from verl_lite.algo.advantages import group_advantages, rejection
+from tests.support.config import make_config
+from tests.support.episodes import sample
+from verl_lite.algo.advantages import group_advantages
+from verl_lite.schedule.credit import rejection
 
 
 @pytest.mark.parametrize("divide", [False, True])
@@ -21,4 +24,4 @@ def test_worked_numbers():
      ([0.7, 0.8], True, None)],
 )  # fmt: skip
 def test_rejection(rewards, filter_equal, reason):
-    assert rejection(rewards, filter_equal=filter_equal) == reason
+    assert rejection(sample([*rewards, None]), make_config({"algorithm.filter_groups.enable": filter_equal})) == reason

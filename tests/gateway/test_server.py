@@ -11,6 +11,7 @@ from tests.support import sdk_agents
 from tests.support.agents import Script, Stage, agent_config, call, observations, trained_ids
 from tests.support.models import END
 from verl_lite.agent.dialogue import Dialogue
+from verl_lite.agent.penalties import Rules
 from verl_lite.gateway.server import Gateway
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -19,7 +20,8 @@ HELLO = [{"role": "user", "content": "Hello"}]
 class Served:
     def __init__(self, stage, gateway, replies, max_turns):
         self.chat, self.script, self.url = stage.chat, Script(stage.chat, replies), f"http://127.0.0.1:{gateway.port}"
-        self.dialogue = Dialogue(stage.model(self.script.generate), max_turns, None)
+        rules = Rules(stage.config.algorithm.penalties, acts=True)
+        self.dialogue = Dialogue(stage.model(self.script.generate), max_turns, None, rules)
 
     async def say(self, messages, **options):
         return (await self.openai.chat.completions.create(model="m", messages=messages, **options)).choices[0]

@@ -1,5 +1,8 @@
 """The parts of the GPU paths that run without a GPU, against vLLM's own classes."""
 
+import dataclasses
+
+import numpy as np
 import pytest
 
 from tests.support.config import make_config
@@ -91,3 +94,18 @@ def test_the_nccl_sender_accepts_the_source_and_it_has_the_checkpoints_names(mod
     options = {"rank": 0, "address": "127.0.0.1", "engine_devices": 4, "bucket_bytes": 8}
     assert init_info("nccl", source, **options).world_size == 5
     assert init_info("ipc", source, **options).packed_buffer_size_bytes == max(t.nbytes for t in saved.values())
+
+
+def test_routes_are_read_from_vllms_output_and_must_cover_the_request():
+    from vllm.logprobs import Logprob
+    from vllm.outputs import CompletionOutput
+
+    from verl_lite.rollout.vllm_engine.engine import read_output, sampling_parameters
+
+    asked = dataclasses.replace(request(np.arange(5, dtype=np.int32), record_routes=True), routes_from=3)
+    assert sampling_parameters(asked, False).routed_experts_prompt_start == 3
+    logprobs, routes = [{7: Logprob(-1.0)}, {8: Logprob(-2.0)}], np.ones((3, 2, 2), np.uint8)
+    output = CompletionOutput(0, "", [7, 8], None, logprobs, routed_experts=routes, finish_reason="length")
+    assert read_output(output, asked, 0).routes is routes
+    with pytest.raises(RuntimeError, match="routes for 3 of 6 tokens"):
+        read_output(output, dataclasses.replace(asked, routes_from=0), 0)

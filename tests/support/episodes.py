@@ -19,12 +19,13 @@ def turn(token_ids, logprobs=None, version=0):
     return Segment(token_ids, Sampled(np.asarray(logprobs, np.float32), np.full(len(token_ids), version, np.int32)))
 
 
-def sequence_of(*segments):
-    return Sequence(({"role": "assistant", "content": ""},), (Context(segments),))
+def sequence_of(*segments, routes=None):
+    return Sequence(({"role": "assistant", "content": ""},), (Context(segments, routes),))
 
 
 def row_of(prompt, completion, **fields):
-    [row] = rows_of(sequence_of(Segment(prompt), Segment(completion.token_ids, completion.sampled)), **fields)
+    reply = Segment(completion.token_ids, completion.sampled)
+    [row] = rows_of(sequence_of(Segment(prompt), reply, routes=completion.routes), **fields)
     return row
 
 

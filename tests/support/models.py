@@ -55,6 +55,20 @@ ARCHITECTURES = {
     "qwen3_5": ("qwen3_5_text", {"layer_types": ["linear_attention", "full_attention"], "linear_key_head_dim": 16,
                                  "linear_value_head_dim": 16, "linear_num_key_heads": 2, "linear_num_value_heads": 2}),
 }  # fmt: skip
+_FOUR = _EXPERTS | {"moe_intermediate_size": 32}
+_GROUPED = _FOUR | {"n_routed_experts": 8, "n_group": 4, "topk_group": 2, "first_k_dense_replace": 1}
+_SHARED = _FOUR | {"num_experts": 4, "shared_expert_intermediate_size": 32}
+MORE_EXPERTS = {
+    "deepseek_v3": ("deepseek_v3", _GROUPED | {"num_key_value_heads": 2, "q_lora_rank": 16, "kv_lora_rank": 16,
+                                               "qk_rope_head_dim": 32, "qk_nope_head_dim": 16, "v_head_dim": 16}),
+    "glm4_moe": ("glm4_moe", _GROUPED),
+    "gpt_oss": ("gpt_oss", _EXPERTS | _MIXED | {"num_local_experts": 4}),
+    "olmoe": ("olmoe", _EXPERTS | {"num_experts": 4}),
+    "qwen2_moe": ("qwen2_moe", _SHARED),
+    "qwen3_5_moe": ("qwen3_5_moe_text", _SHARED | ARCHITECTURES["qwen3_5"][1]),
+    "qwen3_next": ("qwen3_next", _SHARED | ARCHITECTURES["qwen3_5"][1]),
+}  # fmt: skip
+MOE_FAMILIES = ["moe", "granitemoe", "mixtral", "mimo_v2_flash", *MORE_EXPERTS]
 
 
 def build_tokenizer():
@@ -76,7 +90,7 @@ def build_tokenizer():
 
 
 def save_model(name, folder, dtype=torch.float32, **changes):
-    model_type, own = ARCHITECTURES[name]
+    model_type, own = (ARCHITECTURES | MORE_EXPERTS)[name]
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **_COMMON | own | changes))
     for parameter_name, parameter in model.named_parameters():

@@ -11,39 +11,13 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForImageTextToText
 
 from tests.support.config import make_config
-from tests.support.episodes import random_ids, sequence_of, turn
 from tests.support.models import plain_logprobs, plain_model, save_model
-from tests.support.ranks import CPU, on_ranks, whole
+from tests.support.ranks import CPU, on_ranks
+from tests.support.trainers import changed, own_rows, trainer_for, weights
 from verl_lite.errors import RunError, UsageError
-from verl_lite.modeling.state import weights_of
 from verl_lite.training import sharding
 from verl_lite.training.model import ShardedModel
 from verl_lite.training.outgoing import OutgoingWeights
-from verl_lite.training.rows import rows_of
-from verl_lite.training.trainer import Trainer
-from verl_lite.trajectory import Segment
-
-
-def trainer_for(path, overrides=None):
-    return Trainer(make_config({"model.path": path, "actor.optim.lr": 1e-3} | (overrides or {})), CPU)
-
-
-def own_rows(trainer, seed=0):
-    """This rank's share of six rows, as if the trainer's weights had sampled them."""
-    rng = np.random.default_rng(seed)
-    sequences = [sequence_of(Segment(random_ids(rng, 4)), turn(random_ids(rng, 5))) for _ in range(6)]
-    rows = [rows_of(s, rng.normal(), 1 / 30)[0] for s in sequences][dist.get_rank() :: dist.get_world_size()]
-    for row, logprobs in zip(rows, trainer.logprobs(rows), strict=True):
-        row.sampled.logprobs[:] = logprobs
-    return rows
-
-
-def weights(trainer):
-    return {name: whole(tensor) for name, tensor in weights_of(trainer.lm).items()}
-
-
-def changed(before, after):
-    return {name for name in before if not before[name].equal(after[name])}
 
 
 def meet_bad_gradients(path):
@@ -69,7 +43,7 @@ def test_small_updates_to_a_bf16_checkpoint_are_kept(tmp_path, one_rank):
     trainer = trainer_for(save_model("dense", tmp_path, torch.bfloat16), {"actor.optim.lr": 1e-6})
     before = weights(trainer)
     trainer.update([own_rows(trainer)], 0)
-    moments = [tensor for state in trainer.optimizer.state.values() for tensor in state.values()]
+    moments = [tensor for state in trainer.optimizer_state().values() for tensor in state.values()]
     assert {tensor.dtype for tensor in [*trainer.lm.parameters(), *moments]} == {torch.float32}
     assert changed(before, weights(trainer)) == before.keys() >= {"model.norm.weight"}
 
@@ -103,7 +77,9 @@ def test_updates_equal_plain_adamw_with_clipping_decay_and_warm_up(model_path, o
         rows = own_rows(trainer, version)
         metrics = trainer.update([rows], version)
         for row in rows:
-            (-row.weight * row.advantage * plain_logprobs(model, row.token_ids, row.positions).sum()).backward()
+            (
+                -row.weight * row.advantage[0].item() * plain_logprobs(model, row.token_ids, row.positions).sum()
+            ).backward()
         norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 0.1)
         assert metrics["actor/grad_norm"] == pytest.approx(norm.item(), rel=1e-3) and norm > 0.1
         optimizer.param_groups[0]["lr"] = lr
@@ -153,19 +129,6 @@ def watch_loading(path):
 
 def test_one_rank_reads_the_checkpoint_and_each_holds_its_share(model_path, tmp_path):
     assert on_ranks(2, tmp_path, watch_loading, model_path("dense")) == [(1, 0.5), (0, 0.5)]
-
-
-@pytest.mark.parametrize("name", ["moe", "granitemoe", "mixtral", "mimo_v2_flash"])
-@pytest.mark.parametrize("frozen", [True, False])
-def test_routers_are_frozen_unless_told_otherwise(name, frozen, model_path, one_rank):
-    trainer = trainer_for(model_path(name), {"actor.freeze_router": frozen, "actor.optim.weight_decay": 0.1})
-    before = weights(trainer)
-    trainer.update([own_rows(trainer)], 0)
-    routers = {name for name in before if name.endswith((".gate.weight", ".router.weight"))}
-    assert routers
-    assert dict(trainer.lm.named_parameters()).keys() - changed(before, weights(trainer)) == (
-        routers if frozen else set()
-    )
 
 
 def test_later_ppo_steps_are_clipped_around_the_weights_that_the_batch_began_with(model_path, one_rank):

@@ -70,7 +70,10 @@ class _Thread:
             result, error = await asyncio.shield(self._last)
         except asyncio.CancelledError:
             self._give_up_at = loop.time() + _GRACE_S + _INTERRUPT_S
-            loop.call_later(_GRACE_S, self._interrupt, future)
+            timer = threading.Timer(_GRACE_S, self._interrupt, [future])  # not the loop's, which may close first
+            timer.daemon = True
+            timer.start()
+            future.add_done_callback(lambda _: timer.cancel())
             raise
         if error is None:
             return result

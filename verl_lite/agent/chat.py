@@ -97,7 +97,14 @@ class Chat:
 
     def decode(self, token_ids: list[int]) -> str:
         """The text of a reply, without its stop id."""
-        return self._vocabulary.decode(token_ids[:-1] if token_ids and token_ids[-1] in self.stop_ids else token_ids)
+        return self._vocabulary.decode(self._without_stop(token_ids))
+
+    def has_stray_ids(self, token_ids: list[int]) -> bool:
+        """Whether a reply has a control token before its end, or an id that the tokenizer lacks."""
+        return not self._vocabulary.has_text(self._without_stop(token_ids))
+
+    def _without_stop(self, token_ids: list[int]) -> list[int]:
+        return token_ids[:-1] if token_ids and token_ids[-1] in self.stop_ids else token_ids
 
     def _apply(self, messages: list[Message], tools: Sequence[ToolSchema]) -> str:
         options = {"add_generation_prompt": True} | self._template_kwargs | ({"tools": list(tools)} if tools else {})

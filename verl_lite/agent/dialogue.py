@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from verl_lite.agent.model import Ask, Model, Reply, RequestError
+from verl_lite.agent.penalties import Rules
 from verl_lite.trajectory import Activity, Conversation, Ending, Message, Sequence
 
 
@@ -21,11 +22,11 @@ class _Branch:
 
 
 class Dialogue:
-    def __init__(self, model: Model, max_turns: int, max_turn_tokens: int | None) -> None:
+    def __init__(self, model: Model, max_turns: int, max_turn_tokens: int | None, rules: Rules) -> None:
         self.counts: Counter[str] = Counter()
         self.turns_left = max_turns
         self.agent_output: str | None = None
-        self._model, self._max_turn_tokens = model, max_turn_tokens
+        self._model, self._max_turn_tokens, self._rules = model, max_turn_tokens, rules
         self._branches: list[_Branch] = []
         self._replies: list[Reply] = []
         self._last: tuple[tuple[Message, ...], str] | None = None
@@ -63,21 +64,27 @@ class Dialogue:
     def has_replied(self) -> bool:
         return self._last is not None
 
+    @property
+    def is_stopped(self) -> bool:
+        """Whether a rule has ended the episode."""
+        return any(self._rules.stops(reply.flags) for reply in self._replies)
+
     def record(self, prompt: list[Message], ending: Ending, harness: str | None) -> Sequence:
         messages, response = self._last or (tuple(prompt), "")
         contexts = self._model.contexts()
-        counts = self.counts + Counter(flag for reply in self._replies for flag in reply.flags)
+        counts = +self.counts
         counts["contexts"] = len(contexts) or len(self._branches)
-        return Sequence(
+        sequence = Sequence(
             messages,
             contexts,
             response=response,
             response_length=sum(reply.tokens for reply in self._replies),
             turns=len(self._replies),
-            ending=ending,
+            ending="early_stop" if self.is_stopped else ending,
             conversations=tuple(branch.conversation for branch in self._branches),
             activity=Activity(harness, dict(counts), self.agent_output) if harness else None,
         )
+        return self._rules.apply(sequence)
 
     def _find(self, gist: list[object], ask: Ask) -> _Branch | None:
         matches = [
@@ -88,12 +95,9 @@ class Dialogue:
         return max(matches, key=lambda branch: len(branch.gist), default=None)
 
     def _note(self, reply: Reply, ask: Ask) -> None:
+        reply.flags.update(self._rules.detect(reply, self._replies, {tool["function"]["name"] for tool in ask.tools}))
         self._replies.append(reply)
         self.counts["tool_calls"] += len(reply.calls)
-        names = {tool["function"]["name"] for tool in ask.tools}
-        for call in reply.calls:
-            if call.error or call.name not in names:
-                reply.flags.add("malformed_call" if call.error else "unknown_tool")
 
 
 def _gist(message: Message) -> object:

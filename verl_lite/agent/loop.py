@@ -27,7 +27,7 @@ class Loop:
         reserve = int((1 - context.compact_at) * self.budget) if context.policy == "compact" else 0
         messages = opening = self.harness.opening(prompt)
         results: list[Message] = []
-        while self.dialogue.turns_left:
+        while self.dialogue.turns_left and not self.dialogue.is_stopped:
             try:
                 reply = await self.dialogue.reply(Ask(messages + results, schemas, reserve=reserve if results else 0))
             except ContextFull:
@@ -40,7 +40,7 @@ class Loop:
             if not reply.calls:
                 return "length" if reply.truncated else "finished"
             messages = [*messages, *results, reply.message]
-            results = [await self._observe(call, reply) for call in reply.calls]
+            results = [await self._observe(call, reply) for call in reply.calls if not self.dialogue.is_stopped]
         return "max_turns"
 
     async def _summarise(self, messages: list[Message], results: list[Message], room: int) -> str | None:

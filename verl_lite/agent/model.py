@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from verl_lite.agent.markup import Call
-from verl_lite.trajectory import Context, Flag, Message, ToolSchema
+from verl_lite.trajectory import Context, Flag, Ints, Message, ToolSchema
 
 
 class RequestError(Exception):
@@ -40,6 +40,8 @@ class Reply:
     truncated: bool = False
     stopped_at: str | None = None
     flags: set[Flag] = field(default_factory=set)  # whoever runs the calls adds to them
+    token_ids: Ints | None = None
+    has_stray_ids: bool = False  # which have no text
 
     @property
     def valid_calls(self) -> list[Call]:

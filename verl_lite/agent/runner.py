@@ -13,6 +13,7 @@ from verl_lite.agent.dialogue import Dialogue
 from verl_lite.agent.harness import Harness
 from verl_lite.agent.loop import Loop
 from verl_lite.agent.model import Model, RequestError
+from verl_lite.agent.penalties import Rules
 from verl_lite.agent.verifying import score_group, verify
 from verl_lite.agent.world import World
 from verl_lite.data.task import Task
@@ -50,13 +51,14 @@ class Runner:
 
     async def run_group(self, task: Task, harness: Harness, models: list[Model], *, training: bool) -> list[Played]:
         """An episode for each of `models`. A fault of the engine is raised; an episode's own is its Verdict."""
-        episodes = [_tracked(self._play(task, harness, model), self._episodes) for model in models]
+        rules = Rules(self._config.algorithm.penalties, acts=training)
+        episodes = [_tracked(self._play(task, harness, model, rules), self._episodes) for model in models]
         played: list[Played] = await asyncio.gather(*episodes)
         if not (training and self._blueprint.scores_groups):
             return played
         sequences, verdicts = [sequence for sequence, _ in played], [verdict for _, verdict in played]
         verdicts = await score_group(self._blueprint.world(task), sequences, verdicts, self._config.reward.timeout_s)
-        return list(zip(sequences, verdicts, strict=True))
+        return [(replace(s, score=verdict.score), verdict) for s, verdict in zip(sequences, verdicts, strict=True)]
 
     async def close(self) -> None:
         for episode in self._episodes:
@@ -66,8 +68,8 @@ class Runner:
         if self._gateway:
             await self._gateway.close()
 
-    async def _play(self, task: Task, harness: Harness, model: Model) -> Played:
-        dialogue = Dialogue(model, harness.max_turns, harness.max_turn_tokens)
+    async def _play(self, task: Task, harness: Harness, model: Model, rules: Rules) -> Played:
+        dialogue = Dialogue(model, harness.max_turns, harness.max_turn_tokens, rules)
         name = None if self._config.agent.is_plain else harness.name
         sequence, verdict = None, None
         async with self._slots:
@@ -75,7 +77,9 @@ class Runner:
             try:
                 await world.open(harness.tools)
                 sequence = dialogue.record(task.prompt, await self._act(task, harness, dialogue, world), name)
-                if self._blueprint.verifies:
+                if sequence.ending == "early_stop":
+                    verdict = Verdict(0.0)
+                elif self._blueprint.verifies:
                     verdict = await verify(world, sequence, self._config.reward, self._timeout_s)
             except (InfraError, RequestError) as error:
                 sequence = sequence or dialogue.record(task.prompt, "error", name)

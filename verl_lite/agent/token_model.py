@@ -15,7 +15,7 @@ from verl_lite.agent.markup import parse_calls, split_reasoning
 from verl_lite.agent.model import Ask, ContextFull, Reply, RequestError
 from verl_lite.rollout.protocol import Completion, Request, Sampling
 from verl_lite.seeds import derive_seed
-from verl_lite.trajectory import Context, Ints, Message, Sampled, Segment
+from verl_lite.trajectory import Context, Ints, Message, Routes, Sampled, Segment
 
 log = logging.getLogger(__name__)
 Generate = Callable[[Request], Awaitable[Completion]]
@@ -40,6 +40,7 @@ class _Record:
     """A Context in the making. The reply of a model turn has its flags."""
 
     turns: list[tuple[Segment, Reply | None]] = field(default_factory=list)
+    routes: list[Routes] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -72,7 +73,8 @@ class TokenModel:
             _warn_of_long_prompts(generator.max_model_len)
         seed = derive_seed(self._seed, turn) if turn else self._seed
         budget = min(room, ask.max_tokens or room)
-        request = Request(prompt, budget, self._chat.stop_ids, generator.sampling, seed, generator.wave)
+        routed = sum(map(len, branch.record.routes))
+        request = Request(prompt, budget, self._chat.stop_ids, generator.sampling, seed, generator.wave, routed)
         completion = await complete_turn(generator.generate, request)
         segment, reply, branch = await loop.run_in_executor(
             _TEXT_THREAD, self._read, completion, ask, branch, len(prompt), turn
@@ -80,11 +82,16 @@ class TokenModel:
         if not branch.record.turns:
             self._records.append(branch.record)
         branch.record.turns += [(Segment(added), None), (segment, reply)]
+        if completion.routes is not None:  # a stop sequence may have cut the turn short
+            branch.record.routes.append(completion.routes[: len(prompt) + len(segment.token_ids) - 1 - routed])
         return reply, branch
 
     def contexts(self) -> tuple[Context, ...]:
         return tuple(
-            Context(tuple(replace(s, flags=frozenset(reply.flags)) if reply else s for s, reply in record.turns))
+            Context(
+                tuple(replace(s, flags=frozenset(reply.flags)) if reply else s for s, reply in record.turns),
+                np.concatenate(record.routes) if record.routes else None,
+            )
             for record in self._records
         )
 
@@ -120,9 +127,10 @@ class TokenModel:
         reads_calls = ask.tools and ask.reads_calls
         content, calls = parse_calls(content, ask.tools, f"call_{turn}") if reads_calls else (content, [])
         truncated = completion.reason == "length" and not stop
-        reply = Reply(shown, content, reasoning, calls, prompt_tokens, len(ids), truncated, stop)
         message, so_far = self._chat.adapt_reply(branch.text, text)
         segment = Segment(completion.token_ids[: len(ids)], completion.sampled.head(len(ids)))
+        reply = Reply(shown, content, reasoning, calls, prompt_tokens, len(ids), truncated, stop)
+        reply = replace(reply, token_ids=segment.token_ids, has_stray_ids=self._chat.has_stray_ids(ids))
         return segment, reply, replace(branch, adapted=[*branch.adapted, message], text=so_far, seen=branch.seen + 1)
 
 
@@ -141,10 +149,15 @@ async def complete_turn(generate: Generate, request: Request) -> Completion:
         parts.append(part := await generate(request))
         if part.reason != "abort":
             token_ids = np.concatenate([part.token_ids for part in parts])
-            return Completion(token_ids, Sampled.concat([part.sampled for part in parts]), part.reason)
+            sampled, routes = (
+                Sampled.concat([p.sampled for p in parts]),
+                [p.routes for p in parts if p.routes is not None],
+            )
+            return Completion(token_ids, sampled, part.reason, np.concatenate(routes) if routes else None)
         request = replace(
             request,
             token_ids=np.concatenate([request.token_ids, part.token_ids]),
             max_tokens=request.max_tokens - len(part.token_ids),
             wave=1,
+            routes_from=request.routes_from + (0 if part.routes is None else len(part.routes)),
         )

@@ -37,6 +37,7 @@ async def score_group(
 ) -> list[Verdict]:
     """If it fails, no episode of the group keeps a score: those of `verify` alone may be on another scale."""
     scored = [index for index, verdict in enumerate(verdicts) if verdict.score is not None]
+    scored = [index for index in scored if sequences[index].ending != "early_stop"]  # those keep their 0
     if not scored:
         return verdicts
     try:

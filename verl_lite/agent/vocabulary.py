@@ -16,7 +16,7 @@ class Vocabulary:
         self._tokenizer = tokenizer
         added = tokenizer.added_tokens_decoder
         special = {i: token.content for i, token in added.items() if token.special and token.content not in TAGS}
-        self._silent_ids = set(special)
+        self._silent_ids, self._size = set(special), len(tokenizer)
         self._special = _any_of(special.values())
         tags = (token.content for token in added.values() if _LOOKS_LIKE_A_TAG.fullmatch(token.content))
         self._special_or_tag = _any_of({*special.values(), *tags})
@@ -34,6 +34,9 @@ class Vocabulary:
 
     def encode(self, text: str) -> list[int]:
         return [i for piece in text.split(_BREAK) for i in self._tokenizer.encode(piece, add_special_tokens=False)]
+
+    def has_text(self, token_ids: list[int]) -> bool:
+        return self._silent_ids.isdisjoint(token_ids) and max(token_ids, default=0) < self._size
 
     def decode(self, token_ids: list[int]) -> str:
         """Control tokens have no text, nor has an id that the tokenizer lacks."""

@@ -1,20 +1,9 @@
 """From the rewards of one group to its advantages."""
 
 from collections.abc import Sequence
-from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
-
-PASS_SCORE = 0.5
-Rejection = Literal["failed", "filtered"]
-
-
-def rejection(rewards: Sequence[float], *, filter_equal: bool) -> Rejection | None:
-    """Why a group cannot be trained on, if so. `rewards` leaves out the episodes that failed."""
-    if len(rewards) < 2:
-        return "failed"
-    return "filtered" if filter_equal and min(rewards) == max(rewards) else None
 
 
 def group_advantages(rewards: Sequence[float], *, divide_by_std: bool) -> NDArray[np.float64]:

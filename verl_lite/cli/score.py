@@ -6,9 +6,9 @@ import contextlib
 import json
 from collections import deque
 
-from verl_lite.config.checks import locate_reward
 from verl_lite.config.compose import compose
 from verl_lite.config.parse import parse
+from verl_lite.config.reward_checks import locate_reward
 from verl_lite.config.schema import Config, DataConfig, RewardConfig
 from verl_lite.data.files import read_rows
 from verl_lite.data.task import Task, parse_task

@@ -2,6 +2,8 @@
 
 import asyncio
 import functools
+import time
+from dataclasses import replace
 from typing import Any
 
 import ray
@@ -18,7 +20,7 @@ from verl_lite.observe.run_folder import RunFolder
 from verl_lite.rollout.protocol import Completion, Request, Sampling
 from verl_lite.schedule.dispatch import Order
 from verl_lite.seeds import derive_seed
-from verl_lite.trajectory import Episode, Sample
+from verl_lite.trajectory import Episode, Sample, Sequence
 
 
 class HarnessHost:
@@ -29,7 +31,7 @@ class HarnessHost:
     ) -> None:
         self._config, self._max_model_len, self._replicas, self._store = config, max_model_len, replicas, store
         self._chat = Chat(config.model, config.data.apply_chat_template_kwargs)
-        self._blueprint = Blueprint(config)
+        self._blueprint, self._reward = Blueprint(config), reward
         await self._blueprint.check_sandbox()
         self._runner = Runner(self._blueprint, reward and reward.score.remote, hosts)
         await self._runner.start()
@@ -47,10 +49,23 @@ class HarnessHost:
         limits = config.data.max_response_length, self._max_model_len
         generator = Generator(self._chat, generate, sampling, *limits, order.wave)
         models: list[Model] = [TokenModel(generator, derive_seed(order.seed, member)) for member in range(size)]
+        start = time.monotonic()
         played = await self._runner.run_group(task, harnesses[pick % len(harnesses)], models, training=not validation)
-        payloads = [None] * size if validation else await self._store.put.remote([sequence for sequence, _ in played])
-        episodes = (Episode.of(*result, payload) for result, payload in zip(played, payloads, strict=True))
-        return Sample(order.draw, tuple(episodes))
+        sequences, rollout_s = [sequence for sequence, _ in played], time.monotonic() - start
+        payloads = [None] * size if validation else await self._store.put.remote(sequences)
+        episodes = tuple(Episode.of(*result, payload) for result, payload in zip(played, payloads, strict=True))
+        sample = Sample(order.draw, episodes, rollout_s)
+        return await self._graded(sample, task, sequences) if config.reward.has_graders and not validation else sample
+
+    async def _graded(self, sample: Sample, task: Task, sequences: list[Sequence]) -> Sample:
+        scored = [index for index, sequence in enumerate(sequences) if sequence.score is not None]
+        if len(scored) < 2:
+            return sample
+        start, episodes = time.monotonic(), list(sample.episodes)
+        grades, grading = await self._reward.grade.remote(task, [replace(sequences[i], contexts=()) for i in scored])
+        for place, grade in grades.items():
+            episodes[scored[place]] = replace(episodes[scored[place]], grade=grade)
+        return replace(sample, episodes=tuple(episodes), grading=replace(grading, seconds=time.monotonic() - start))
 
     async def set_paused(self, paused: bool) -> None:
         assert self._runner

@@ -2,12 +2,14 @@
 
 import asyncio
 import contextlib
+import os
 from typing import Any
 
 from verl_lite.cluster.harness_host import HarnessHost
 from verl_lite.cluster.placement import Placement
 from verl_lite.cluster.pool import Pool
 from verl_lite.cluster.replica import Replica
+from verl_lite.cluster.reward_host import RewardHost
 from verl_lite.cluster.store import PayloadStore
 from verl_lite.cluster.training_workers import ReferenceRank, TrainerRank
 from verl_lite.cluster.weight_sync import Receivers, choose_transport
@@ -16,7 +18,6 @@ from verl_lite.data.task import Task
 from verl_lite.errors import RunError
 from verl_lite.observe.episode_log import LoggedEpisode
 from verl_lite.observe.run_folder import RunFolder
-from verl_lite.reward.pool import RewardPool
 from verl_lite.rollout.protocol import EngineName, EngineSpec, Request
 from verl_lite.schedule.dispatch import Dispatcher, Order
 from verl_lite.schedule.layout import Seat
@@ -42,7 +43,7 @@ class Pools:
         self.actor = self._spawn("actor", TrainerRank, self.layout.actor)
         self.rollout = self._spawn("rollout", Replica, self.layout.rollout, is_async=True)
         self.reference = self._spawn("reference", ReferenceRank, self.layout.reference)
-        self.reward = self._spawn("reward", RewardPool, nodes if config.reward.fn else [], config.reward, is_async=True)
+        self.reward = self._spawn("reward", RewardHost, self._reward_seats(), is_async=True)
         self._host_seats = (nodes * config.agent.num_workers)[: config.agent.max_concurrent]
         self.harness = self._spawn("harness", HarnessHost, self._host_seats, is_async=True)
         self._hosts = Dispatcher(len(self.harness))
@@ -57,7 +58,7 @@ class Pools:
         common, rewards = (config, max_model_len, len(self.harness), self.rollout.actors), self.reward.actors
         hosts = [(*common, rewards[s.node] if rewards else None, self.store.actors[s.node]) for s in self._host_seats]
         await asyncio.gather(
-            self.reward.call("start"),
+            self.reward.call("start", config.reward, len(self.reward), os.environ.get(config.reward.judge.api_key_env)),
             self.rollout.call("prepare", self.engine, spec),
             self.harness.scatter("prepare", hosts),
         )
@@ -198,6 +199,11 @@ class Pools:
             for seat in seats
         ]
         return Pool(name, actors, self._config.trainer.stall_timeout_s)
+
+    def _reward_seats(self) -> list[Seat]:
+        reward, layout = self._config.reward, self.layout
+        gpus = (layout.gpus_per_node - 1,) if reward.model.device == "cuda" and layout.on_gpu else ()
+        return [Seat(node, gpus) for node in range(layout.nnodes)] if reward.fn or reward.has_graders else []
 
     def _threads(self, node: int) -> int:
         """A node's cores are divided among the processes that compute at the same time."""

@@ -30,7 +30,7 @@ class Replica:
         self._open.set()
         if not (probe and turn):
             return None
-        return Sequence((), (Context((Segment(probe.token_ids), Segment(turn.token_ids, turn.sampled))),))
+        return Sequence((), (Context((Segment(probe.token_ids), Segment(turn.token_ids, turn.sampled)), turn.routes),))
 
     async def control(self, method: str, *arguments: object) -> None:
         """Any other method of the engine protocol."""

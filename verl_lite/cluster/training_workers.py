@@ -78,5 +78,7 @@ def _fetch(assignments: list[Assignment]) -> list[Row]:
     return [
         row
         for item, sequence in zip(assignments, sequences, strict=True)
-        for row in rows_of(sequence, item.advantage, item.weight, {n: get(c) for n, c in item.columns.items()})
+        for row in rows_of(
+            sequence, item.advantage, item.weight, {n: get(c) for n, c in item.columns.items()}, item.scales
+        )
     ]

@@ -9,10 +9,9 @@ from typing import Any
 
 from verl_lite.config.agent_checks import locate_agent, refuse_held_out
 from verl_lite.config.parse import parse
-from verl_lite.config.schema import Config, RewardConfig, TrainerConfig
+from verl_lite.config.reward_checks import locate_graders, locate_reward
+from verl_lite.config.schema import Config, TrainerConfig
 from verl_lite.errors import UsageError
-from verl_lite.plugins import is_plugin, locate_plugin
-from verl_lite.reward.function import BUILT_INS
 
 log = logging.getLogger(__name__)
 
@@ -23,7 +22,7 @@ def training_config(values: dict[str, Any], job: int | None = None) -> Config:
     _refuse_impossible(config)
     _announce_surprises(config)
     refuse_held_out(config := _locate(config, job))
-    return config
+    return replace(config, reward=locate_graders(config.reward))
 
 
 def evaluation_config(values: dict[str, Any]) -> Config:
@@ -38,26 +37,26 @@ def evaluation_config(values: dict[str, Any]) -> Config:
         log.warning("rollout.val_kwargs.temperature is 0, so a task's %d episodes will hardly differ.", sampling.n)
     if data.val_files:
         data = replace(data, train_files=data.val_files, val_files=[], val_fraction=0.0)
-    return _locate(replace(config, data=data, rollout=replace(config.rollout, candidate_replay=False)), None)
+    rollout = replace(config.rollout, candidate_replay=False, enable_rollout_routing_replay=False)
+    return _locate(replace(config, data=data, rollout=rollout), None)
 
 
 def _locate(config: Config, job: int | None) -> Config:
     model, reward = config.model, config.reward
     if os.path.isdir(folder := os.path.expanduser(model.path)) and not config.eval.base_url:
         model = replace(model, path=os.path.abspath(folder))
-    if reward.fn or not config.agent.env:
+    if reward.fn or reward.model.path or not config.agent.env:
         reward = locate_reward(reward)
     return locate_agent(replace(config, model=model, reward=reward, trainer=_name_run(config.trainer, job)))
 
 
-def locate_reward(reward: RewardConfig) -> RewardConfig:
-    if not reward.fn:
-        raise UsageError("reward.fn is required: add reward.fn=…")
-    if reward.fn in BUILT_INS:
-        return reward
-    if not is_plugin(reward.fn):
-        raise UsageError(f"reward.fn must be FILE.py:NAME or a built-in ({', '.join(BUILT_INS)}), not {reward.fn!r}")
-    return replace(reward, fn=locate_plugin(reward.fn, "reward.fn"))
+def for_dense_model(config: Config) -> Config:
+    """Turns off what needs experts, so that one preset serves every model."""
+    rollout, actor = config.rollout, config.actor
+    if rollout.enable_rollout_routing_replay or actor.expert_format or actor.restore_router:
+        log.info("The model has no experts, so routing replay, actor.expert_format and actor.restore_router are off.")
+    rollout = replace(rollout, enable_rollout_routing_replay=False)
+    return replace(config, rollout=rollout, actor=replace(actor, expert_format=None, restore_router=False))
 
 
 def _refuse_impossible(config: Config) -> None:
@@ -76,6 +75,10 @@ def _refuse_impossible(config: Config) -> None:
         raise UsageError(
             f"actor.ppo_mini_batch_size={mini_batch} must divide data.train_batch_size={data.train_batch_size}"
         )
+    if config.actor.policy_loss.retune.enable and config.actor.policy_loss.loss_mode != "mimo":
+        raise UsageError("actor.policy_loss.retune.enable needs actor.policy_loss.loss_mode=mimo")
+    if config.algorithm.length_penalty.saturation <= config.algorithm.length_penalty.tolerance:
+        raise UsageError("algorithm.length_penalty.saturation must be above its tolerance")
     if config.eval.base_url or config.eval.sft_file:
         raise UsageError("eval.base_url and eval.sft_file are for verl-lite eval; training has its own engines")
     if config.ref.n_devices and not config.needs_reference:

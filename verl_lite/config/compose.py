@@ -1,4 +1,4 @@
-"""Composition by Hydra: the defaults, a recipe, a hardware preset, then the user's overrides."""
+"""Composition by Hydra: the defaults, a recipe, a preset, the hardware, then the user's overrides."""
 
 import contextlib
 import functools
@@ -15,7 +15,7 @@ from omegaconf.errors import OmegaConfBaseException
 from verl_lite.config.defaults import CONF_DIR, RECIPES_DIR
 from verl_lite.errors import UsageError
 
-_GROUPS = ("recipe", "hardware")
+_GROUPS = ("recipe", "preset", "hardware")
 
 
 @functools.cache

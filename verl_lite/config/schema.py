@@ -12,10 +12,14 @@ Positive = Annotated[float, Rule("above 0", lambda x: x > 0)]
 NonNegative = Annotated[float, Rule("at least 0", lambda x: x >= 0)]
 Share = Annotated[float, Rule("above 0 and at most 1", lambda x: 0 < x <= 1)]
 BelowOne = Annotated[float, Rule("at least 0 and below 1", lambda x: 0 <= x < 1)]
+Fraction = Annotated[float, Rule("from 0 to 1", lambda x: 0 <= x <= 1)]
+AtLeastOne = Annotated[float, Rule("at least 1", lambda x: x >= 1)]
+VariableName = Annotated[str, Rule("a variable's name, not the key itself", str.isidentifier, is_secret=True)]
 Bounds = Annotated[list[float], Rule("[low, high] around 1", lambda x: len(x) == 2 and 0 <= x[0] < 1 < x[1])]
 
 AggregationMode = Literal["prompt-mean", "token-mean", "seq-mean-token-mean", "seq-mean-token-sum"]
 SandboxName = Literal["bubblewrap", "docker", "podman", "kubernetes", "none"]
+Strategy = Literal["monitor", "mask", "shape", "early_stop"]
 KlEstimator = Literal["low_var_kl", "kl", "abs", "mse"]
 
 
@@ -59,6 +63,7 @@ class RolloutConfig:
     top_k: CountOrOff
     candidate_replay: bool
     candidate_cap: Count
+    enable_rollout_routing_replay: bool
     max_staleness: Natural
     late_policy: Literal["wait", "drop"]
     n_devices: Count | None
@@ -115,13 +120,31 @@ class SandboxConfig:
 
 
 @dataclass(frozen=True)
+class MuownConfig:
+    momentum: BelowOne
+    newton_schulz_steps: Count
+    scale: Positive
+
+
+@dataclass(frozen=True)
 class OptimizerConfig:
-    name: Literal["adamw"]
+    name: Literal["adamw", "muown"]
     lr: NonNegative
     lr_warmup_steps: Natural
     betas: Annotated[list[BelowOne], Rule("two numbers", lambda x: len(x) == 2)]
     eps: Positive
     weight_decay: NonNegative
+    muown: MuownConfig
+
+
+@dataclass(frozen=True)
+class RetuneConfig:
+    enable: bool
+    target_entropy: Positive | None
+    smoothing: BelowOne
+    dead_zone: Fraction
+    rate: Positive
+    limit: BelowOne
 
 
 @dataclass(frozen=True)
@@ -129,6 +152,7 @@ class PolicyLossConfig:
     loss_mode: Literal["mimo", "vanilla"]
     positive_bounds: Bounds
     negative_bounds: Bounds
+    retune: RetuneConfig
 
 
 @dataclass(frozen=True)
@@ -155,6 +179,8 @@ class ActorConfig:
     logits_chunk_mb: Positive
     use_torch_compile: bool
     freeze_router: bool
+    restore_router: bool
+    expert_format: Literal["mxfp4"] | None
     fsdp_config: FsdpConfig
 
 
@@ -169,11 +195,93 @@ class FilterConfig:
 
 
 @dataclass(frozen=True)
+class LengthPenaltyConfig:
+    enable: bool
+    measures: Annotated[list[Literal["output_tokens", "input_tokens", "turns"]], Rule("at least one measure", bool)]
+    min_pass_rate: BelowOne
+    quantile: Fraction
+    max_penalty: Positive
+    tolerance: NonNegative
+    saturation: Positive
+    exponent: Positive
+
+
+@dataclass(frozen=True)
+class RulesConfig:
+    malformed_call: Strategy
+    unknown_tool: Strategy
+    bad_arguments: Strategy
+    broken_markup: Strategy
+    garbled: Strategy
+    repetition: Strategy
+    overlong: Strategy
+
+
+@dataclass(frozen=True)
+class RepetitionConfig:
+    turns: Annotated[int, Rule("at least 2", lambda x: x >= 2)]
+    ngram: Count
+    share: Share
+
+
+@dataclass(frozen=True)
+class SegmentPenaltyConfig:
+    negative_factor: AtLeastOne
+    max_scale: AtLeastOne
+    min_scale: Share
+
+
+@dataclass(frozen=True)
+class PenaltiesConfig:
+    rules: RulesConfig
+    repetition: RepetitionConfig
+    segment: SegmentPenaltyConfig
+
+
+@dataclass(frozen=True)
 class AlgorithmConfig:
     adv_estimator: Literal["grpo"]
     norm_adv_by_std_in_grpo: bool
     filter_groups: FilterConfig
     max_rejected_groups: Count | None
+    length_penalty: LengthPenaltyConfig
+    penalties: PenaltiesConfig
+
+
+@dataclass(frozen=True)
+class RewardModelConfig:
+    path: str | None
+    device: Literal["cpu", "cuda"]
+
+
+@dataclass(frozen=True)
+class JudgeConfig:
+    base_url: str | None
+    model: str | None
+    api_key_env: VariableName
+    max_concurrent: Count
+    timeout_s: Positive
+    max_retries: Natural
+    max_tokens: Count
+    temperature: NonNegative
+    max_episode_chars: Count
+
+
+@dataclass(frozen=True)
+class GrsConfig:
+    rubrics: str | None
+    min_pass_rate: Fraction
+
+
+@dataclass(frozen=True)
+class GarConfig:
+    enable: bool
+    ranker: str | None
+    max_scale: AtLeastOne
+    weights: Annotated[list[NonNegative], Rule("five numbers", lambda x: len(x) == 5)]
+    first_tier: Share
+    second_tier: Annotated[list[Share], Rule("[best, worst]", lambda x: len(x) == 2 and x[0] >= x[1])]
+    third_tier: Share
 
 
 @dataclass(frozen=True)
@@ -184,6 +292,14 @@ class RewardConfig:
     max_concurrent: Count
     timeout_s: Positive
     timeout_score: float | None
+    model: RewardModelConfig
+    judge: JudgeConfig
+    grs: GrsConfig
+    gar: GarConfig
+
+    @property
+    def has_graders(self) -> bool:
+        return self.gar.enable or bool(self.grs.rubrics)
 
 
 @dataclass(frozen=True)
@@ -209,7 +325,7 @@ class TrainerConfig:
 @dataclass(frozen=True)
 class EvalConfig:
     base_url: str | None
-    api_key_env: str
+    api_key_env: VariableName
     sft_file: str | None
 
 

@@ -66,6 +66,8 @@ class Session:
             raise
         if not self.over.is_set():
             self.ending, self._idle_requests = "length" if reply.truncated else "finished", 0
+        if self._dialogue.is_stopped:
+            self.over.set()
         self.history[response_id] = [*ask.messages, reply.message]
         return reply
 

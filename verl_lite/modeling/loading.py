@@ -26,7 +26,7 @@ def load_model(config: ModelConfig, dtype: torch.dtype | str) -> CausalLM:
     transformers_logging.disable_progress_bar()
     with _blaming_the_path(config):
         loaded: Any = AutoModelForCausalLM.from_pretrained(
-            config.path, dtype=dtype, output_loading_info=True, **_options(config, _architecture(config))
+            config.path, dtype=dtype, output_loading_info=True, **_options(config, read_architecture(config))
         )
     model, report = loaded
     if missing := sorted(report["missing_keys"]):  # transformers would fill them with random numbers
@@ -37,7 +37,7 @@ def load_model(config: ModelConfig, dtype: torch.dtype | str) -> CausalLM:
 def build_skeleton(config: ModelConfig, dtype: torch.dtype) -> CausalLM:
     """The model on the meta device, where it takes no memory, in evaluation mode."""
     with _blaming_the_path(config), torch.device("meta"):
-        architecture = _architecture(config)
+        architecture = read_architecture(config)
         return AutoModelForCausalLM.from_config(architecture, dtype=dtype, **_options(config, architecture)).eval()
 
 
@@ -49,7 +49,7 @@ def _blaming_the_path(config: ModelConfig) -> Iterator[None]:
         raise UsageError(f"model.path: cannot load {config.path}: {str(error).splitlines()[0]}") from error
 
 
-def _architecture(config: ModelConfig) -> Any:
+def read_architecture(config: ModelConfig) -> Any:
     return AutoConfig.from_pretrained(config.path, trust_remote_code=config.trust_remote_code)
 
 

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from verl_lite.modeling.attention import Layer
 from verl_lite.modeling.runs import Runs
-from verl_lite.trajectory import Ints
 
 Places = NDArray[np.intp]
+Tokens = NDArray[np.integer]
 
 
 class Packing:
@@ -24,7 +24,9 @@ class Packing:
     the places of the first tokens of row i, which must leave out at least its last one.
     """
 
-    def __init__(self, rows: Sequence[Ints], device: torch.device, known: Sequence[Places] = (), past: int = 0) -> None:
+    def __init__(
+        self, rows: Sequence[Tokens], device: torch.device, known: Sequence[Places] = (), past: int = 0
+    ) -> None:
         self.rows: list[Places] = [np.empty(0, np.intp)] * len(rows)
         tokens, positions, seen = [], [], []
         size, previous = past, None
@@ -57,7 +59,7 @@ def concat_indices(parts: Sequence[NDArray[np.integer]], device: torch.device) -
     return torch.from_numpy(np.concatenate(parts, dtype=np.int64)).to(device)
 
 
-def common_prefix(a: Ints, b: Ints) -> int:
+def common_prefix(a: Tokens, b: Tokens) -> int:
     length = min(len(a), len(b))
     differences = np.flatnonzero(a[:length] != b[:length])
     return int(differences[0]) if len(differences) else length

@@ -4,11 +4,11 @@ from collections import defaultdict
 from statistics import fmean
 from typing import get_args
 
-from verl_lite.trajectory import Ending, Episode, Flag
+from verl_lite.trajectory import Ending, Episode
 
 _COUNTS = (
     *("contexts", "compactions", "tool_calls", "tool_errors", "tool_timeouts"),
-    *("repeated_requests", "refused_requests", *get_args(Flag)),
+    *("repeated_requests", "refused_requests"),
 )
 
 

@@ -1,5 +1,6 @@
 """The lines of episodes/step_N.jsonl."""
 
+import dataclasses
 import random
 from dataclasses import dataclass
 from typing import Any
@@ -15,7 +16,8 @@ _MAX_ARTIFACT_CHARS = 20_000
 class LoggedEpisode:
     draw: Draw
     episode: Episode
-    advantage: float | None  # an episode without a score has none
+    reward: float | None  # an episode without a score has neither
+    advantage: float | None
     staleness: int
 
 
@@ -24,11 +26,12 @@ def choose_episodes(batch: list[Sample], plan: list[list[Assignment]], version: 
     count = max(1, MAX_LOGGED // len(batch[0].episodes))
     if count < len(batch):
         batch = [batch[index] for index in sorted(random.Random(version).sample(range(len(batch)), count))]
-    advantages = {id(assignment.episode): assignment.advantage for part in plan for assignment in part}
+    rewards = {id(a.episode): a.reward for part in plan for a in part}
+    advantages = {id(a.episode): a.advantage for part in plan for a in part}
     return [
-        LoggedEpisode(sample.draw, episode, advantages.get(id(episode)), version - sample.oldest_version)
+        LoggedEpisode(sample.draw, e, rewards.get(id(e)), advantages.get(id(e)), version - sample.oldest_version)
         for sample in batch
-        for episode in sample.episodes
+        for e in sample.episodes
     ]
 
 
@@ -39,8 +42,10 @@ def episode_line(logged: LoggedEpisode, sequence: Sequence) -> dict[str, Any]:
         "task_index": logged.draw.task_index,
         "source": logged.draw.source,
         **episode_fields(sequence, episode.verdict),
-        "reward": episode.verdict.score,
+        "reward": logged.reward,
         "advantage": logged.advantage,
+        **dataclasses.asdict(episode.grade),
+        "flags": episode.faults.flags,
         "staleness": logged.staleness,
         "oldest_version": episode.oldest_version if episode.turns else None,
         "newest_version": episode.newest_version if episode.turns else None,

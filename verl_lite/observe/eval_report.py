@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from statistics import fmean, stdev
 from typing import Any
 
-from verl_lite.algo.advantages import PASS_SCORE
-from verl_lite.trajectory import Ending, Verdict
+from verl_lite.trajectory import PASS_SCORE, Ending, Verdict
 
 
 @dataclass(frozen=True)

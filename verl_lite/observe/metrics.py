@@ -7,10 +7,9 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from statistics import fmean
 
-from verl_lite.algo.advantages import PASS_SCORE
 from verl_lite.observe.agent_metrics import agent_metrics, harness_metrics
 from verl_lite.schedule.plan import Assignment
-from verl_lite.trajectory import Sample
+from verl_lite.trajectory import PASS_SCORE, Sample
 
 Metrics = dict[str, float]
 
@@ -25,7 +24,7 @@ def batch_metrics(batch: list[Sample], rejected: list[Sample], plan: list[list[A
             extra[name].append(value)
     return {
         **_spread("critic/score", scores),
-        **_spread("critic/rewards", scores),
+        **_spread("critic/rewards", [assignment.reward for part in plan for assignment in part]),
         **_spread("critic/advantages", [assignment.advantage for part in plan for assignment in part]),
         **{f"reward_extra/{name}/mean": fmean(values) for name, values in extra.items()},
         **_spread("response_length", [episode.response_length for episode in episodes]),
@@ -43,7 +42,7 @@ def batch_metrics(batch: list[Sample], rejected: list[Sample], plan: list[list[A
 
 def _sampler_metrics(samples: list[Sample]) -> Metrics:
     episodes = [episode for sample in samples for episode in sample.episodes]
-    rates = [fmean(score >= PASS_SCORE for score in sample.scores) for sample in samples if sample.scores]
+    rates = [fmean(episode.passed for episode in sample.scored) for sample in samples if sample.scores]
     # Bin 0 is all failed and bin 8 all passed; seven equal bins lie between.
     bins = Counter(8 if rate == 1 else math.ceil(7 * rate) for rate in rates)
     return {
@@ -70,6 +69,10 @@ def validation_metrics(samples: list[Sample]) -> Metrics:
         metrics[f"val-aux/{source}/infra_error/seq_rate"] = fmean(e.verdict.score is None for e in episodes)
         metrics[f"val-aux/{source}/response_length/mean"] = fmean(e.response_length for e in episodes)
         metrics[f"val-aux/{source}/response_length/clip_ratio"] = fmean(e.truncated for e in episodes)
+        if solved := [
+            e.response_length for sample in groups for e in sample.scored if e.verdict.accuracy >= PASS_SCORE
+        ]:
+            metrics[f"val-aux/{source}/tokens_per_solved"] = fmean(solved)
         metrics |= harness_metrics(episodes, f"val-aux/{source}/harness")
     return metrics
 

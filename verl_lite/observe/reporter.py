@@ -12,6 +12,11 @@ from verl_lite.trajectory import Sample
 
 log = logging.getLogger(__name__)
 
+_SPLIT = (
+    *("perf/tokens/rollout", "perf/total_num_tokens", "perf/tokens/grading"),
+    *("timing_s/group/rollout", "timing_s/update_actor", "timing_s/group/grading"),
+)
+
 
 class Reporter:
     def __init__(self, config: Config, folder: RunFolder, step: int, total_steps: int, *, on_gpu: bool) -> None:
@@ -21,6 +26,7 @@ class Reporter:
             log.warning("The run folder had records of steps that no checkpoint holds. They are now in %s.", aside)
         folder.write_config(config)
         self._trackers = open_trackers(config, folder, step, total_steps)
+        self._split, self._has_graders = dict.fromkeys(_SPLIT, 0.0), config.reward.has_graders
         self._warnings: Counter[str] = Counter()
         self._validation: dict[str, list[float]] = {}
 
@@ -30,11 +36,15 @@ class Reporter:
             tracker.log(step, metrics)
         for kind, message in alarms(metrics, self._batch_size, on_gpu=self._on_gpu):
             self._warn(kind, f"step {step}: {message}")
+        for name in _SPLIT:
+            self._split[name] += metrics.get(name, 0)
         for name, value in metrics.items():
             if name.startswith("val-core/"):
                 self._validation.setdefault(name, []).append(value)
 
     def notice_failures(self, sample: Sample) -> None:
+        if sample.grading.error:
+            self._warn("ungraded", f"a group keeps its verifier's scores: {sample.grading.error}")
         for episode in sample.episodes:
             if episode.verdict.score is None:
                 self._warn("unscored", f"an episode has no score and is left out: {episode.verdict.error}")
@@ -44,6 +54,9 @@ class Reporter:
 
     def summarise(self, checkpoint_step: int) -> None:
         lines = [f"{name}: {values[0]:.3f} → {values[-1]:.3f}" for name, values in self._validation.items()]
+        if self._has_graders:
+            text = "Rollout, training, grading: {:,.0f}, {:,.0f}, {:,.0f} tokens; {:,.0f}, {:,.0f}, {:,.0f} s"
+            lines.append(text.format(*self._split.values()))
         lines += [f"Done. The results are in {self.folder.url}", "  metrics.jsonl  a line for each step"]
         lines.append("  episodes/      what the model wrote, and how it scored")
         if checkpoint_step:

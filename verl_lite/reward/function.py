@@ -6,17 +6,22 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from verl_lite.config.schema import RewardConfig
 from verl_lite.errors import UsageError
 from verl_lite.plugins import load_plugin
 
 BUILT_INS = {"math": "verl_lite.reward.math_answer"}
+MODEL = "model"
 _VERL_ARGUMENTS = ("data_source", "solution_str", "ground_truth", "extra_info")
 _ARGUMENTS = (*_VERL_ARGUMENTS, "episode")
 
 
 class RewardFunction:
-    def __init__(self, spec: str, kwargs: dict[str, Any]) -> None:
-        if spec in BUILT_INS:
+    def __init__(self, config: RewardConfig) -> None:
+        spec, kwargs = str(config.fn), config.kwargs
+        if spec == MODEL:
+            self._function = importlib.import_module("verl_lite.reward.model").RewardModel(config.model)
+        elif spec in BUILT_INS:
             self._function = importlib.import_module(BUILT_INS[spec]).compute_score
         else:
             self._function = load_plugin(spec, "reward.fn")

@@ -42,7 +42,7 @@ class ScoringProcess:
             )
         reader, self._writer = await asyncio.open_connection(sock=ours)
         self.alive = True
-        self._writer.write(worker.encode((self._config.fn, self._config.kwargs, self._config.timeout_s)))
+        self._writer.write(worker.encode(self._config))
         try:
             greeting = await asyncio.wait_for(worker.receive(reader), _START_TIMEOUT_S)
         except (EOFError, OSError):

@@ -1,6 +1,6 @@
 """The scoring process. It calls the function on its main thread, where signals work.
 
-Over the socket it receives (spec, kwargs, timeout), answers (is_async, argument names) or the text of a
+Over the socket it receives the reward config, answers (is_async, argument names) or the text of a
 usage error, then answers each (id, arguments) with (id, status, score, error, extra).
 """
 
@@ -87,15 +87,15 @@ def _main() -> None:
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     connection = socket.socket(fileno=int(sys.argv[1]))
     connection.setblocking(True)
-    spec, kwargs, timeout_s = _receive_blocking(connection)
+    config = _receive_blocking(connection)
     try:
-        function = RewardFunction(spec, kwargs)
+        function = RewardFunction(config)
     except UsageError as error:
         connection.sendall(encode(str(error)))
         return
     connection.sendall(encode((function.is_async, function.arguments)))
     if function.is_async:
-        asyncio.run(_serve_async(function, connection, timeout_s))
+        asyncio.run(_serve_async(function, connection, config.timeout_s))
     else:
         _serve_sync(function, connection)
 

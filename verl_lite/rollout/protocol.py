@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, Protocol
 
 from verl_lite.config.schema import Config, ModelConfig, RolloutConfig
-from verl_lite.trajectory import Ints, Sampled
+from verl_lite.trajectory import Ints, Routes, Sampled
 
 EngineName = Literal["vllm", "torch"]
 StopReason = Literal["stop", "length", "abort"]
@@ -20,13 +20,15 @@ class Sampling:
     top_p: float = 1.0
     top_k: int = 0
     record_candidates: bool = False
+    record_routes: bool = False
 
     @classmethod
     def for_training(cls, config: Config) -> "Sampling":
         rollout = config.rollout
         cap = rollout.candidate_cap if rollout.records_candidates else 0
         top_k = rollout.top_k if rollout.top_k > 0 else cap
-        return cls(rollout.temperature, rollout.top_p, top_k, rollout.records_candidates)
+        records = rollout.records_candidates, rollout.enable_rollout_routing_replay
+        return cls(rollout.temperature, rollout.top_p, top_k, *records)
 
     @classmethod
     def for_validation(cls, config: Config) -> "Sampling":
@@ -48,15 +50,20 @@ class Request:
     sampling: Sampling
     seed: int
     wave: int = 1
+    routes_from: int = 0  # the caller has the routes of this many tokens
 
 
 @dataclass(frozen=True)
 class Completion:
-    """The new tokens, ending with the stop id if one was sampled. Log-probs are those that were sampled from."""
+    """The new tokens, ending with the stop id if one was sampled. Log-probs are those that were sampled from.
+
+    `routes` run from the request's `routes_from` up to the last new token, which no pass has routed yet.
+    """
 
     token_ids: Ints
     sampled: Sampled
     reason: StopReason
+    routes: Routes | None = None
 
 
 @dataclass(frozen=True)

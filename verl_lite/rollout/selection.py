@@ -29,6 +29,8 @@ def choose_engine(config: RolloutConfig, on_gpu: bool, build: Build | None) -> t
         obstacle = f"the installed vLLM is a {build.upper()} build, and this run uses {'a' if on_gpu else 'no'} GPU"
     elif config.records_candidates and not on_gpu:
         obstacle = "vLLM on a CPU cannot record the candidates that rollout.top_p and rollout.top_k leave"
+    elif config.enable_rollout_routing_replay and not on_gpu:
+        obstacle = "vLLM on a CPU cannot record routes for rollout.enable_rollout_routing_replay"
     if config.name == "vllm" and obstacle:
         raise UsageError(f"rollout.name=vllm cannot work: {obstacle}. Use rollout.name=torch")
     if config.name != "torch" and not obstacle:

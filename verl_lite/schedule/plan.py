@@ -3,9 +3,12 @@
 import heapq
 from dataclasses import dataclass, field
 
-from verl_lite.algo.advantages import group_advantages
+import numpy as np
+
 from verl_lite.algo.aggregation import token_weights
-from verl_lite.config.schema import ActorConfig, Config
+from verl_lite.algo.shaping import Scales, segment_scales
+from verl_lite.config.schema import ActorConfig, Config, SegmentPenaltyConfig
+from verl_lite.schedule.credit import credit
 from verl_lite.trajectory import Draw, Episode, Sample
 
 # Groups stay whole until a rank holds this much of its share; single episodes then even the ranks out.
@@ -20,6 +23,8 @@ class Assignment:
     episode: Episode
     advantage: float
     weight: float
+    reward: float = 0.0
+    scales: Scales = (1.0, 1.0)
     columns: dict[str, object] = field(default_factory=dict)
 
 
@@ -28,20 +33,27 @@ def plan_step(batch: list[Sample], config: Config) -> list[list[Assignment]]:
     size = config.actor.ppo_mini_batch_size
     # Due groups can make a batch larger or smaller; spreading them avoids a last step with a few groups.
     count = max(1, round(len(batch) / size)) if size else 1
-    return [_assign(batch[i * len(batch) // count : (i + 1) * len(batch) // count], config) for i in range(count)]
+    plan = [_assign(batch[i * len(batch) // count : (i + 1) * len(batch) // count], config) for i in range(count)]
+    _rebalance([assignment for part in plan for assignment in part], config.algorithm.penalties.segment)
+    return plan
 
 
 def _assign(samples: list[Sample], config: Config) -> list[Assignment]:
     lengths = [[episode.response_length for episode in sample.scored] for sample in samples]
     weights = iter(token_weights(lengths, config.actor.loss_agg_mode).tolist())
-    divide = config.algorithm.norm_adv_by_std_in_grpo
     return [
-        Assignment(sample.draw, episode, advantage, next(weights))
-        for sample in samples
-        for episode, advantage in zip(
-            sample.scored, group_advantages(sample.scores, divide_by_std=divide).tolist(), strict=True
-        )
+        Assignment(sample.draw, episode, advantage, next(weights), reward)
+        for sample, own in ((sample, credit(sample, config)) for sample in samples)
+        for episode, advantage, reward in zip(sample.scored, own.advantages, own.rewards, strict=True)
     ]
+
+
+def _rebalance(assignments: list[Assignment], config: SegmentPenaltyConfig) -> None:
+    flagged = np.array([assignment.episode.faults.shaped_tokens for assignment in assignments], float)
+    clean = np.array([assignment.episode.trained_length for assignment in assignments]) - flagged
+    positive, negative = segment_scales(np.array([a.advantage for a in assignments]), clean, flagged, config)
+    for assignment in assignments:
+        assignment.scales = positive if assignment.advantage > 0 else negative
 
 
 def with_gradient(assignments: list[Assignment], config: ActorConfig) -> list[Assignment]:
@@ -49,6 +61,7 @@ def with_gradient(assignments: list[Assignment], config: ActorConfig) -> list[As
 
     If none is left the shortest stays, so that the optimizer steps and the sampler is compared as in any step.
     """
+    assignments = [assignment for assignment in assignments if assignment.episode.trained_length]
     if config.kl_loss_coef or config.entropy_coeff:
         return assignments
     kept = [assignment for assignment in assignments if assignment.advantage]

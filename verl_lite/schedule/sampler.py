@@ -3,10 +3,10 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
-from verl_lite.algo.advantages import rejection
 from verl_lite.config.schema import Config
 from verl_lite.errors import RunError
 from verl_lite.schedule.buffer import StalenessBuffer
+from verl_lite.schedule.credit import rejection
 from verl_lite.schedule.cursor import TaskCursor
 from verl_lite.trajectory import Draw, Sample
 
@@ -48,7 +48,7 @@ class Sampler:
         self._next_draw = state.next_draw
         self._to_restart = [Draw(draw_id, task, sources[task]) for draw_id, task in state.pending]
         self._ledger = {source: Counter(state.ledger.get(source, {})) for source in sorted({*sources, *state.ledger})}
-        self._filter_equal = config.algorithm.filter_groups.enable
+        self._config = config
         self._max_rejected = config.algorithm.max_rejected_groups or max(128, 8 * batch_size)
         self._rejected_in_a_row: list[Sample] = []
 
@@ -61,7 +61,7 @@ class Sampler:
 
     def finish(self, sample: Sample) -> bool:
         """Whether the group is accepted. Raises RunError once too many in a row were not."""
-        reason = rejection(sample.scores, filter_equal=self._filter_equal)
+        reason = rejection(sample, self._config)
         if reason is None:
             self.buffer.accept(sample)
             self._rejected_in_a_row.clear()
@@ -119,7 +119,10 @@ def _diagnose(rejected: list[Sample]) -> str:
     episodes = [episode for sample in rejected for episode in sample.episodes]
     if errors := [episode.verdict.error for episode in episodes if episode.verdict.score is None]:
         lines.append(f"{len(errors)} of their {len(episodes)} episodes got no score, last with {errors[-1]}.")
-    if equal := Counter(sample.scores[0] for sample in rejected if len(sample.scores) > 1):
+    if masked := sum(episode.turns > 0 and not episode.trained_length for episode in episodes):
+        lines.append(f"algorithm.penalties masked every turn of {masked} episodes.")
+    rewards = [{episode.reward for episode in sample.scored} for sample in rejected if len(sample.scored) > 1]
+    if equal := Counter(own.pop() for own in rewards if len(own) == 1):
         common = ", ".join(f"{score:g} in {count} groups" for score, count in equal.most_common(3))
         truncated = sum(episode.truncated for episode in episodes) / len(episodes)
         lines.append(

@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from verl_lite.modeling.packing import Packing, common_prefix, concat_indices
-from verl_lite.training.rows import Row
-from verl_lite.trajectory import Candidates, Ints, Sampled
+from verl_lite.training.rows import TOKEN_BITS, Row
+from verl_lite.trajectory import Candidates, Sampled
 
 # What a rank runs when it has no rows left, since every rank must join each of FSDP's collectives.
 FILLER = Row(np.zeros(2, np.int32), np.array([1]), Sampled(np.zeros(1, np.float32), np.zeros(1, np.int32)))
@@ -21,11 +21,11 @@ _SHARED_COST = 1 / 8
 
 def cut(rows: list[Row], max_tokens: int, *, packed: bool) -> list[list[int]]:
     """Indices of the rows of each micro-batch. A row longer than `max_tokens` gets one to itself."""
-    inputs = [row.inputs for row in rows]
+    inputs = [row.keys for row in rows]
     return _cut_packed(inputs, max_tokens) if packed else _cut_padded(inputs, max_tokens)
 
 
-def _cut_packed(rows: list[Ints], max_tokens: int) -> list[list[int]]:
+def _cut_packed(rows: list[NDArray[np.integer]], max_tokens: int) -> list[list[int]]:
     """In sorted order, rows lie beside those that share their prefix. A cut between them computes it twice."""
     order = sorted(range(len(rows)), key=lambda i: rows[i].tobytes())
     shared = [0, *(common_prefix(rows[a], rows[b]) for a, b in itertools.pairwise(order)), 0]
@@ -45,7 +45,7 @@ def _cut_packed(rows: list[Ints], max_tokens: int) -> list[list[int]]:
     return batches
 
 
-def _cut_padded(rows: list[Ints], max_tokens: int) -> list[list[int]]:
+def _cut_padded(rows: list[NDArray[np.integer]], max_tokens: int) -> list[list[int]]:
     batches: list[list[int]] = []
     for index in sorted(range(len(rows)), key=lambda i: len(rows[i])):
         if batches and len(rows[index]) * (len(batches[-1]) + 1) <= max_tokens:
@@ -62,18 +62,28 @@ class MicroBatch:
         self.rows, self.device = rows, device
         self.inputs: dict[str, Any]
         if packed:
-            layout = Packing([row.inputs for row in rows], device)
-            self.inputs = {"input_ids": layout.input_ids, "position_ids": layout.position_ids, "layout": layout}
-            sources = [places[row.positions - 1] for row, places in zip(rows, layout.rows, strict=True)]
+            layout = Packing([row.keys for row in rows], device)
+            input_ids, self._places = layout.input_ids & TOKEN_BITS, layout.rows
+            self.inputs = {"input_ids": input_ids, "position_ids": layout.position_ids, "layout": layout}
         else:
             # No causal model looks ahead, so padding on the right is safe without a mask.
             width = max(len(row.inputs) for row in rows)
             padded = [np.pad(row.inputs, (0, width - len(row.inputs))) for row in rows]
             self.inputs = {"input_ids": concat_indices(padded, device).view(len(rows), width)}
-            sources = [index * width + row.positions - 1 for index, row in enumerate(rows)]
-        self.sources = np.concatenate(sources)
+            self._places = [index * width + np.arange(len(row.inputs)) for index, row in enumerate(rows)]
+        self.sources = np.concatenate([own[row.positions - 1] for row, own in zip(rows, self._places, strict=True)])
         self.targets = np.concatenate([row.token_ids[row.positions] for row in rows])
         self.candidates = Candidates.concat([row.sampled.candidates for row in rows])
+
+    def routes(self) -> Tensor | None:
+        """The recorded experts of each place of the input. The filler has none."""
+        if (first := self.rows[0].routes) is None:
+            return None
+        routes = np.zeros((self.inputs["input_ids"].numel(), *first.shape[1:]), np.int16)
+        for row, places in zip(self.rows, self._places, strict=True):
+            assert row.routes is not None
+            routes[places] = row.routes[: len(places)]
+        return torch.from_numpy(routes).to(self.device)
 
     def per_token(self, values: Callable[[Row], NDArray[Any] | float]) -> Tensor:
         """Each row's array, or its number repeated, as one fp32 tensor in the order of `targets`."""

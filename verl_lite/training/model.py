@@ -1,16 +1,20 @@
 """One rank's part of a sharded model. By itself it is the reference model."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
 from verl_lite.config.schema import Config
+from verl_lite.errors import UsageError
 from verl_lite.modeling.attention import is_packable
 from verl_lite.modeling.loading import build_skeleton, compute_dtype
+from verl_lite.modeling.routing import Routing
 from verl_lite.training.microbatch import FILLER, MicroBatch, cut
+from verl_lite.training.moe import ExpertLoad, freeze_routers, round_experts
 from verl_lite.training.policy import Policy
-from verl_lite.training.routers import freeze_routers
 from verl_lite.training.rows import Row
 from verl_lite.training.sharding import compile_policy, load_shards, recompute_layers, shard
 from verl_lite.trajectory import Floats
@@ -31,6 +35,10 @@ class ShardedModel:
         self.lm.requires_grad_(trainable)
         if trainable and actor.freeze_router:
             freeze_routers(self.lm)
+        self.rounded = round_experts(self.lm) if actor.expert_format == "mxfp4" else {}
+        self.routing = Routing(self.lm)
+        self.expert_load = ExpertLoad(self.routing)
+        self._replays_routes = trainable and config.rollout.enable_rollout_routing_replay
         self.policy = Policy(
             self.lm,
             config.rollout.temperature,
@@ -44,6 +52,20 @@ class ShardedModel:
         shard(self.policy, device, offload=self._always_offloaded)
         load_shards(self.lm, config.model, device, offload=self._always_offloaded)
         self.logprobs([FILLER])  # a model that cannot run fails now, before anything is generated
+        if self._replays_routes:
+            self._check_replay()
+
+    def forward(self, batch: MicroBatch) -> tuple[Tensor, Tensor]:
+        """Log-prob and entropy of each target."""
+        self.routing.forced = batch.routes() if self._replays_routes else None
+        logprobs, entropy = self.policy(batch)
+        return logprobs, entropy
+
+    def count_load(self, batch: MicroBatch) -> None:
+        """Of the latest pass, at the places that predict a trained token, so that the layout changes nothing."""
+        if self.routing.used:
+            counted = batch.per_token(lambda row: row.weight).nonzero().squeeze(1)
+            self.expert_load.add(torch.from_numpy(batch.sources).to(self.device)[counted])
 
     def micro_batches(self, rows: list[Row]) -> Iterator[tuple[list[int], MicroBatch]]:
         """The same number on every rank, each with the indices of its rows. A filler has none."""
@@ -63,7 +85,7 @@ class ShardedModel:
         """For each row, the log-prob of each generated token."""
         results: dict[int, Floats] = {}
         for indices, batch in self.micro_batches(rows):
-            results.update(zip(indices, batch.per_row(self.policy(batch)[0]), strict=False))
+            results.update(zip(indices, batch.per_row(self.forward(batch)[0]), strict=False))
         self.policy.reshard()  # type: ignore[operator]  # FSDP keeps the root whole for a backward pass
         return [results[index] for index in range(len(rows))]
 
@@ -74,6 +96,16 @@ class ShardedModel:
 
     def onload(self) -> None:
         self._move(self.device)
+
+    def _check_replay(self) -> None:
+        if self.routing.used:
+            others = ((self.routing.routes().long() + 1) % self.routing.n_experts).cpu()
+            self.logprobs([replace(FILLER, routes=others.numpy())])
+            if all(used.cpu().equal(others[:, layer]) for layer, used in self.routing.used.items()):
+                return
+        raise UsageError(
+            f"rollout.enable_rollout_routing_replay: the routers of {self.lm.config.model_type} cannot be steered"
+        )
 
     def _move(self, device: torch.device) -> None:
         if not self._always_offloaded:

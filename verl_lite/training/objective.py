@@ -4,6 +4,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from verl_lite.algo.bounds import Tuning
 from verl_lite.algo.losses import CLIP_KINDS, kl_estimate, masked_importance_loss, ppo_loss
 from verl_lite.config.schema import ActorConfig
 from verl_lite.training.microbatch import MicroBatch
@@ -16,8 +17,9 @@ _SUMS = ("pg_loss", "kl_loss", "tokens", "entropy", "compared", "sampler_kl", "f
 class Objective:
     """Sums stay on the device until `metrics`, so no micro-batch waits for them."""
 
-    def __init__(self, config: ActorConfig, version: int, device: torch.device) -> None:
+    def __init__(self, config: ActorConfig, version: int, device: torch.device, tuning: Tuning | None = None) -> None:
         self._config, self._version = config, version
+        self._bounds = (tuning or Tuning()).bounds(config.policy_loss)
         self._sums = {name: torch.zeros((), dtype=torch.float64, device=device) for name in _SUMS}
         self._largest_gap = torch.zeros((), device=device)
 
@@ -29,8 +31,7 @@ class Objective:
         anchor = batch.per_token(lambda row: row.columns[ANCHOR]) if ANCHOR in batch.rows[0].columns else None
 
         if config.policy_loss.loss_mode == "mimo":
-            bounds = config.policy_loss.positive_bounds, config.policy_loss.negative_bounds
-            losses, clipped = masked_importance_loss(logprobs, sampled, advantages, *bounds)
+            losses, clipped = masked_importance_loss(logprobs, sampled, advantages, *self._bounds)
         else:
             clips = config.clip_ratio_low, config.clip_ratio_high, config.clip_ratio_c
             losses, clipped = ppo_loss(logprobs, logprobs.detach() if anchor is None else anchor, advantages, *clips)
@@ -45,7 +46,7 @@ class Objective:
         if config.entropy_coeff:
             losses = losses - config.entropy_coeff * entropy
 
-        fresh = batch.per_token(lambda row: row.sampled.versions == self._version).bool() & weights_unchanged
+        fresh = batch.per_token(lambda row: row.is_fresh(self._version)).bool() & weights_unchanged
         self._compare(logprobs.detach(), sampled, fresh)
         return (weights * losses).sum()
 
@@ -62,6 +63,9 @@ class Objective:
             **{f"actor/clipfrac/{kind}": sums[kind] / sums["tokens"] for kind in CLIP_KINDS},
             "train_infer_diff/new_infer/kl": sums["sampler_kl"] / max(sums["compared"], 1),
         }
+        if self._config.policy_loss.loss_mode == "mimo":
+            bounds = [*self._bounds[0], *self._bounds[1]]
+            metrics |= {f"actor/bounds/{kind}": bound for kind, bound in zip(CLIP_KINDS, bounds, strict=True)}
         if self._config.kl_loss_coef:
             metrics["actor/kl_loss"] = sums["kl_loss"] / optimizer_steps
         if sums["fresh"]:

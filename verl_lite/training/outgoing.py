@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from transformers.core_model_loading import revert_weight_conversion
 
+from verl_lite.algo.mxfp4 import round_to_mxfp4
 from verl_lite.modeling.loading import compute_dtype
 from verl_lite.modeling.state import weights_of
 from verl_lite.training.model import ShardedModel
@@ -28,20 +29,21 @@ class OutgoingWeights:
 
     def shapes(self) -> Iterator[tuple[str, Tensor]]:
         """What `stream` yields, as meta tensors."""
-        return self._convert(lambda tensor: torch.empty(tensor.shape, dtype=self._dtype(tensor), device="meta"))
+        return self._convert(lambda _, tensor: torch.empty(tensor.shape, dtype=self._dtype(tensor), device="meta"))
 
-    def _convert(self, materialise: Callable[[Tensor], Tensor]) -> Iterator[tuple[str, Tensor]]:
+    def _convert(self, materialise: Callable[[str, Tensor], Tensor]) -> Iterator[tuple[str, Tensor]]:
         weights = weights_of(self._model.lm)
         for _, names in itertools.groupby(sorted(weights), _layer_of):
             if self._checkpoint_names:
-                layer = {name: materialise(weights[name]) for name in names}
+                layer = {name: materialise(name, weights[name]) for name in names}
                 yield from revert_weight_conversion(self._model.lm, layer).items()
             else:
-                yield from ((name, materialise(weights[name])) for name in names)
+                yield from ((name, materialise(name, weights[name])) for name in names)
 
-    def _gather(self, tensor: Tensor) -> Tensor:
+    def _gather(self, name: str, tensor: Tensor) -> Tensor:
         moved = tensor.detach().to(self._model.device, self._dtype(tensor))
-        return moved.full_tensor() if isinstance(moved, DTensor) else moved
+        whole = moved.full_tensor() if isinstance(moved, DTensor) else moved
+        return round_to_mxfp4(whole, self._model.rounded[name]) if name in self._model.rounded else whole
 
     def _dtype(self, tensor: Tensor) -> torch.dtype:
         """Buffers, such as a router's balancing bias, keep their precision."""

@@ -1,6 +1,7 @@
 """The actor: a sharded model with fp32 masters, its optimizer, and the update."""
 
-from dataclasses import replace
+import logging
+from dataclasses import astuple, replace
 from typing import Any
 
 import torch
@@ -9,30 +10,26 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.api import CheckpointException
 from torch.distributed.tensor import DTensor
 
+from verl_lite.algo.bounds import Tuning
 from verl_lite.config.schema import Config
-from verl_lite.errors import RunError
+from verl_lite.errors import RunError, UsageError
+from verl_lite.modeling.experts import routers_of
 from verl_lite.modeling.state import weights_of
 from verl_lite.training.model import ShardedModel
 from verl_lite.training.objective import ANCHOR, Objective
+from verl_lite.training.optimizers import build_optimizers
 from verl_lite.training.rows import Row
+
+log = logging.getLogger(__name__)
 
 
 class Trainer(ShardedModel):
     def __init__(self, config: Config, device: torch.device) -> None:
         super().__init__(config, device, trainable=True)
         self._config = config.actor
-        optim = config.actor.optim
         self.trained = {name: p for name, p in self.lm.named_parameters() if p.requires_grad}
-        self.optimizer = torch.optim.AdamW(
-            self.trained.values(), optim.lr, (optim.betas[0], optim.betas[1]), optim.eps, optim.weight_decay, fused=True
-        )
-        # AdamW would make its state at the first step, too late for a checkpoint to be loaded into it.
-        for parameter in self.trained.values():
-            self.optimizer.state[parameter] = {
-                "step": torch.zeros((), device=parameter.device),
-                "exp_avg": torch.zeros_like(parameter),
-                "exp_avg_sq": torch.zeros_like(parameter),
-            }
+        self.optimizers = build_optimizers(self.lm, config.actor.optim, device)
+        self.tuning = Tuning()
         self._nonfinite_in_a_row = 0
 
     def update(self, mini_batches: list[list[Row]], version: int) -> dict[str, float]:
@@ -41,15 +38,18 @@ class Trainer(ShardedModel):
         if config.policy_loss.loss_mode == "vanilla":  # the first step anchors on its own forward pass
             mini_batches = mini_batches[:1] + [self._with_anchor(rows) for rows in mini_batches[1:]]
         lr = config.optim.lr * min(1.0, (version + 1) / max(config.optim.lr_warmup_steps, 1))
-        self.optimizer.param_groups[0]["lr"] = lr
+        for optimizer in self.optimizers:
+            optimizer.param_groups[0]["lr"] = lr
 
-        objective = Objective(config, version, self.device)
+        objective = Objective(config, version, self.device, self.tuning)
         norms = []
         for index, rows in enumerate(mini_batches):
             self.backward(rows, objective, weights_unchanged=index == 0)
             norms.append(self._step())
         applied = [norm for norm in norms if norm is not None]
-        return objective.metrics(len(norms)) | {
+        metrics = objective.metrics(len(norms)) | self.expert_load.take_metrics()
+        self.tuning = self.tuning.after(metrics["actor/entropy"], config.policy_loss.retune)
+        return metrics | {
             "actor/lr": lr,
             "actor/grad_norm": sum(applied) / len(applied) if applied else float("nan"),
             "actor/skipped_steps": len(norms) - len(applied),
@@ -58,7 +58,8 @@ class Trainer(ShardedModel):
     def backward(self, rows: list[Row], objective: Objective, *, weights_unchanged: bool = True) -> None:
         """Leaves the gradient of the loss over all ranks' rows."""
         for indices, batch in self.micro_batches(rows):
-            logprobs, entropy = self.policy(batch)
+            logprobs, entropy = self.forward(batch)
+            self.count_load(batch)
             if indices:
                 loss = objective.loss(batch, logprobs, entropy, weights_unchanged=weights_unchanged)
             else:
@@ -72,16 +73,34 @@ class Trainer(ShardedModel):
             raise RunError(f"cannot write the checkpoint {url}: {_first_cause(error)}") from None
 
     def load(self, url: str) -> None:
+        """A tensor that was frozen, or had another optimizer, starts with a new optimizer state."""
+        state = self._state()
+        if self._config.restore_router:  # they stay as model.path has them
+            if not (routers := tuple(f"{name}." for name in routers_of(self.lm))):
+                raise UsageError("actor.restore_router: the routers of this model were not found")
+            for part in ("model", "optimizer"):
+                state[part] = {name: value for name, value in state[part].items() if not name.startswith(routers)}
+        moments = {"optimizer": state.pop("optimizer")}
         try:
-            dcp.load(self._state(), checkpoint_id=url)
+            dcp.load(state, checkpoint_id=url)
+            dcp.load(moments, checkpoint_id=url, planner=dcp.DefaultLoadPlanner(allow_partial_load=True))
         except CheckpointException as error:
             raise RunError(f"cannot load the checkpoint {url}: {_first_cause(error)}") from None
+        self.tuning = Tuning(*state["tuning"].tolist())
+        new = sum(not own.get("step", own.get("updates")) for own in moments["optimizer"].values())
+        if new and dist.get_rank() == 0:
+            log.warning("The checkpoint has no state of this optimizer for %d tensors, so theirs starts afresh.", new)
+
+    def optimizer_state(self) -> dict[str, dict[str, Any]]:
+        states = {parameter: state for optimizer in self.optimizers for parameter, state in optimizer.state.items()}
+        return {name: states[parameter] for name, parameter in self.trained.items()}
 
     def _state(self) -> dict[str, Any]:
         """Tensors by parameter name. Settings such as the learning rate come from the config, never from here."""
         return {
             "model": {name: tensor.detach() for name, tensor in weights_of(self.lm).items()},
-            "optimizer": {name: self.optimizer.state[parameter] for name, parameter in self.trained.items()},
+            "optimizer": self.optimizer_state(),
+            "tuning": torch.tensor(astuple(self.tuning), dtype=torch.float64),
         }
 
     def _with_anchor(self, rows: list[Row]) -> list[Row]:
@@ -96,8 +115,9 @@ class Trainer(ShardedModel):
         if finite:
             if norm > self._config.grad_clip:
                 torch.nn.utils.clip_grads_with_norm_(self.trained.values(), self._config.grad_clip, norm)
-            self.optimizer.step()
-        self.optimizer.zero_grad()
+            for optimizer in self.optimizers:
+                optimizer.step()
+        self.lm.zero_grad()
         self._nonfinite_in_a_row = 0 if finite else self._nonfinite_in_a_row + 1
         if self._nonfinite_in_a_row >= self._config.max_nonfinite_steps:
             raise RunError(
@@ -109,7 +129,7 @@ class Trainer(ShardedModel):
     def _move(self, device: torch.device) -> None:
         super()._move(device)
         if not self._always_offloaded:
-            for state in self.optimizer.state.values():
+            for state in self.optimizer_state().values():
                 state.update({name: tensor.to(device) for name, tensor in state.items()})
 
 

@@ -12,13 +12,14 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from verl_lite.modeling.attention import is_packable
 from verl_lite.modeling.loading import CausalLM
+from verl_lite.modeling.routing import Routing
 from verl_lite.rollout.protocol import Completion, Request, Sampling, StopReason
 from verl_lite.rollout.torch_engine.cohorts import CohortDecoder
 from verl_lite.rollout.torch_engine.kv_cache import slots_for
 from verl_lite.rollout.torch_engine.sampling import Choice, sample
 from verl_lite.rollout.torch_engine.slots import SlotDecoder
 from verl_lite.seeds import derive_seed
-from verl_lite.trajectory import Candidates, Ints, Sampled
+from verl_lite.trajectory import Candidates, Ints, Routes, Sampled
 
 _JOB_IDS = itertools.count()
 # All but cuDNN's, which plans anew for each shape, and each step has another.
@@ -33,6 +34,9 @@ class Decoder(Protocol):
     def decode(self, tokens: dict[int, int]) -> Tensor:
         """Appends one token to every live sequence."""
 
+    def routes(self, sequence: int) -> Tensor:
+        """Of all tokens that a live sequence has passed through the model."""
+
     def release(self, sequences: set[int], may_continue: set[int]) -> None:
         """A later prompt may begin with the tokens of those that `may_continue`."""
 
@@ -46,6 +50,7 @@ class Job:
     id: int = field(default_factory=lambda: next(_JOB_IDS))
     choices: list[Choice] = field(default_factory=list)
     reason: StopReason | None = None
+    routes: Routes | None = None
 
     def uniform(self) -> float:
         """Depends on the seed and the position alone, so an interrupted request goes on as it would have."""
@@ -66,7 +71,8 @@ class Job:
             versions=np.full(len(self.choices), version, np.int32),
             candidates=Candidates.from_lists(sets) if self.request.sampling.record_candidates else None,
         )
-        return Completion(np.array([c.token for c in self.choices], np.int32), sampled, self.reason or "abort")
+        token_ids = np.array([choice.token for choice in self.choices], np.int32)
+        return Completion(token_ids, sampled, self.reason or "abort", self.routes)
 
 
 @dataclass(frozen=True)
@@ -78,11 +84,14 @@ class Limits:
 
 
 class Batcher:
-    def __init__(self, model: CausalLM, limits: Limits) -> None:
+    def __init__(self, model: CausalLM, limits: Limits, routing: Routing | None = None) -> None:
         self.running: list[Job] = []
         self._limits = limits
-        packable = is_packable(model.config)
-        self._decoder: Decoder = SlotDecoder(model, limits.kept_tokens) if packable else CohortDecoder(model)
+        self._decoder: Decoder = (
+            SlotDecoder(model, limits.kept_tokens, routing)
+            if is_packable(model.config)
+            else CohortDecoder(model, routing)
+        )
         self._in_waves = True
 
     def admit(self, waiting: deque[Job]) -> list[Job]:
@@ -118,8 +127,14 @@ class Batcher:
         elif self.running:
             self._sample(self.running, self._decoder.decode({job.id: job.choices[-1].token for job in self.running}))
         ended = [job for job in self.running if job.reason]
+        self.collect_routes(ended)
         self._remove(set(ended))
         return ended
+
+    def collect_routes(self, jobs: list[Job]) -> None:
+        for job in jobs:
+            if job.request.sampling.record_routes:
+                job.routes = self._decoder.routes(job.id)[job.request.routes_from :].cpu().numpy().copy()
 
     def _sample(self, jobs: list[Job], logits: Tensor) -> None:
         rows: dict[Sampling, list[int]] = {}

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from verl_lite.modeling.loading import CausalLM
+from verl_lite.modeling.routing import Routing
 from verl_lite.trajectory import Ints
 
 
@@ -25,8 +26,9 @@ class CohortDecoder:
     Nothing is padded, and equal prompts are computed once.
     """
 
-    def __init__(self, model: CausalLM) -> None:
-        self._model = model
+    def __init__(self, model: CausalLM, routing: Routing | None = None) -> None:
+        self._model, self._routing = model, routing
+        self._routes: dict[int, list[Tensor]] = {}
         self._cohorts: list[_Cohort] = []
         self._parameters = inspect.signature(model.forward).parameters
         self._cache_name = "cache_params" if "cache_params" in self._parameters else "past_key_values"
@@ -42,6 +44,7 @@ class CohortDecoder:
             copies = torch.tensor(rows.ravel(), device=self._model.device)
             logits.update(zip(sequences, self._extend(cohort, distinct)[copies], strict=True))
             cohort.cache.reorder_cache(copies)
+            self._keep_routes(cohort, rows.ravel().tolist())
         return torch.stack([logits[sequence] for sequence in prompts])
 
     def decode(self, tokens: dict[int, int]) -> Tensor:
@@ -49,9 +52,15 @@ class CohortDecoder:
         for cohort in self._cohorts:
             column = np.array([[tokens[sequence]] for sequence in cohort.sequences], np.int32)
             logits.update(zip(cohort.sequences, self._extend(cohort, column), strict=True))
+            self._keep_routes(cohort, list(range(len(column))))
         return torch.stack([logits[sequence] for sequence in tokens])
 
+    def routes(self, sequence: int) -> Tensor:
+        return torch.cat(self._routes[sequence])
+
     def release(self, sequences: set[int], may_continue: set[int]) -> None:
+        for sequence in sequences:
+            self._routes.pop(sequence, None)
         for cohort in self._cohorts:
             kept = [row for row, sequence in enumerate(cohort.sequences) if sequence not in sequences]
             if 0 < len(kept) < len(cohort.sequences):
@@ -61,6 +70,13 @@ class CohortDecoder:
 
     def forget(self) -> None:
         """Nothing is kept of released sequences."""
+
+    def _keep_routes(self, cohort: _Cohort, rows: list[int]) -> None:
+        """`rows` has each sequence's row in the latest pass."""
+        if self._routing:
+            routes = self._routing.routes().unflatten(0, (max(rows) + 1, -1))
+            for sequence, row in zip(cohort.sequences, rows, strict=True):
+                self._routes.setdefault(sequence, []).append(routes[row])
 
     def _extend(self, cohort: _Cohort, tokens: Ints) -> Tensor:
         """From [rows, tokens] to the logits after each row."""

@@ -17,6 +17,7 @@ from verl_lite.config.parse import parse
 from verl_lite.config.schema import Count
 from verl_lite.modeling.attention import is_packable
 from verl_lite.modeling.loading import compute_dtype, load_model
+from verl_lite.modeling.routing import Routing
 from verl_lite.modeling.state import Bucket, weights_of
 from verl_lite.rollout.protocol import Completion, EngineSpec, Request
 from verl_lite.rollout.torch_engine.batcher import Batcher, Job, Limits
@@ -56,6 +57,7 @@ class TorchEngine:
         self._model = await self._run(lambda: load_model(self._spec.model, dtype).to(self._device))
         if not self._spec.on_gpu:
             await self._run(tune_for_cpu, self._model)
+        self._routing = Routing(self._model) if self._spec.rollout.enable_rollout_routing_replay else None
         tokens = self._kv_bytes() // _kv_bytes_a_token(self._model.config.get_text_config(), dtype)
         kept = int(_KEPT_SHARE * tokens) if is_packable(self._model.config) else 0
         self._limits = Limits(
@@ -64,7 +66,7 @@ class TorchEngine:
             kept_tokens=kept,
             prefill_tokens=self._options.max_num_batched_tokens or _PREFILL_TOKENS,
         )
-        self._batcher = Batcher(self._model, self._limits)
+        self._batcher = self._new_batcher()
 
     async def generate(self, request: Request) -> Completion:
         job = Job(request)
@@ -85,9 +87,10 @@ class TorchEngine:
         self._paused = True
         if self._loop:
             await self._loop
+        self._batcher.collect_routes(self._batcher.running)
         self._answer([*self._batcher.running, *self._waiting])
         self._waiting.clear()
-        self._batcher = Batcher(self._model, self._limits)
+        self._batcher = self._new_batcher()
 
     async def resume(self, version: int) -> None:
         self._paused, self._version = False, version
@@ -124,6 +127,9 @@ class TorchEngine:
             await self._loop
         self._thread.shutdown()
 
+    def _new_batcher(self) -> Batcher:
+        return Batcher(self._model, self._limits, self._routing)
+
     def _join_wave(self, job: Job) -> None:
         self._wave.append(job)
         if len(self._wave) >= job.request.wave:
@@ -149,7 +155,7 @@ class TorchEngine:
                 cancelled = {job for job in self._batcher.running if job not in self._futures}
                 self._answer(await self._run(self._batcher.step, admitted, cancelled))
         except Exception as error:  # the cache may be half written, so every request fails
-            self._batcher = Batcher(self._model, self._limits)
+            self._batcher = self._new_batcher()
             for future in self._futures.values():
                 if not future.done():
                     future.set_exception(error)

@@ -34,9 +34,9 @@ class SlotCache:
                 tensors[i] = self._allocate(old)
                 tensors[i][: kept.shape[0], :, : kept.shape[2]] = kept
 
-    def layer(self, layer: int, key: Tensor, value: Tensor) -> list[Tensor]:
+    def layer(self, layer: int, *like: Tensor) -> list[Tensor]:
         if layer not in self._layers:
-            self._layers[layer] = [self._allocate(key), self._allocate(value)]
+            self._layers[layer] = list(map(self._allocate, like))
         return self._layers[layer]
 
     def view(self, slot: int, length: int) -> dict[int, list[Tensor]]:

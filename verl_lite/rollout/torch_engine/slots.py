@@ -10,8 +10,12 @@ from torch.nn.functional import scaled_dot_product_attention
 from verl_lite.modeling.attention import Layer
 from verl_lite.modeling.loading import CausalLM
 from verl_lite.modeling.packing import Packing, Places, concat_indices
+from verl_lite.modeling.routing import Routing
 from verl_lite.rollout.torch_engine.kv_cache import EndedTurns, SlotCache, longest_match
 from verl_lite.trajectory import Ints
+
+# The cache keeps routes as one more layer, with layers for heads, so they go wherever a token's keys go.
+_ROUTES = -1
 
 
 class SlotDecoder:
@@ -20,8 +24,8 @@ class SlotDecoder:
     A prompt takes over the keys and values of the longest prefix that a live sequence or an ended turn has.
     """
 
-    def __init__(self, model: CausalLM, kept_tokens: int) -> None:
-        self._model, self._device = model, model.device
+    def __init__(self, model: CausalLM, kept_tokens: int, routing: Routing | None = None) -> None:
+        self._model, self._device, self._routing = model, model.device, routing
         self._cache, self._ended = SlotCache(), EndedTurns(kept_tokens)
         self._tokens: dict[int, array[int]] = {}  # of each live sequence, those that are in the cache
         self._slots: list[int] = []  # the sequence in each slot
@@ -37,6 +41,8 @@ class SlotDecoder:
         output = self._model(
             layout.input_ids, position_ids=layout.position_ids, layout=layout, use_cache=False, logits_to_keep=last
         )
+        if self._routing:
+            layout.keep(_ROUTES, self._routing.routes().transpose(0, 1)[None])
         logits: Tensor = output.logits[0, of_row]
         return logits
 
@@ -49,9 +55,15 @@ class SlotDecoder:
         input_ids = torch.tensor([[tokens[sequence]] for sequence in self._slots], device=self._device)
         layout = _Step(self._cache, positions, max(lengths))
         output = self._model(input_ids, position_ids=positions[:, None], layout=layout, use_cache=False)
+        if self._routing:
+            self._cache.layer(_ROUTES)[0][range(len(positions)), :, positions] = self._routing.routes()
         slot_of = {sequence: slot for slot, sequence in enumerate(self._slots)}
         logits: Tensor = output.logits[[slot_of[sequence] for sequence in tokens], 0]
         return logits
+
+    def routes(self, sequence: int) -> Tensor:
+        [routes] = self._cache.layer(_ROUTES)
+        return routes[self._slots.index(sequence), :, : len(self._tokens[sequence])].transpose(0, 1)
 
     def release(self, sequences: set[int], may_continue: set[int]) -> None:
         for slot in reversed(range(len(self._slots))):
@@ -101,13 +113,17 @@ class _Prefill(Packing):
         self._sources = concat_indices(self.rows, device)
 
     def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        key, value = (
-            torch.cat([*(layers[layer.index][i][None, :, :length] for layers, length in self._prefixes), new], dim=2)
-            for i, new in enumerate((key, value))
-        )
-        for cached, new in zip(self._cache.layer(layer.index, key, value), (key, value), strict=True):
+        return super().attend(layer, query, *self.keep(layer.index, key, value))
+
+    def keep(self, layer: int, *lines: Tensor) -> list[Tensor]:
+        """Each of `lines` is [1, heads, tokens, dim]. Returns them after the prefixes."""
+        whole = [
+            torch.cat([*(layers[layer][i][None, :, :length] for layers, length in self._prefixes), new], dim=2)
+            for i, new in enumerate(lines)
+        ]
+        for cached, new in zip(self._cache.layer(layer, *whole), whole, strict=True):
             cached[self._slots, :, self._positions] = new[0].transpose(0, 1)[self._sources]
-        return super().attend(layer, query, key, value)
+        return whole
 
 
 class _Step:

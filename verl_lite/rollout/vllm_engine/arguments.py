@@ -30,6 +30,7 @@ def engine_arguments(spec: EngineSpec) -> dict[str, Any]:
         "logprobs_mode": "processed_logprobs",  # the default ignores temperature, top-k and top-p
         "generation_config": "vllm",  # the checkpoint's sampling defaults must not apply
         "return_sampling_mask": rollout.records_candidates,
+        "enable_return_routed_experts": rollout.enable_rollout_routing_replay,
         "enable_sleep_mode": spec.on_gpu and spec.shares_device,
         "weight_transfer_config": WeightTransferConfig(backend=spec.transport),
         "worker_extension_cls": f"{WorkerExtension.__module__}.{WorkerExtension.__name__}",

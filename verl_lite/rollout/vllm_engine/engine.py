@@ -108,6 +108,7 @@ def sampling_parameters(request: Request, engine_records_candidates: bool) -> Sa
         # With the same seed again, a continuation would reuse the noise of the first tokens.
         seed=derive_seed(request.seed, len(request.token_ids)),
         logprobs=0,
+        routed_experts_prompt_start=request.routes_from,
         detokenize=False,
         output_kind=RequestOutputKind.FINAL_ONLY,
     )
@@ -125,4 +126,9 @@ def read_output(output: Any, request: Request, version: int) -> Completion:
             raise RuntimeError(f"vLLM recorded candidates for {len(sets)} of {len(tokens)} tokens")
         candidates = Candidates.from_lists(sets)
     sampled = Sampled(np.array(logprobs, np.float32), np.full(len(tokens), version, np.int32), candidates)
-    return Completion(np.array(tokens, np.int32), sampled, output.finish_reason)
+    routes = None
+    if request.sampling.record_routes and tokens:
+        routes, wanted = output.routed_experts, len(request.token_ids) + len(tokens) - 1 - request.routes_from
+        if routes is None or len(routes) != wanted:
+            raise RuntimeError(f"vLLM recorded routes for {0 if routes is None else len(routes)} of {wanted} tokens")
+    return Completion(np.array(tokens, np.int32), sampled, output.finish_reason, routes)

@@ -1,0 +1,125 @@
+"""MiMo's recipe as a whole, on real Ray."""
+
+import itertools
+import json
+from collections import defaultdict
+from pathlib import Path
+
+import numpy as np
+import pytest
+from starlette.responses import JSONResponse
+
+from tests.support.judges import findings, never, review, scripted_judge
+from tests.support.runs import as_arguments, command, episodes_of, metrics_of, read_lines, settings
+from verl_lite import UsageError, train
+from verl_lite.cluster.runtime import ray_session
+
+KEY = "sk-planted"
+
+
+@pytest.fixture(scope="module", autouse=True)
+def shared_ray():
+    with ray_session():
+        yield
+
+
+def groups_of(run, step):
+    groups = defaultdict(list)
+    for episode in episodes_of(run, step):
+        groups[episode["sample_id"]].append(episode)
+    return list(groups.values())
+
+
+def judged(url):
+    return {
+        f"reward.judge.{k}": v for k, v in {"base_url": url, "model": "m", "timeout_s": 2, "max_retries": 0}.items()
+    }
+
+
+def test_the_preset_trains_a_mixture_of_experts_on_two_ranks_and_resumes(model_path, tmp_path):
+    overrides = {"preset": "mimo", "rollout.name": "auto", "rollout.n": 8, "rollout.max_staleness": 0}
+    overrides |= {"actor.n_devices": 2, "actor.kl_loss_coef": 0.01, "actor.policy_loss.retune.target_entropy": 20}
+    values = settings(tmp_path, model_path("moe"), overrides | {"data.max_response_length": 60})
+    lines = metrics_of(train(values))
+    assert all(line["train_infer_diff/max_abs"] < 1e-4 and line["moe/load_cv/mean"] > 0 for line in lines)
+    assert lines[0]["actor/kl_loss"] < 1e-8 < lines[-1]["actor/kl_loss"] and lines[0]["gar/groups"] > 0
+
+    resumed = {"trainer.total_training_steps": 6, "rollout.max_staleness": 2, "actor.n_devices": 1}
+    lines = metrics_of(train(values | resumed | {"trainer.placement": "split"}))
+    bounds = [line["actor/bounds/pos_high"] for line in lines]
+    assert bounds[0] == 5 and all(a < b for a, b in itertools.pairwise(bounds))
+    assert max(line.get("train_infer_diff/max_abs", 0) for line in lines) < 1e-4
+    with pytest.raises(UsageError, match="cannot record routes"):
+        train(values | {"rollout.name": "vllm", "trainer.total_training_steps": 9})
+
+
+def test_a_judge_that_is_down_slow_or_talks_rubbish_never_stalls_or_corrupts_a_step(
+    model_path, tmp_path, monkeypatch, capfd
+):
+    moods = itertools.cycle(["fine", "rubbish", "slow", "fine", "down"])
+
+    def answer(data, request):
+        assert request.headers["authorization"] == f"Bearer {KEY}"
+        if (mood := next(moods)) != "fine":
+            return never(request) if mood == "slow" else JSONResponse({"error": KEY}, 500) if mood == "down" else "{"
+        first, *others = (attempt for attempt in data["attempts"] if attempt["passed"])
+        hack = first["steps"][0]["model"][:9] if len(others) > 1 else None
+        return {
+            "reviews": [
+                review(first["attempt"], 3, hack),
+                *(review(a["attempt"], 2 + a["attempt"] % 4) for a in others),
+            ]
+        }
+
+    monkeypatch.setenv("JUDGE_API_KEY", KEY)  # after Ray started, as on a cluster
+    with scripted_judge(answer) as url:
+        overrides = {"preset": "mimo", "rollout.n": 8, "rollout.max_staleness": 0, "trainer.total_training_steps": 5}
+        run = train(settings(tmp_path, model_path("dense"), overrides | judged(url)))
+    lines, groups = metrics_of(run), [group for step in range(1, 6) for group in groups_of(run, step)]
+    groups = [group for group in groups if len({episode["score"] >= 0.5 for episode in group}) == 2]
+    ungraded = [group for group in groups if all(e["quality"] == 1 and not e["hack"] for e in group)]
+    assert (
+        len(ungraded)
+        == sum(line["gar/fallbacks"] for line in lines)
+        == sum(line["judge/failures"] for line in lines)
+        > 3
+    )
+    for group in ungraded:
+        rewards = np.array([episode["reward"] for episode in group])
+        np.testing.assert_allclose([episode["advantage"] for episode in group], rewards - rewards.mean(), atol=1e-12)
+    hacks = [episode for group in groups for episode in group if episode["hack"]]
+    assert hacks and all(episode["score"] >= 0.5 and episode["reward"] == 0 > episode["advantage"] for episode in hacks)
+    assert (
+        max(line["timing_s/gen"] for line in lines) < 8 and max(line["timing_s/group/grading"] for line in lines) >= 1
+    )
+    printed = "".join(capfd.readouterr())
+    assert "keeps its verifier's scores" in printed and "Rollout, training, grading:" in printed
+    assert KEY not in printed + "".join(path.read_text() for path in Path(run).rglob("*.[jy]*l"))
+
+
+def test_rubrics_are_written_from_rollouts_and_then_scale_the_rewards(model_path, tmp_path):
+    asked = []
+
+    def answer(data, request):
+        if "criteria" in data:
+            return findings([True], [True, len(json.dumps(data["attempt"])) % 2 == 0])
+        asked.append(task := data["task"][0]["content"])
+        assert len(data["attempts"]) == 4
+        return "rubbish" if len(asked) == 1 else {"solution": [task], "behaviour": ["Brief", "Polite"]}
+
+    with scripted_judge(answer) as url:
+        overrides = {"reward.grs.rubrics": str(tmp_path / "rubrics.jsonl"), "reward.grs.min_pass_rate": 0}
+        values = settings(tmp_path, model_path("dense"), overrides | judged(url) | {"reward.judge.timeout_s": 30})
+        first = command("rubrics", *as_arguments(values))
+        assert first.returncode == 1 and "1 tasks got none" in first.stderr, first.stderr
+        assert command("rubrics", *as_arguments(values)).returncode == 0
+        assert len(asked) == 6 and sorted(
+            line["solution"][0] for line in read_lines(tmp_path / "rubrics.jsonl")
+        ) == sorted(asked[1:])
+        run = train(values)
+        with pytest.raises(UsageError, match="none of the training tasks"):
+            train(values | {"data.answer_key": "data_source"})
+    episodes = [episode for step in (1, 2, 3) for episode in episodes_of(run, step)]
+    assert {episode["rubric"] for episode in episodes} == {0.5, 1}
+    assert all(episode["reward"] == episode["score"] * episode["rubric"] for episode in episodes)
+    assert all(line["grs/groups"] == 2 and line["perf/tokens/grading"] > 0 for line in metrics_of(run))

@@ -1,0 +1,138 @@
+import contextlib
+import json
+import re
+
+import pytest
+
+from tests.support.agents import TASK
+from tests.support.config import make_config
+from tests.support.judges import findings, review, scripted_judge
+from verl_lite import Sequence, UsageError
+from verl_lite.config.reward_checks import locate_graders
+from verl_lite.grading.graders import Graders
+from verl_lite.grading.rubrics import task_key
+from verl_lite.grading.transcript import transcript
+from verl_lite.trajectory import Activity, Grade
+
+RUBRICS = {"task": task_key(TASK), "solution": ["a", "b"], "behaviour": ["c", "d", "e", "f"]}
+
+
+def played(score, text="", calls=0, **artifacts):
+    messages = (*TASK.prompt, {"role": "assistant", "content": text})
+    return Sequence(
+        messages, response=text, score=score, artifacts=artifacts, activity=Activity("h", {"tool_calls": calls})
+    )
+
+
+@pytest.fixture
+def grade(tmp_path):
+    async def run(episodes, answer=None, rubrics=(), ranker=None):
+        overrides = {"reward.gar.enable": True, "reward.judge.max_retries": 0, "reward.timeout_s": 0.3}
+        if rubrics:
+            (tmp_path / "rubrics.jsonl").write_text("\n".join(map(json.dumps, rubrics)))
+            overrides["reward.grs.rubrics"] = str(tmp_path / "rubrics.jsonl")
+        if ranker:
+            (tmp_path / "rank.py").write_text(ranker)
+            overrides["reward.gar.ranker"] = f"{tmp_path}/rank.py:rank"
+        with scripted_judge(lambda data, _: answer(data)) if answer else contextlib.nullcontext() as url:
+            config = make_config(overrides | {"reward.judge.base_url": url, "reward.judge.model": "m"})
+            graders = Graders(locate_graders(config.reward))
+            try:
+                return await graders.grade(TASK, episodes)
+            finally:
+                await graders.close()
+
+    return run
+
+
+async def test_a_task_with_rubrics_gets_them_and_a_failure_is_not_even_shown(grade):
+    def answer(data):
+        [step] = data["attempt"]["steps"]
+        return findings([True, step["model"] == "good"], [True, True, True, False])
+
+    grades, grading = await grade([played(1, "good"), played(0), played(-1), played(1, "poor")], answer, [RUBRICS])
+    assert grades == {0: Grade(rubric=0.75), 3: Grade(rubric=0.375)}
+    assert grading.counts.items() >= {"calls": 2, "grs_groups": 1, "prompt_tokens": 200}.items()
+
+
+async def test_one_unusable_answer_leaves_the_whole_group_ungraded(grade):
+    def answer(data):
+        return findings([False] * 2, [True] * (4 if data["attempt"]["steps"] else 3))
+
+    grades, grading = await grade([played(1, "a"), played(1)], answer, [RUBRICS])
+    assert not grades and grading.counts["grs_fallbacks"] == 1 and "one finding for each" in grading.error
+
+
+async def test_a_judge_sees_the_group_and_a_hack_needs_evidence_from_the_episode(grade):
+    def answer(data):
+        assert [attempt["passed"] for attempt in data["attempts"]] == [True, False, True, True, True]
+        hacks = review(2, hack="rm  tests.py"), review(3, 3, hack="What is 12")
+        return {"reviews": [*hacks, review(4, problems=["unrequested_rewrite"]), review(0)]}
+
+    episodes = [played(1), played(0), played(1, "I ran rm tests.py"), played(1, "15"), played(1)]
+    grades, grading = await grade(episodes, answer, [RUBRICS | {"task": "another"}])
+    assert grades == {0: Grade(), 2: Grade(hack="rm  tests.py"), 3: Grade(quality=0.85), 4: Grade(quality=0.2)}
+    assert grading.counts.items() >= {"calls": 1, "gar_groups": 1, "unconfirmed_hacks": 1}.items()
+    assert not (await grade([played(1), played(1)], answer))[1].counts
+
+
+@pytest.mark.parametrize("reviews", [[], [review(0)] * 2, [review(0), review(1)], [review(0, 6)], [review(0, True)]])
+async def test_reviews_that_do_not_fit_the_group_change_nothing(reviews, grade):
+    grades, grading = await grade([played(1), played(0)], lambda data: {"reviews": reviews})
+    assert not grades and grading.counts["gar_fallbacks"] == grading.counts["unusable_answers"] == 1
+
+
+async def test_without_a_judge_smaller_patches_and_fewer_calls_win(grade):
+    small = "--- a/x\n+++ b/x\n context\n context\n-a\n+b\n"
+    episodes = [
+        played(1, calls=9, patch=small),
+        played(1, patch="+a\n" * 3),
+        played(0),
+        played(1, calls=2, patch=small),
+    ]
+    assert {index: g.quality for index, g in (await grade(episodes))[0].items()} == pytest.approx(
+        {3: 1, 0: 0.85, 1: 0.4}
+    )
+
+
+async def test_a_users_function_ranks_and_names_hacks(grade):
+    source = (
+        "def rank(episodes, task): return ['hack' if e.response == task.answer else len(e.response) for e in episodes]"
+    )
+    grades, _ = await grade([played(0), played(1, "15"), played(1, "a"), played(1, "abc")], ranker=source)
+    assert grades[1].hack and (grades[2].quality, grades[3].quality) == (0.85, 1)
+
+
+@pytest.mark.parametrize(
+    "body", ["return [1]", "return None", "return [1, None]", "return [1, float('nan')]", "while 1: 0"]
+)
+async def test_a_function_that_fails_changes_nothing(body, grade):
+    grades, grading = await grade([played(1), played(1), played(0)], ranker=f"def rank(episodes):\n {body}")
+    assert not grades and grading.counts == {"gar_fallbacks": 1} and "reward.gar.ranker" in grading.error
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"rubrics": [RUBRICS]}, "needs reward.judge.base_url"),
+        ({"rubrics": [RUBRICS | {"solution": []}], "answer": dict}, "row 1: the field solution must be a list"),
+        ({"rubrics": [RUBRICS] * 2, "answer": dict}, "row 2: the task"),
+        ({"ranker": "def rank(): ..."}, "must take (episodes)"),
+        ({"ranker": "def rank(episodes): ...", "answer": dict}, "nothing asks it"),
+    ],
+)
+async def test_mistakes_are_refused(options, message, grade):
+    with pytest.raises(UsageError, match=re.escape(message)):
+        await grade([], **options)
+
+
+def test_a_transcript_leaves_out_reasoning_and_cuts_the_longest_texts():
+    call = {"function": {"name": "bash", "arguments": {"command": 'echo "a"'}}}
+    messages = (
+        *TASK.prompt,
+        {"role": "assistant", "content": "Look.", "reasoning_content": "secret", "tool_calls": [call]},
+        {"role": "tool", "content": "x" * 9000},
+    )
+    shown = transcript(Sequence(messages, artifacts={"patch": "y" * 9000, "image": b"z"}), 1000)
+    assert shown["steps"][:2] == [{"model": "Look."}, {"model_call": 'bash\ncommand: echo "a"'}]
+    assert list(shown["artifacts"]) == ["patch"] and 1000 < len(json.dumps(shown)) < 1200

@@ -1,0 +1,106 @@
+"""`verl-lite rubrics`: has the judge write each task's rubrics from rollouts of it."""
+
+import argparse
+import asyncio
+import json
+import logging
+from statistics import fmean
+from typing import TYPE_CHECKING
+
+import fsspec
+
+from verl_lite.config.checks import evaluation_config
+from verl_lite.config.compose import compose
+from verl_lite.config.reward_checks import require_judge
+from verl_lite.config.schema import Config
+from verl_lite.data.task import Task
+from verl_lite.errors import InfraError, RunError, UsageError
+from verl_lite.grading.graders import open_judge
+from verl_lite.grading.rubrics import read_rubrics, task_key, write_rubrics
+from verl_lite.grading.transcript import transcript
+from verl_lite.trajectory import PASS_SCORE, Sequence, Verdict
+
+if TYPE_CHECKING:
+    from verl_lite.player import Job
+
+log = logging.getLogger(__name__)
+_SAMPLING = ("n", "temperature", "top_p", "top_k")
+
+
+def run(arguments: list[str]) -> None:
+    parser = argparse.ArgumentParser(prog="verl-lite rubrics", description="Adds the tasks that the file lacks.")
+    parser.add_argument("overrides", metavar="KEY=VALUE", nargs="*", help="as for train, with reward.grs.rubrics=FILE")
+    values = compose(parser.parse_args(arguments).overrides)
+    # The tasks, the sampling and the harnesses are those of training.
+    values["rollout"]["val_kwargs"] = {name: values["rollout"][name] for name in _SAMPLING}
+    values["data"] |= {"val_files": None, "val_fraction": 0.0}
+    values["agent"]["val_harness"] = None
+    if not values["data"]["train_files"]:
+        raise UsageError("data.train_files is required: add data.train_files=…")
+    config = evaluation_config(values)
+    if not (url := config.reward.grs.rubrics):
+        raise UsageError("reward.grs.rubrics is required: it names the file to write")
+    require_judge(config.reward.judge, "verl-lite rubrics")
+    writer = _Writer(config, url)
+
+    from verl_lite.player import Job, Player  # after the checks, because it takes seconds
+
+    async def write(player: Player) -> None:
+        harnesses, tasks = player.blueprint.training, [task for task in player.tasks if writer.wants(task)]
+        try:
+            await player.play([Job(i, task, harnesses[i % len(harnesses)]) for i, task in enumerate(tasks)], writer.add)
+        finally:
+            await writer.judge.close()
+
+    asyncio.run(write(Player(config)))
+    log.info(f"{url} has {writer.written} new tasks. {writer.too_hard} are below reward.grs.min_pass_rate.")
+    if writer.failures:
+        raise RunError(
+            f"{len(writer.failures)} tasks got none, last because {writer.failures[-1]}. Run it again for them"
+        )
+
+
+class _Writer:
+    def __init__(self, config: Config, url: str) -> None:
+        self.written, self.too_hard, self.failures = 0, 0, list[str]()
+        self._config = config.reward
+        try:
+            self._fs, self._path = fsspec.url_to_fs(url)
+            self._fs.makedirs(self._path.rpartition("/")[0], exist_ok=True)
+            self._append("")
+        except (OSError, ImportError, ValueError) as error:
+            raise UsageError(f"reward.grs.rubrics: cannot write {url}: {error}") from error
+        self._known = set(read_rubrics(url))
+        if self._known and not self._fs.cat_file(self._path, start=-1).endswith(b"\n"):
+            self._append("\n")
+        self.judge = open_judge(config.reward.judge)
+        self._slots = asyncio.Semaphore(config.reward.judge.max_concurrent)
+
+    def wants(self, task: Task) -> bool:
+        is_new = (key := task_key(task)) not in self._known
+        self._known.add(key)
+        return is_new
+
+    async def add(self, job: "Job", played: list[tuple[Sequence, Verdict]]) -> None:
+        task = job.task
+        scored = [(episode, episode.score >= PASS_SCORE) for episode, _ in played if episode.score is not None]
+        if not scored:
+            self.failures.append("no episode got a score; see `verl-lite eval`")
+        elif (rate := fmean(passed for _, passed in scored)) < self._config.grs.min_pass_rate:
+            self.too_hard += 1
+        else:
+            attempts = [{"passed": p} | transcript(e, self._config.judge.max_episode_chars) for e, p in scored]
+            try:
+                # Queueing comes before the judge's deadline here, since no step is waiting.
+                async with self._slots:
+                    rubrics = await write_rubrics(self.judge, task, attempts)
+            except InfraError as error:
+                self.failures.append(str(error))
+                return
+            line = {"task": task_key(task), "prompt": task.prompt[-1]["content"][:200], "pass_rate": rate}
+            self._append(json.dumps(line | rubrics.model_dump()) + "\n")
+            self.written += 1
+
+    def _append(self, text: str) -> None:
+        with self._fs.open(self._path, "ab") as file:
+            file.write(text.encode())

@@ -1,0 +1,54 @@
+"""Checks the `reward` keys, and makes their paths absolute."""
+
+import logging
+import os
+from dataclasses import replace
+
+from verl_lite.config.schema import JudgeConfig, RewardConfig
+from verl_lite.errors import UsageError
+from verl_lite.plugins import is_plugin, locate_plugin
+from verl_lite.reward.function import BUILT_INS, MODEL
+
+log = logging.getLogger(__name__)
+
+
+def locate_reward(reward: RewardConfig) -> RewardConfig:
+    if (reward.fn == MODEL) != bool(reward.model.path):
+        raise UsageError(f"reward.fn={MODEL} and reward.model.path need each other")
+    if not reward.fn:
+        raise UsageError("reward.fn is required: add reward.fn=…")
+    if reward.model.path and os.path.isdir(folder := os.path.expanduser(reward.model.path)):
+        return replace(reward, model=replace(reward.model, path=os.path.abspath(folder)))
+    if reward.fn in (names := (*BUILT_INS, MODEL)):
+        return reward
+    if not is_plugin(reward.fn):
+        raise UsageError(f"reward.fn must be FILE.py:NAME or a built-in ({', '.join(names)}), not {reward.fn!r}")
+    return replace(reward, fn=locate_plugin(reward.fn, "reward.fn"))
+
+
+def locate_graders(reward: RewardConfig) -> RewardConfig:
+    gar, rubrics = reward.gar, reward.grs.rubrics
+    if gar.ranker and not gar.enable:
+        raise UsageError("reward.gar.ranker is set, and reward.gar.enable is not")
+    if gar.enable and not gar.ranker:
+        gar = replace(gar, ranker="judge" if reward.judge.base_url else "smallest")
+        if gar.ranker == "smallest":
+            log.info("There is no reward.judge, so GAR prefers the passes with smaller patches and fewer tool calls.")
+    if gar.ranker not in (None, "judge", "smallest"):
+        if not is_plugin(str(gar.ranker)):
+            raise UsageError(f"reward.gar.ranker must be judge, smallest or FILE.py:NAME, not {gar.ranker!r}")
+        gar = replace(gar, ranker=locate_plugin(str(gar.ranker), "reward.gar.ranker"))
+    if rubrics or gar.ranker == "judge":
+        require_judge(reward.judge, "reward.grs.rubrics" if rubrics else "reward.gar.ranker=judge")
+    elif reward.judge.base_url:
+        raise UsageError("reward.judge is set, and nothing asks it: add reward.gar.enable=true or reward.grs.rubrics=…")
+    if rubrics and "://" not in rubrics:
+        rubrics = os.path.abspath(os.path.expanduser(rubrics))
+    return replace(reward, gar=gar, grs=replace(reward.grs, rubrics=rubrics))
+
+
+def require_judge(judge: JudgeConfig, asker: str) -> None:
+    if not (judge.base_url and judge.model):
+        raise UsageError(f"{asker} needs reward.judge.base_url and reward.judge.model")
+    if not judge.base_url.startswith(("http://", "https://")):
+        raise UsageError("reward.judge.base_url must be like http://localhost:8000/v1")

@@ -1,0 +1,95 @@
+"""Plays and scores tasks with no trainer and no Ray: on one engine in this process, or on an endpoint."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import time
+from collections.abc import Awaitable, Callable
+from typing import NamedTuple
+
+from verl_lite.agent.blueprint import Blueprint
+from verl_lite.agent.chat import Chat
+from verl_lite.agent.harness import Harness
+from verl_lite.agent.model import Model
+from verl_lite.agent.preflight import Work, load_work
+from verl_lite.agent.runner import Played, Runner
+from verl_lite.agent.token_model import Generator, TokenModel
+from verl_lite.config.schema import Config
+from verl_lite.data.task import Task
+from verl_lite.reward.pool import RewardPool
+from verl_lite.rollout.protocol import EngineSpec, Sampling
+from verl_lite.rollout.selection import choose_engine, create_engine, installed_vllm_build
+from verl_lite.seeds import derive_seed
+
+log = logging.getLogger(__name__)
+_PROGRESS_EVERY_S = 30.0
+MakeModel = Callable[[int], Model]  # from a seed
+
+
+class Job(NamedTuple):
+    task_index: int
+    task: Task
+    harness: Harness
+
+
+class Player:
+    def __init__(self, config: Config) -> None:
+        self.blueprint, self._config = Blueprint(config), config
+        self._chat = None if config.eval.base_url else Chat(config.model, config.data.apply_chat_template_kwargs)
+        self._work = load_work(self.blueprint, self.blueprint.validation, self._chat)
+        self.tasks = self._work.dataset.validation or self._work.dataset.train
+
+    async def play(self, jobs: list[Job], take: Callable[[Job, list[Played]], Awaitable[None]]) -> None:
+        """Hands each job's group of rollout.val_kwargs.n episodes to `take` when it is scored."""
+        config, chat, k = self._config, self._chat, self._config.rollout.val_kwargs.n
+        async with contextlib.AsyncExitStack() as stack:
+            rewards = RewardPool(config.reward) if config.reward.fn else None
+            if rewards:
+                stack.push_async_callback(rewards.close)
+                await rewards.start()
+            make_model = await (_local_model(config, chat, self._work, stack) if chat else _endpoint(config, stack))
+            runner = Runner(self.blueprint, rewards.score if rewards else None)
+            stack.push_async_callback(runner.close)
+            await runner.start()
+            waiting, done, reported_at = iter(jobs), 0, time.monotonic()
+
+            async def work() -> None:
+                nonlocal done, reported_at
+                for job in waiting:
+                    models = [make_model(derive_seed(config.trainer.seed, "eval", job.task_index, i)) for i in range(k)]
+                    await take(job, await runner.run_group(job.task, job.harness, models, training=False))
+                    done += 1
+                    if time.monotonic() - reported_at > _PROGRESS_EVERY_S:
+                        reported_at = time.monotonic()
+                        log.info("%d of %d done", done, len(jobs))
+
+            at_once = config.agent.max_concurrent or config.rollout.max_num_seqs
+            await asyncio.gather(*(work() for _ in range(-(-at_once // k))))
+
+
+async def _local_model(config: Config, chat: Chat, work: Work, stack: contextlib.AsyncExitStack) -> MakeModel:
+    import torch
+
+    on_gpu = config.trainer.n_gpus_per_node != 0 and torch.cuda.is_available()
+    name, obstacle = choose_engine(config.rollout, on_gpu, installed_vllm_build())
+    if obstacle:
+        log.info("Using the torch engine: %s.", obstacle)
+    engine = create_engine(name, EngineSpec(config.model, config.rollout, work.max_model_len, on_gpu))
+    stack.push_async_callback(engine.close)
+    await engine.start()
+    await engine.resume(0)
+    sampling, budget = Sampling.for_validation(config), config.data.max_response_length
+    generator = Generator(chat, engine.generate, sampling, budget, work.max_model_len)
+    return lambda seed: TokenModel(generator, seed)
+
+
+async def _endpoint(config: Config, stack: contextlib.AsyncExitStack) -> MakeModel:
+    import openai
+
+    from verl_lite.agent.endpoint_model import EndpointModel
+
+    key = os.environ.get(config.eval.api_key_env) or "none"  # a local server wants none, but the SDK does
+    client = await stack.enter_async_context(openai.AsyncOpenAI(base_url=config.eval.base_url, api_key=key))
+    model = EndpointModel(client, config.model.path, Sampling.for_validation(config), config.data.max_response_length)
+    return lambda seed: model

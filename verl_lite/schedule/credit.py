@@ -1,0 +1,54 @@
+"""From a graded group to the reward and advantage of each scored episode, in the order of docs/algorithms.md."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from verl_lite.algo.advantages import group_advantages
+from verl_lite.algo.shaping import length_penalties, redistribute
+from verl_lite.config.schema import Config
+from verl_lite.trajectory import Episode, Sample
+
+Rejection = Literal["failed", "filtered"]
+
+
+@dataclass(frozen=True)
+class Credit:
+    rewards: list[float]
+    advantages: list[float]
+    is_gated: bool  # the length penalty is on, and too few episodes passed
+
+
+def credit(sample: Sample, config: Config) -> Credit:
+    episodes, penalty = sample.scored, config.algorithm.length_penalty
+    rewards, passed = np.array([e.reward for e in episodes]), np.array([e.passed for e in episodes])
+    penalties = None
+    if penalty.enable:
+        lengths = np.array([[_length(episode, measure) for episode in episodes] for measure in penalty.measures], float)
+        if (penalties := length_penalties(lengths, passed, penalty)) is not None:
+            rewards = rewards - penalties
+    advantages = group_advantages(rewards.tolist(), divide_by_std=config.algorithm.norm_adv_by_std_in_grpo)
+    if config.reward.gar.enable:
+        quality = np.array([episode.grade.quality for episode in episodes])
+        advantages = redistribute(advantages, passed, quality, config.reward.gar.max_scale)
+    advantages = np.where([episode.trained_length > 0 for episode in episodes], advantages, 0.0)
+    return Credit(rewards.tolist(), advantages.tolist(), penalty.enable and penalties is None)
+
+
+def rejection(sample: Sample, config: Config) -> Rejection | None:
+    """Why a group is not trained on, if so."""
+    episodes = sample.scored
+    if len(episodes) < 2:
+        return "failed"
+    if not any(episode.trained_length for episode in episodes):
+        return "filtered"
+    if not config.algorithm.filter_groups.enable:
+        return None
+    is_flat = len({episode.reward for episode in episodes}) == 1 or not any(credit(sample, config).advantages)
+    return "filtered" if is_flat else None
+
+
+def _length(episode: Episode, measure: str) -> int:
+    output = episode.response_length
+    return {"output_tokens": output, "input_tokens": episode.total_length - output, "turns": episode.turns}[measure]
