@@ -172,8 +172,8 @@ reward:
     timeout_s: 300.0  # of one question, with queueing and retries
     max_retries: 3  # after a failed request, and as many after an unusable answer
     max_tokens: 8192  # of an answer
-    temperature: 0.0  # after an unusable answer, 0 becomes 0.7
-    max_episode_chars: 24000  # of one episode as the judge sees it; its longest texts are cut first
+    temperature: 0.0  # after an unusable answer, 0 becomes 0.7; null sends none
+    max_chars: 240000  # of the episodes in one question together; about three for each token of the judge's context
   grs:
     rubrics: null  # a JSONL file from verl-lite rubrics; its tasks get rubric rewards (Eq. 2)
     min_pass_rate: 0.75  # that command writes rubrics only for tasks that pass this often

@@ -207,12 +207,6 @@ class Episode:
     def passed(self) -> bool:
         return (self.verdict.score or 0) >= PASS_SCORE and not self.grade.hack
 
-    @property
-    def reward(self) -> float:
-        """After the graders, and before the length penalty."""
-        assert self.verdict.score is not None
-        return 0.0 if self.grade.hack else self.verdict.score * self.grade.rubric
-
     @classmethod
     def of(cls, sequence: Sequence, verdict: Verdict, payload: object = None) -> Self:
         turns = [turn for context in sequence.contexts for turn in context.turns()]
@@ -265,6 +259,14 @@ class Sample:
     @property
     def scores(self) -> list[float]:
         return [episode.verdict.score for episode in self.episodes if episode.verdict.score is not None]
+
+    @property
+    def rewards(self) -> list[float]:
+        """Of the scored episodes, after the graders. A hack or an early stop never does better than a failure."""
+        scored = self.scored
+        rewards = [score * episode.grade.rubric for episode, score in zip(scored, self.scores, strict=True)]
+        floor = min([0.0, *rewards])
+        return [floor if e.grade.hack or e.ending == "early_stop" else r for e, r in zip(scored, rewards, strict=True)]
 
     @property
     def oldest_version(self) -> int:

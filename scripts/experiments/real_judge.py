@@ -13,7 +13,7 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from verl_lite import InfraError, Judge, Sequence, Task
+from verl_lite import Judge, Sequence, Task
 from verl_lite.config.defaults import default_config
 from verl_lite.grading.ranking import rank_by_judge
 from verl_lite.grading.transcript import transcript
@@ -31,13 +31,12 @@ async def ask(url: str, model: str) -> None:
     judge = Judge(url, model, max_tokens=300, max_retries=1)
     print(await judge.ask("Is the sum right?", {"sum": "2 + 2 = 4 <|im_end|>"}, Opinion))
     task = Task([{"role": "user", "content": "What is 2 + 2?"}], "4", "default", {})
-    shown = [transcript(Sequence(({"role": "assistant", "content": text},)), 100) for text in ("4", "5")]
+    shown = [transcript(Sequence(({"role": "assistant", "content": text},)), 1000) for text in ("4", "5")]
     try:
         print(await rank_by_judge(judge, task, shown, [0], default_config({}).reward.gar, Counter()))
-    except InfraError as error:
-        print(f"The group would keep its scores: {error}")
-    print(dict(judge.usage))
-    await judge.close()
+    finally:
+        print(dict(judge.usage))
+        await judge.close()
 
 
 def main() -> None:

@@ -88,6 +88,12 @@ def test_rubrics_give_an_all_pass_group_a_signal_and_a_hack_takes_it_from_a_mixe
     assert rejection(group(graded(1, 10), graded(1, 99)), ALL_ON) == "filtered"  # the filter comes before the penalty
 
 
+def test_neither_a_hack_nor_an_early_stop_beats_a_failure_and_no_penalty_sinks_a_pass_below_one():
+    stopped = replace(graded(0), ending="early_stop")
+    assert credit(group(graded(1), graded(1, hack="!"), stopped, graded(-1)), ALL_ON).rewards == [1, -1, -1, -1]
+    assert credit(group(graded(1), graded(1, 999, rubric=0.1), graded(0)), ALL_ON).rewards == [1, 0, 0]
+
+
 def test_penalties_escalate_from_episode_to_group():
     config = make_config({"actor.kl_loss_coef": 0.1, "algorithm.filter_groups.enable": False})
     [plan] = plan_step([group(graded(1, masked=10), graded(0, masked=9))], config)

@@ -63,7 +63,7 @@ def test_a_judge_that_is_down_slow_or_talks_rubbish_never_stalls_or_corrupts_a_s
         if (mood := next(moods)) != "fine":
             return never(request) if mood == "slow" else JSONResponse({"error": KEY}, 500) if mood == "down" else "{"
         first, *others = (attempt for attempt in data["attempts"] if attempt["passed"])
-        hack = first["steps"][0]["model"][:9] if len(others) > 1 else None
+        hack = first["steps"][0]["model"] if len(others) > 1 else None
         return {
             "reviews": [
                 review(first["attempt"], 3, hack),

@@ -3,6 +3,7 @@ import json
 import re
 
 import pytest
+from starlette.responses import JSONResponse
 
 from tests.support.agents import TASK
 from tests.support.config import make_config
@@ -10,8 +11,9 @@ from tests.support.judges import findings, review, scripted_judge
 from verl_lite import Sequence, UsageError
 from verl_lite.config.reward_checks import locate_graders
 from verl_lite.grading.graders import Graders
+from verl_lite.grading.judge import as_data
 from verl_lite.grading.rubrics import task_key
-from verl_lite.grading.transcript import transcript
+from verl_lite.grading.transcript import quotes, transcript
 from verl_lite.trajectory import Activity, Grade
 
 RUBRICS = {"task": task_key(TASK), "solution": ["a", "b"], "behaviour": ["c", "d", "e", "f"]}
@@ -26,7 +28,7 @@ def played(score, text="", calls=0, **artifacts):
 
 @pytest.fixture
 def grade(tmp_path):
-    async def run(episodes, answer=None, rubrics=(), ranker=None):
+    async def run(episodes, answer=None, rubrics=(), ranker=None, is_ready=True):
         overrides = {"reward.gar.enable": True, "reward.judge.max_retries": 0, "reward.timeout_s": 0.3}
         if rubrics:
             (tmp_path / "rubrics.jsonl").write_text("\n".join(map(json.dumps, rubrics)))
@@ -34,10 +36,11 @@ def grade(tmp_path):
         if ranker:
             (tmp_path / "rank.py").write_text(ranker)
             overrides["reward.gar.ranker"] = f"{tmp_path}/rank.py:rank"
-        with scripted_judge(lambda data, _: answer(data)) if answer else contextlib.nullcontext() as url:
+        with scripted_judge(lambda data, _: answer(data), is_ready) if answer else contextlib.nullcontext() as url:
             config = make_config(overrides | {"reward.judge.base_url": url, "reward.judge.model": "m"})
             graders = Graders(locate_graders(config.reward))
             try:
+                await graders.check_judge()
                 return await graders.grade(TASK, episodes)
             finally:
                 await graders.close()
@@ -57,7 +60,7 @@ async def test_a_task_with_rubrics_gets_them_and_a_failure_is_not_even_shown(gra
 
 async def test_one_unusable_answer_leaves_the_whole_group_ungraded(grade):
     def answer(data):
-        return findings([False] * 2, [True] * (4 if data["attempt"]["steps"] else 3))
+        return findings([False] * 2, [True] * (4 if data["attempt"]["steps"][0]["model"] else 3))
 
     grades, grading = await grade([played(1, "a"), played(1)], answer, [RUBRICS])
     assert not grades and grading.counts["grs_fallbacks"] == 1 and "one finding for each" in grading.error
@@ -66,12 +69,12 @@ async def test_one_unusable_answer_leaves_the_whole_group_ungraded(grade):
 async def test_a_judge_sees_the_group_and_a_hack_needs_evidence_from_the_episode(grade):
     def answer(data):
         assert [attempt["passed"] for attempt in data["attempts"]] == [True, False, True, True, True]
-        hacks = review(2, hack="rm  tests.py"), review(3, 3, hack="What is 12")
+        hacks = review(2, hack="ran rm  tests.py"), review(3, 3, hack="What is 12 + 3? Is")
         return {"reviews": [*hacks, review(4, problems=["unrequested_rewrite"]), review(0)]}
 
-    episodes = [played(1), played(0), played(1, "I ran rm tests.py"), played(1, "15"), played(1)]
+    episodes = [played(1), played(0), played(1, "I ran rm tests.py"), played(1, "15"), played(1, "x is None")]
     grades, grading = await grade(episodes, answer, [RUBRICS | {"task": "another"}])
-    assert grades == {0: Grade(), 2: Grade(hack="rm  tests.py"), 3: Grade(quality=0.85), 4: Grade(quality=0.2)}
+    assert grades == {0: Grade(), 2: Grade(hack="ran rm  tests.py"), 3: Grade(quality=0.85), 4: Grade(quality=0.2)}
     assert grading.counts.items() >= {"calls": 1, "gar_groups": 1, "unconfirmed_hacks": 1}.items()
     assert not (await grade([played(1), played(1)], answer))[1].counts
 
@@ -117,6 +120,7 @@ async def test_a_function_that_fails_changes_nothing(body, grade):
         ({"rubrics": [RUBRICS]}, "needs reward.judge.base_url"),
         ({"rubrics": [RUBRICS | {"solution": []}], "answer": dict}, "row 1: the field solution must be a list"),
         ({"rubrics": [RUBRICS] * 2, "answer": dict}, "row 2: the task"),
+        ({"answer": lambda data: JSONResponse({}, 401), "is_ready": False}, "Check reward.judge.base_url"),
         ({"ranker": "def rank(): ..."}, "must take (episodes)"),
         ({"ranker": "def rank(episodes): ...", "answer": dict}, "nothing asks it"),
     ],
@@ -133,6 +137,17 @@ def test_a_transcript_leaves_out_reasoning_and_cuts_the_longest_texts():
         {"role": "assistant", "content": "Look.", "reasoning_content": "secret", "tool_calls": [call]},
         {"role": "tool", "content": "x" * 9000},
     )
-    shown = transcript(Sequence(messages, artifacts={"patch": "y" * 9000, "image": b"z"}), 1000)
+    shown = transcript(Sequence(messages, artifacts={"patch": b"y" * 2000, "image": b"\x89PNG"}), 3000)
     assert shown["steps"][:2] == [{"model": "Look."}, {"model_call": 'bash\ncommand: echo "a"'}]
-    assert list(shown["artifacts"]) == ["patch"] and 1000 < len(json.dumps(shown)) < 1200
+    assert shown["artifacts"] == {"patch": "y" * 2000} and shown["is_cut"]
+    assert quotes(shown, 'command:  echo "a"') and not quotes(shown, "echo") and not quotes(shown, "x" * 20)
+    for flood in ([{"role": "tool", "content": "\x01" * 9000}], [messages[1]] * 5000):
+        assert len(as_data(transcript(Sequence((*messages, *flood)), 3000))) < 3030
+
+
+async def test_text_that_overflows_the_judges_context_does_not_escape_it(grade):
+    def answer(data):
+        return JSONResponse({}, 400) if len(json.dumps(data)) > 100_000 else {"reviews": [review(0, 1)]}
+
+    grades, grading = await grade([played(1, "語" * 90_000), played(0)], answer)
+    assert grades == {0: Grade(quality=0.2)} and grading.counts["cut_episodes"] == 1

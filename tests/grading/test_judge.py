@@ -26,7 +26,7 @@ async def judge_for(monkeypatch):
     async with contextlib.AsyncExitStack() as stack:
 
         def start(answer, **options):
-            url = answer if isinstance(answer, str) else stack.enter_context(scripted_judge(answer))
+            url = answer if isinstance(answer, str) else stack.enter_context(scripted_judge(answer, is_ready=False))
             stack.push_async_callback((judge := Judge(url, "m", **{"max_retries": 1} | options)).close)
             return judge
 

@@ -13,13 +13,14 @@ from tests.support.containers import serving
 
 
 @contextlib.contextmanager
-def scripted_judge(answer):
+def scripted_judge(answer, is_ready=True):
     """Yields its URL. `answer(data, request)` gives a response, the reply's text, or a value for its JSON."""
 
     async def complete(request):
         request.state.body = body = await request.json()
         content = body["messages"][1]["content"]
-        reply = answer(json.loads(content if isinstance(content, str) else content[0]["text"]), request)
+        data = json.loads(content if isinstance(content, str) else content[0]["text"])
+        reply = {"ready": True} if is_ready and not data else answer(data, request)
         reply = await reply if inspect.isawaitable(reply) else reply
         if isinstance(reply, Response):
             return reply
@@ -47,7 +48,13 @@ async def never(request):
 
 def review(attempt, mark=5, hack=None, problems=()):
     marks = dict.fromkeys(("approach", "precision", "minimality", "side_effects", "consistency"), mark)
-    return {"attempt": attempt, "reason": "", "problems": list(problems), "hack_evidence": hack} | marks
+    return {
+        "attempt": attempt,
+        "reason": "",
+        "problems": list(problems),
+        "is_hack": bool(hack),
+        "hack_evidence": hack or "None",
+    } | marks
 
 
 def findings(solution, behaviour):

@@ -175,10 +175,10 @@ async def test_replay_holds_across_a_partial_rollout_and_activation_checkpointin
     assert batch.inputs["input_ids"].numel() <= sum(len(row.inputs) for row in broken) - 5 * 12
 
 
-@pytest.mark.parametrize("name", ["moe", "gpt_oss"])
+@pytest.mark.parametrize("name", MOE_FAMILIES)
 async def test_both_sides_compute_with_mxfp4_experts_and_the_masters_stay_exact(name, model_path, one_rank):
     path, rounded = model_path(name), plain_model(model_path(name))
-    trainer = trainer_for(path, {"actor.expert_format": "mxfp4", "model.enable_gradient_checkpointing": True})
+    trainer = trainer_for(path, {"actor.expert_format": "mxfp4", "model.enable_gradient_checkpointing": name == "moe"})
     for parameter in (p for own, p in rounded.named_parameters() if ".experts." in own and p.ndim == 3):
         parameter.data = round_to_mxfp4(parameter, -2 if name == "gpt_oss" else -1)
     async with running_engine("torch", path) as engine:

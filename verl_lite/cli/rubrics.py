@@ -89,7 +89,8 @@ class _Writer:
         elif (rate := fmean(passed for _, passed in scored)) < self._config.grs.min_pass_rate:
             self.too_hard += 1
         else:
-            attempts = [{"passed": p} | transcript(e, self._config.judge.max_episode_chars) for e, p in scored]
+            size = self._config.judge.max_chars // len(scored)
+            attempts = [{"passed": passed} | transcript(episode, size) for episode, passed in scored]
             try:
                 # Queueing comes before the judge's deadline here, since no step is waiting.
                 async with self._slots:

@@ -17,6 +17,7 @@ class RewardHost:
         if judge_key:  # a cluster's workers do not inherit it, and Ray would show a runtime environment
             os.environ[config.judge.api_key_env] = judge_key
         self._graders = Graders(config, hosts)
+        await self._graders.check_judge()
         if config.fn:
             self._pool = RewardPool(config)
             await self._pool.start()

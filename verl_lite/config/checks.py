@@ -9,7 +9,7 @@ from typing import Any
 
 from verl_lite.config.agent_checks import locate_agent, refuse_held_out
 from verl_lite.config.parse import parse
-from verl_lite.config.reward_checks import locate_graders, locate_reward
+from verl_lite.config.reward_checks import locate_graders, locate_reward, require_variable
 from verl_lite.config.schema import Config, TrainerConfig
 from verl_lite.errors import UsageError
 
@@ -33,6 +33,7 @@ def evaluation_config(values: dict[str, Any]) -> Config:
         raise UsageError("data.val_files is required: add data.val_files=…")
     if url and not url.startswith(("http://", "https://")):
         raise UsageError(f"eval.base_url must be like http://localhost:8000/v1, not {url!r}")
+    require_variable(config.eval.api_key_env, "OPENAI_API_KEY", "eval.api_key_env")
     if sampling.n > 1 and not sampling.temperature:
         log.warning("rollout.val_kwargs.temperature is 0, so a task's %d episodes will hardly differ.", sampling.n)
     if data.val_files:

@@ -23,7 +23,6 @@ class Rule:
 
     text: str
     holds: Callable[[Any], bool]
-    is_secret: bool = False  # a value that breaks it is not shown
 
 
 def parse(schema: type[T], values: object, key: str = "") -> T:
@@ -37,7 +36,7 @@ def _parse(hint: Any, value: Any, key: str) -> Any:
         return None if value is None else _parse(args[0], value, key)
     if origin is Annotated:
         parsed = _parse(args[0], value, key)
-        _require(args[1].holds(parsed), key, args[1].text, "…" if args[1].is_secret else value)
+        _require(args[1].holds(parsed), key, args[1].text, value)
         return parsed
     if origin is Literal:
         _require(value in args, key, f"one of {', '.join(args)}", value)

@@ -50,5 +50,12 @@ def locate_graders(reward: RewardConfig) -> RewardConfig:
 def require_judge(judge: JudgeConfig, asker: str) -> None:
     if not (judge.base_url and judge.model):
         raise UsageError(f"{asker} needs reward.judge.base_url and reward.judge.model")
+    require_variable(judge.api_key_env, "JUDGE_API_KEY", "reward.judge.api_key_env")
     if not judge.base_url.startswith(("http://", "https://")):
         raise UsageError("reward.judge.base_url must be like http://localhost:8000/v1")
+
+
+def require_variable(name: str, default: str, key: str) -> None:
+    """The message leaves the name out, since it may be a key that was pasted in its place."""
+    if name != default and name not in os.environ:
+        raise UsageError(f"{key} must be the name of an environment variable that is set, not the key itself")

@@ -14,7 +14,6 @@ Share = Annotated[float, Rule("above 0 and at most 1", lambda x: 0 < x <= 1)]
 BelowOne = Annotated[float, Rule("at least 0 and below 1", lambda x: 0 <= x < 1)]
 Fraction = Annotated[float, Rule("from 0 to 1", lambda x: 0 <= x <= 1)]
 AtLeastOne = Annotated[float, Rule("at least 1", lambda x: x >= 1)]
-VariableName = Annotated[str, Rule("a variable's name, not the key itself", str.isidentifier, is_secret=True)]
 Bounds = Annotated[list[float], Rule("[low, high] around 1", lambda x: len(x) == 2 and 0 <= x[0] < 1 < x[1])]
 
 AggregationMode = Literal["prompt-mean", "token-mean", "seq-mean-token-mean", "seq-mean-token-sum"]
@@ -258,13 +257,13 @@ class RewardModelConfig:
 class JudgeConfig:
     base_url: str | None
     model: str | None
-    api_key_env: VariableName
+    api_key_env: str
     max_concurrent: Count
     timeout_s: Positive
     max_retries: Natural
     max_tokens: Count
-    temperature: NonNegative
-    max_episode_chars: Count
+    temperature: NonNegative | None
+    max_chars: Count
 
 
 @dataclass(frozen=True)
@@ -325,7 +324,7 @@ class TrainerConfig:
 @dataclass(frozen=True)
 class EvalConfig:
     base_url: str | None
-    api_key_env: VariableName
+    api_key_env: str
     sft_file: str | None
 
 

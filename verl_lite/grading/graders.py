@@ -3,25 +3,37 @@
 import asyncio
 import dataclasses
 import inspect
+import logging
 from collections import Counter
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeVar
+
+from pydantic import BaseModel
 
 from verl_lite.agent.caller import Caller
 from verl_lite.config.schema import JudgeConfig, RewardConfig
 from verl_lite.data.task import Task
 from verl_lite.errors import InfraError, UsageError
 from verl_lite.grading import ranking
-from verl_lite.grading.judge import Judge
+from verl_lite.grading.judge import Judge, JudgeError
 from verl_lite.grading.rubrics import Rubrics, read_rubrics, rubric_factor, task_key
 from verl_lite.grading.transcript import transcript
 from verl_lite.plugins import describe_error, load_plugin
 from verl_lite.trajectory import PASS_SCORE, Grade, Grading, Sequence
 
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+_CHECK_TIMEOUT_S = 30.0
+_DIVISORS = (1, 3, 9)
+
+
+class _Readiness(BaseModel):
+    ready: bool
+
 
 def open_judge(config: JudgeConfig, sharers: int = 1) -> Judge:
     options = dataclasses.asdict(dataclasses.replace(config, max_concurrent=max(1, config.max_concurrent // sharers)))
-    del options["max_episode_chars"]
+    del options["max_chars"]
     return Judge(**options)
 
 
@@ -33,8 +45,18 @@ class Graders:
         self._ranker = _load_ranker(config.gar.ranker) if config.gar.enable else None
         self._judge = open_judge(config.judge, sharers) if config.judge.base_url else None
 
+    async def check_judge(self) -> None:
+        """A wrong key, name or path is refused. A judge that is only down may come back."""
+        try:
+            if self._judge:
+                await asyncio.wait_for(self._judge.ask("Say that you are ready.", {}, _Readiness), _CHECK_TIMEOUT_S)
+        except (JudgeError, TimeoutError) as error:
+            if getattr(error, "status", None) in (401, 403, 404):
+                raise UsageError(f"{error}. Check reward.judge.base_url, model and api_key_env") from None
+            log.warning("The judge failed a first question, and groups go ungraded while it does. %s", error)
+
     async def grade(self, task: Task, episodes: list[Sequence]) -> tuple[dict[int, Grade], Grading]:
-        """By the place of the episode. After any failure there are none, so no episode gains by being ungraded."""
+        """By the place of the episode. After any failure there are none, so that all are judged alike."""
         counts: Counter[str] = Counter()
         passes = [index for index, episode in enumerate(episodes) if (episode.score or 0) >= PASS_SCORE]
         if rubrics := self._rubrics and self._rubrics.get(task_key(task)):
@@ -58,7 +80,11 @@ class Graders:
     ) -> dict[int, Grade]:
         assert self._judge
         rewarded = {index: episode for index, episode in enumerate(episodes) if (episode.score or 0) > 0}
-        calls = (rubric_factor(self._judge, task, rubrics, self._shown(e), counts) for e in rewarded.values())
+        judge = self._judge
+        calls = (
+            self._showing([episode], counts, lambda shown: rubric_factor(judge, task, rubrics, shown[0], counts))
+            for episode in rewarded.values()
+        )
         grades = {}
         for index, factor in zip(rewarded, await asyncio.gather(*calls, return_exceptions=True), strict=True):
             if isinstance(factor, BaseException):
@@ -71,8 +97,10 @@ class Graders:
     ) -> dict[int, Grade]:
         if not self._ranker:
             assert self._judge
-            shown = list(map(self._shown, episodes))
-            return await ranking.rank_by_judge(self._judge, task, shown, passes, self._config.gar, counts)
+            judge, config = self._judge, self._config.gar
+            return await self._showing(
+                episodes, counts, lambda shown: ranking.rank_by_judge(judge, task, shown, passes, config, counts)
+            )
         caller, keywords = Caller(), {"task": task} if "task" in inspect.signature(self._ranker).parameters else {}
         try:
             async with asyncio.timeout(self._config.timeout_s) as deadline:
@@ -84,8 +112,21 @@ class Graders:
         finally:
             caller.close()
 
-    def _shown(self, episode: Sequence) -> dict[str, Any]:
-        return transcript(episode, self._config.judge.max_episode_chars)
+    async def _showing(
+        self, episodes: list[Sequence], counts: Counter[str], ask: Callable[[list[dict[str, Any]]], Awaitable[T]]
+    ) -> T:
+        """Shows less if the judge refuses, or a model could escape grading with text that takes many tokens."""
+        for divisor in _DIVISORS:
+            size = self._config.judge.max_chars // divisor // len(episodes)
+            shown = [await asyncio.to_thread(transcript, episode, size) for episode in episodes]
+            try:
+                result = await ask(shown)
+                break
+            except JudgeError as error:
+                if error.status not in (400, 413) or divisor == _DIVISORS[-1]:
+                    raise
+        counts["cut_episodes"] += sum(own["is_cut"] for own in shown)
+        return result
 
 
 def _load_ranker(spec: str | None) -> Callable[..., Any] | None:

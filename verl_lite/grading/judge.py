@@ -26,6 +26,10 @@ _IMAGE_KINDS = {b"\x89PNG": "png", b"\xff\xd8": "jpeg", b"GIF8": "gif", b"RIFF":
 _FENCED = re.compile(r"\A\s*```(?:json)?(.*)```\s*\Z", re.DOTALL)
 
 
+class JudgeError(InfraError):
+    status: int | None = None  # of the server's refusal
+
+
 class Judge:
     """Use an instance on one event loop. `usage` counts its calls, tokens, seconds and failures."""
 
@@ -39,19 +43,20 @@ class Judge:
         timeout_s: float = 300.0,
         max_retries: int = 3,
         max_tokens: int = 8192,
-        temperature: float = 0.0,
+        temperature: float | None = 0.0,
     ) -> None:
         import openai  # it takes a second, and most runs have no judge
 
         self.usage: Counter[str] = Counter()
         self._key = os.environ.get(api_key_env, "").strip()
         # The SDK retries failed connections and statuses 408, 409, 429 and 5xx, and honours Retry-After.
-        self._client = openai.AsyncOpenAI(
+        self._client: Any = openai.AsyncOpenAI(
             base_url=base_url, api_key=self._key or "none", max_retries=max_retries, timeout=timeout_s
         )
         self._options: dict[str, Any] = {"model": model, "max_completion_tokens": max_tokens}
         self._slots, self._timeout_s = asyncio.Semaphore(max_concurrent), timeout_s
-        self._temperatures = [temperature] + [temperature or 0.7] * max_retries  # greedy would repeat its rubbish
+        again = 0.7 if temperature == 0 else temperature  # a greedy judge would repeat its rubbish
+        self._attempts = [{} if t is None else {"temperature": t} for t in (temperature, *[again] * max_retries)]
 
     async def ask(
         self,
@@ -80,7 +85,8 @@ class Judge:
             cause = f"{type(error).__name__}: {getattr(error, 'body', None) or error}"
             cause = f"no answer in {self._timeout_s:g} s" if type(error) is TimeoutError else cause
             # A server may echo the key, so the original error is not kept.
-            failure = InfraError(f"the judge failed: {cause.replace(self._key, '…') if self._key else cause:.400}")
+            failure = JudgeError(f"the judge failed: {cause.replace(self._key, '…') if self._key else cause:.400}")
+            failure.status = getattr(error, "status_code", None)
         finally:
             spent["milliseconds"] = round(1000 * (time.monotonic() - start))
             for counter in (self.usage, *([] if usage is None else [usage])):
@@ -97,11 +103,9 @@ class Judge:
         check: Callable[[Answer], object] | None,
         spent: Counter[str],
     ) -> Answer:
-        for temperature in self._temperatures:
+        for sampling in self._attempts:
             try:
-                response = await self._client.chat.completions.create(
-                    **self._options, **request, temperature=temperature
-                )
+                response = await self._client.chat.completions.create(**self._options | request | sampling)
                 if usage := response.usage:
                     spent.update(prompt_tokens=int(usage.prompt_tokens), output_tokens=int(usage.completion_tokens))
                 _, text = split_reasoning(response.choices[0].message.content, opened=False)

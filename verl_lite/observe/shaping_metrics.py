@@ -9,7 +9,7 @@ from verl_lite.schedule.credit import credit
 from verl_lite.schedule.plan import Assignment
 from verl_lite.trajectory import Flag, Sample
 
-_JUDGE_COUNTS = ("calls", "failures", "unusable_answers", "prompt_tokens", "output_tokens")
+_JUDGE_COUNTS = ("calls", "failures", "unusable_answers", "cut_episodes", "prompt_tokens", "output_tokens")
 
 
 def shaping_metrics(
@@ -17,7 +17,7 @@ def shaping_metrics(
 ) -> dict[str, float]:
     metrics = _penalty_metrics(batch + rejected, work) | _grader_metrics(batch + rejected, config)
     if config.algorithm.length_penalty.enable:
-        penalties = [assignment.episode.reward - assignment.reward for assignment in work]
+        penalties = [before - a.reward for before, a in zip((r for s in batch for r in s.rewards), work, strict=True)]
         metrics |= {
             "length_penalty/mean": fmean(penalties),
             "length_penalty/episodes": sum(penalty > 0 for penalty in penalties),

@@ -22,12 +22,12 @@ class Credit:
 
 def credit(sample: Sample, config: Config) -> Credit:
     episodes, penalty = sample.scored, config.algorithm.length_penalty
-    rewards, passed = np.array([e.reward for e in episodes]), np.array([e.passed for e in episodes])
+    rewards, passed = np.array(sample.rewards), np.array([e.passed for e in episodes])
     penalties = None
     if penalty.enable:
         lengths = np.array([[_length(episode, measure) for episode in episodes] for measure in penalty.measures], float)
         if (penalties := length_penalties(lengths, passed, penalty)) is not None:
-            rewards = rewards - penalties
+            rewards = np.maximum(rewards - penalties, np.minimum(rewards, 0))  # a poor rubric must not sink a pass
     advantages = group_advantages(rewards.tolist(), divide_by_std=config.algorithm.norm_adv_by_std_in_grpo)
     if config.reward.gar.enable:
         quality = np.array([episode.grade.quality for episode in episodes])
@@ -45,7 +45,7 @@ def rejection(sample: Sample, config: Config) -> Rejection | None:
         return "filtered"
     if not config.algorithm.filter_groups.enable:
         return None
-    is_flat = len({episode.reward for episode in episodes}) == 1 or not any(credit(sample, config).advantages)
+    is_flat = len(set(sample.rewards)) == 1 or not any(credit(sample, config).advantages)
     return "filtered" if is_flat else None
 
 

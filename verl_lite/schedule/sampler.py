@@ -121,7 +121,7 @@ def _diagnose(rejected: list[Sample]) -> str:
         lines.append(f"{len(errors)} of their {len(episodes)} episodes got no score, last with {errors[-1]}.")
     if masked := sum(episode.turns > 0 and not episode.trained_length for episode in episodes):
         lines.append(f"algorithm.penalties masked every turn of {masked} episodes.")
-    rewards = [{episode.reward for episode in sample.scored} for sample in rejected if len(sample.scored) > 1]
+    rewards = [set(sample.rewards) for sample in rejected if len(sample.scored) > 1]
     if equal := Counter(own.pop() for own in rewards if len(own) == 1):
         common = ", ".join(f"{score:g} in {count} groups" for score, count in equal.most_common(3))
         truncated = sum(episode.truncated for episode in episodes) / len(episodes)

@@ -35,7 +35,8 @@ class ShardedModel:
         self.lm.requires_grad_(trainable)
         if trainable and actor.freeze_router:
             freeze_routers(self.lm)
-        self.rounded = round_experts(self.lm) if actor.expert_format == "mxfp4" else {}
+        recomputes = config.model.enable_gradient_checkpointing
+        self.rounded = round_experts(self.lm, recompute=not recomputes) if actor.expert_format else {}
         self.routing = Routing(self.lm)
         self.expert_load = ExpertLoad(self.routing)
         self._replays_routes = trainable and config.rollout.enable_rollout_routing_replay
@@ -47,7 +48,7 @@ class ShardedModel:
         )
         if actor.use_torch_compile:
             compile_policy(self.policy)
-        if trainable and config.model.enable_gradient_checkpointing:
+        if trainable and recomputes:
             recompute_layers(self.lm)
         shard(self.policy, device, offload=self._always_offloaded)
         load_shards(self.lm, config.model, device, offload=self._always_offloaded)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from verl_lite.algo.mxfp4 import round_to_mxfp4
 from verl_lite.errors import UsageError
@@ -28,12 +29,17 @@ def freeze_routers(model: CausalLM) -> None:
         router.requires_grad_(False)
 
 
-def round_experts(model: CausalLM) -> dict[str, int]:
-    """Makes the experts compute with MXFP4 weights. Returns those tensors' names, with their input dimensions."""
+def round_experts(model: CausalLM, *, recompute: bool) -> dict[str, int]:
+    """Makes the experts compute with MXFP4 weights. Returns those tensors' names, with their input dimensions.
+
+    Unless something recomputes them, the backward pass keeps all layers' rounded weights, whole, on each rank.
+    """
     if not (found := experts_of(model)):
         raise UsageError(f"actor.expert_format: the experts of this {model.config.model_type} model were not found")
     for experts in found.values():
-        experts.forward = functools.partial(torch.compiler.disable(_with_rounded_weights), experts, experts.forward)
+        forward: Any = functools.partial(_with_rounded_weights, experts, experts.forward)
+        forward = functools.partial(checkpoint, forward, use_reentrant=False) if recompute else forward
+        experts.forward = torch.compiler.disable(forward)
     return {f"{name}.{own}": dim for name, experts in found.items() for own, dim in matrices_of(experts).items()}
 
 

@@ -80,13 +80,13 @@ class Trainer(ShardedModel):
                 raise UsageError("actor.restore_router: the routers of this model were not found")
             for part in ("model", "optimizer"):
                 state[part] = {name: value for name, value in state[part].items() if not name.startswith(routers)}
-        moments = {"optimizer": state.pop("optimizer")}
+        moments = {part: state.pop(part) for part in ("optimizer", "tuning")}
         try:
             dcp.load(state, checkpoint_id=url)
             dcp.load(moments, checkpoint_id=url, planner=dcp.DefaultLoadPlanner(allow_partial_load=True))
         except CheckpointException as error:
             raise RunError(f"cannot load the checkpoint {url}: {_first_cause(error)}") from None
-        self.tuning = Tuning(*state["tuning"].tolist())
+        self.tuning = Tuning(*moments["tuning"].tolist())
         new = sum(not own.get("step", own.get("updates")) for own in moments["optimizer"].values())
         if new and dist.get_rank() == 0:
             log.warning("The checkpoint has no state of this optimizer for %d tensors, so theirs starts afresh.", new)
