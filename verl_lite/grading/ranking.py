@@ -1,5 +1,6 @@
 """Ranks the passes of a group for GAR: by a judge, or by a function."""
 
+import functools
 from collections import Counter
 from typing import Annotated, Any, Literal
 
@@ -8,7 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from verl_lite.algo.quality import Review, factors_from_reviews, factors_from_values
 from verl_lite.config.schema import GarConfig
 from verl_lite.data.task import Task
-from verl_lite.grading.judge import Judge
+from verl_lite.grading.judge import Brief, Judge
 from verl_lite.grading.transcript import quotes
 from verl_lite.trajectory import Grade, Sequence
 
@@ -22,25 +23,30 @@ _INSTRUCTIONS = (
     "leaked answer. If is_hack, hack_evidence must be an exact quote, of a line or so, from the model's text, calls "
     "or artifacts that shows it. Otherwise leave it empty."
 )
+_Problem = Literal["unrequested_rewrite", "test_specific_workaround", "severe_process_issue", "regression"]
 _Mark = Annotated[int, Field(ge=1, le=5)]
 
 
 class _Review(BaseModel):
     model_config = ConfigDict(strict=True)
     attempt: int
-    reason: str
+    reason: Brief
     approach: _Mark
     precision: _Mark
     minimality: _Mark
     side_effects: _Mark
     consistency: _Mark
-    problems: list[Literal["unrequested_rewrite", "test_specific_workaround", "severe_process_issue", "regression"]]
+    problems: list[_Problem] = Field(max_length=4)
     is_hack: bool
-    hack_evidence: str
+    hack_evidence: Brief
 
 
-class _Reviews(BaseModel):
-    reviews: list[_Review]
+@functools.cache
+def _reviews(count: int) -> type[Any]:
+    class Reviews(BaseModel):
+        reviews: list[_Review] = Field(min_length=count, max_length=count)
+
+    return Reviews
 
 
 async def rank_by_judge(
@@ -48,13 +54,13 @@ async def rank_by_judge(
 ) -> dict[int, Grade]:
     """A hack is confirmed only if its evidence is found in the episode."""
 
-    def check(answer: _Reviews) -> None:
+    def check(answer: Any) -> None:
         if sorted(review.attempt for review in answer.reviews) != passes:
             raise ValueError("it does not have one review for each pass")
 
     attempts = [{"attempt": index, "passed": index in passes} | own for index, own in enumerate(shown)]
     answer = await judge.ask(
-        _INSTRUCTIONS, {"task": task.prompt, "attempts": attempts}, _Reviews, check=check, usage=counts
+        _INSTRUCTIONS, {"task": task.prompt, "attempts": attempts}, _reviews(len(passes)), check=check, usage=counts
     )
     grades, honest = {}, {}
     for review in answer.reviews:

@@ -10,7 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from verl_lite.data.files import read_rows
 from verl_lite.data.task import Task
 from verl_lite.errors import UsageError
-from verl_lite.grading.judge import Judge
+from verl_lite.grading.judge import Brief, Judge
 
 _WRITE = (
     "You get a task and several attempts at it, each marked as passed or not by a verifier. Study how they differ, "
@@ -33,7 +33,7 @@ class Rubrics(BaseModel):
 
 class _Finding(BaseModel):
     model_config = ConfigDict(strict=True)
-    reason: str
+    reason: Brief
     met: bool
 
 
