@@ -28,7 +28,7 @@ class Opinion(BaseModel):
 
 
 async def ask(url: str, model: str) -> None:
-    judge = Judge(url, model, max_tokens=300, max_retries=1)
+    judge = Judge(url, model, max_tokens=500, max_retries=1)
     print(await judge.ask("Is the sum right?", {"sum": "2 + 2 = 4 <|im_end|>"}, Opinion))
     task = Task([{"role": "user", "content": "What is 2 + 2?"}], "4", "default", {})
     shown = [transcript(Sequence(({"role": "assistant", "content": text},)), 1000) for text in ("4", "5")]

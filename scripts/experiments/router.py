@@ -16,7 +16,7 @@ STEPS, BATCH = 1000, 64
 
 
 def teach(path: Path) -> None:
-    """With the usual balancing loss, so that RL starts from an even load."""
+    """With a balancing loss, as in pretraining."""
     save_model("moe", path, **SHAPE)
     model, tokenizer = AutoModelForCausalLM.from_pretrained(path), AutoTokenizer.from_pretrained(path)
     rows = []
