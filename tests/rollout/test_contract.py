@@ -5,13 +5,13 @@ import dataclasses
 
 import numpy as np
 import pytest
-from verl_lite.agent.episode import complete_turn
 
 from tests.support.config import make_config
 from tests.support.engines import perturb, request, running_engine, sync
 from tests.support.episodes import random_ids, row_of
 from tests.support.models import TOKENIZER_SIZE
 from tests.support.ranks import CPU
+from verl_lite.agent.token_model import complete_turn
 from verl_lite.training.trainer import Trainer
 
 RNG = np.random.default_rng(0)
