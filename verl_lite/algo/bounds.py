@@ -8,16 +8,16 @@ from verl_lite.config.schema import PolicyLossConfig, RetuneConfig
 
 @dataclass(frozen=True)
 class Tuning:
-    """`widening` is w. The entropies are NaN until a step has measured one."""
+    """`widening` is w. The entropies are 0 until a step has measured one."""
 
     widening: float = 0.0
-    average: float = math.nan
-    first: float = math.nan
+    average: float = 0.0
+    first: float = 0.0
 
     def after(self, entropy: float, config: RetuneConfig) -> "Tuning":
         if not (config.enable and math.isfinite(entropy) and entropy > 0):
             return self
-        average, first = (entropy, entropy) if math.isnan(self.first) else (self.average, self.first)
+        average, first = self.average or entropy, self.first or entropy
         average += (1 - config.smoothing) * (entropy - average)
         target = config.target_entropy or first
         error = _clip((target - average) / target, 1)
