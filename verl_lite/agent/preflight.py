@@ -26,8 +26,9 @@ def load_work(blueprint: Blueprint, harnesses: list[Harness], chat: Chat | None)
     """Prompts are measured with the harness that makes them longest, tools included. Without `chat` they are not."""
     config, data = blueprint.config, blueprint.config.data
     needs_answer = config.reward.fn in BUILT_INS
-    task = first_task(data, needs_answer=needs_answer)
-    offers = asyncio.run(_survey(blueprint, harnesses, task))
+    offers: list[tuple[Harness, list[ToolSchema]]] = [(harnesses[0], [])]
+    if not config.agent.is_plain:  # a lone reply has nothing to try, and the first task may be slow to read
+        offers = asyncio.run(_survey(blueprint, harnesses, first_task(data, needs_answer=needs_answer)))
     if chat is None:
         return Work(load_dataset(data, lambda _: [], config.trainer.seed, needs_answer=needs_answer), 0)
     _check_template(blueprint, chat, has_tools=any(tools for _, tools in offers))
