@@ -103,7 +103,7 @@ class Conversation:
 
 @dataclass(frozen=True)
 class Activity:
-    """What an agent did. `counts` are small numbers for metrics, such as tool calls and flagged turns."""
+    """What an agent did. `counts` are small numbers for metrics, such as tool calls and compactions."""
 
     harness: str
     counts: dict[str, int]

@@ -3,9 +3,9 @@
 import asyncio
 import contextlib
 import resource
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any
 
 from verl_lite.agent.blueprint import Blueprint
 from verl_lite.agent.clock import ActiveClock
@@ -16,13 +16,13 @@ from verl_lite.agent.model import Model, RequestError
 from verl_lite.agent.penalties import Rules
 from verl_lite.agent.verifying import score_group, verify
 from verl_lite.agent.world import World
+from verl_lite.background import tracked
 from verl_lite.data.task import Task
 from verl_lite.errors import InfraError
 from verl_lite.gateway.program import run_program
 from verl_lite.gateway.server import Gateway
 from verl_lite.trajectory import Ending, Sequence, Verdict
 
-T = TypeVar("T")
 Score = Callable[[Task, Sequence], Awaitable[Verdict]]
 Played = tuple[Sequence, Verdict]
 _AGENT_TIMEOUT_S, _AGENTS_A_HOST, _OPEN_FILES = 1800.0, 256, 65536
@@ -52,7 +52,7 @@ class Runner:
     async def run_group(self, task: Task, harness: Harness, models: list[Model], *, training: bool) -> list[Played]:
         """An episode for each of `models`. A fault of the engine is raised; an episode's own is its Verdict."""
         rules = Rules(self._config.algorithm.penalties, acts=training)
-        episodes = [_tracked(self._play(task, harness, model, rules), self._episodes) for model in models]
+        episodes = [tracked(self._play(task, harness, model, rules), self._episodes) for model in models]
         played: list[Played] = await asyncio.gather(*episodes)
         if not (training and self._blueprint.scores_groups):
             return played
@@ -85,7 +85,7 @@ class Runner:
                 sequence = sequence or dialogue.record(task.prompt, "error", name)
                 verdict = Verdict(None, "error", str(error) or type(error).__name__)
             finally:  # in a task of its own, so that a cancellation cannot cut it short
-                await asyncio.shield(_tracked(world.close(), self._releases))
+                await asyncio.shield(tracked(world.close(), self._releases))
         if verdict is None:
             assert self._score
             verdict = await self._score(task, sequence)
@@ -105,9 +105,3 @@ class Runner:
             if not dialogue.has_replied:
                 raise InfraError(f"the model gave no reply within agent.timeout_s={self._timeout_s:g}") from None
             return "timeout"
-
-
-def _tracked(work: Coroutine[Any, Any, T], tasks: set[asyncio.Task[Any]]) -> asyncio.Task[T]:
-    tasks.add(task := asyncio.create_task(work))
-    task.add_done_callback(tasks.discard)
-    return task

@@ -9,9 +9,8 @@ from collections.abc import Iterator
 
 from verl_lite.config.checks import evaluation_config
 from verl_lite.config.compose import compose
+from verl_lite.config.schema import SAMPLING_KEYS
 from verl_lite.errors import RunError
-
-_SAMPLING = ("n", "temperature", "top_p", "top_k")
 
 
 def run(arguments: list[str]) -> None:
@@ -20,7 +19,7 @@ def run(arguments: list[str]) -> None:
     overrides = parser.parse_args(arguments).overrides
 
     values, given = compose(overrides), {override.partition("=")[0].lstrip("+") for override in overrides}
-    for name in _SAMPLING:  # nothing else here would read rollout.n and the like
+    for name in SAMPLING_KEYS:  # nothing else here would read rollout.n and the like
         if f"rollout.{name}" in given and f"rollout.val_kwargs.{name}" not in given:
             values["rollout"]["val_kwargs"][name] = values["rollout"][name]
     config = evaluation_config(values)

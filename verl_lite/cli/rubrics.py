@@ -12,7 +12,7 @@ import fsspec
 from verl_lite.config.checks import evaluation_config
 from verl_lite.config.compose import compose
 from verl_lite.config.reward_checks import require_judge
-from verl_lite.config.schema import Config
+from verl_lite.config.schema import SAMPLING_KEYS, Config
 from verl_lite.data.task import Task
 from verl_lite.errors import InfraError, RunError, UsageError
 from verl_lite.grading.graders import open_judge
@@ -24,7 +24,6 @@ if TYPE_CHECKING:
     from verl_lite.player import Job
 
 log = logging.getLogger(__name__)
-_SAMPLING = ("n", "temperature", "top_p", "top_k")
 
 
 def run(arguments: list[str]) -> None:
@@ -32,7 +31,7 @@ def run(arguments: list[str]) -> None:
     parser.add_argument("overrides", metavar="KEY=VALUE", nargs="*", help="as for train, with reward.grs.rubrics=FILE")
     values = compose(parser.parse_args(arguments).overrides)
     # The tasks, the sampling and the harnesses are those of training.
-    values["rollout"]["val_kwargs"] = {name: values["rollout"][name] for name in _SAMPLING}
+    values["rollout"]["val_kwargs"] = {name: values["rollout"][name] for name in SAMPLING_KEYS}
     values["data"] |= {"val_files": None, "val_fraction": 0.0}
     values["agent"]["val_harness"] = None
     if not values["data"]["train_files"]:

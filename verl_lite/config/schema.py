@@ -1,6 +1,6 @@
 """The type and range of every key. Defaults and descriptions are in conf/config.yaml."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Annotated, Any, Literal
 
 from verl_lite.config.parse import Rule
@@ -50,6 +50,9 @@ class ValidationConfig:
     temperature: NonNegative
     top_p: Share
     top_k: CountOrOff
+
+
+SAMPLING_KEYS = tuple(field.name for field in fields(ValidationConfig))  # `rollout` has them too, for training
 
 
 @dataclass(frozen=True)

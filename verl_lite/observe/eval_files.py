@@ -14,10 +14,8 @@ from verl_lite.observe.run_folder import RunFolder
 class EvalFiles:
     def __init__(self, config: Config, stack: contextlib.ExitStack) -> None:
         assert config.trainer.run_dir is not None
-        run, number = RunFolder(config.trainer.run_dir), 1
-        while run.fs.exists(run.path(f"eval/{number}")):
-            number += 1
-        self.folder, self.sft_lines = RunFolder(f"{run.url}/eval/{number}"), 0
+        run = RunFolder(config.trainer.run_dir)
+        self.folder, self.sft_lines = RunFolder(f"{run.url}/{run.next_numbered('eval')}"), 0
         self._sft = stack.enter_context(_create(config.eval.sft_file)) if config.eval.sft_file else None
         self.folder.create()
         self.folder.write_config(config)

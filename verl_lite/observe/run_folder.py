@@ -30,6 +30,13 @@ class RunFolder:
     def path(self, name: str) -> str:
         return f"{self._root}/{name}"
 
+    def next_numbered(self, parent: str) -> str:
+        """The first of `parent`/1, `parent`/2… that does not exist."""
+        number = 1
+        while self.fs.exists(self.path(name := f"{parent}/{number}")):
+            number += 1
+        return name
+
     def create(self) -> None:
         try:
             self.fs.makedirs(self._root, exist_ok=True)
@@ -66,9 +73,7 @@ class RunFolder:
         later = [p for p in logs if (match := re.search(r"/step_(\d+)\.jsonl$", p)) and int(match[1]) > step]
         if len(kept) == len(lines) and not later:
             return None
-        number = 1
-        while self.fs.exists(self.path(aside := f"superseded/{number}")):
-            number += 1
+        aside = self.next_numbered("superseded")
         self.write(f"{aside}/metrics.jsonl", "".join(lines[len(kept) :]))
         with self.writing(aside):
             for path in later:

@@ -3,6 +3,7 @@
 import asyncio
 from typing import Any
 
+from verl_lite.background import tracked
 from verl_lite.config.schema import RewardConfig
 from verl_lite.data.task import Task
 from verl_lite.reward.function import BUILT_INS
@@ -39,10 +40,7 @@ class RewardPool:
         }
         index = await self._free_slots.get()
         # A cancelled caller leaves the process busy, so the call keeps its slot and deadline until it ends.
-        call = asyncio.create_task(self._call(index, arguments))
-        self._calls.add(call)
-        call.add_done_callback(self._calls.discard)
-        verdict = await asyncio.shield(call)
+        verdict = await asyncio.shield(tracked(self._call(index, arguments), self._calls))
         if verdict.status != "timeout":
             return verdict
         score = self._config.timeout_score

@@ -5,10 +5,10 @@ import contextlib
 import itertools
 import json
 from base64 import b64decode, b64encode
-from collections.abc import Coroutine
 from pathlib import Path
 from typing import Any
 
+from verl_lite.background import tracked
 from verl_lite.errors import InfraError
 from verl_lite.sandbox.channel import Channel
 
@@ -45,7 +45,7 @@ class Link:
         return future.result()
 
     def kill(self, command: int) -> None:
-        self._in_background(self._send({"operation": "kill", "command": command}))
+        tracked(self._send({"operation": "kill", "command": command}), self._tasks)
 
     async def expose(self, port: int) -> int:
         """The port of the sandbox's loopback that leads to `port` of the host's."""
@@ -81,7 +81,7 @@ class Link:
             if len(self._connections) >= _MAX_CONNECTIONS:
                 return await self._send({"operation": "data", "connection": number, "data": ""})
             reader, self._connections[number] = await asyncio.open_connection("127.0.0.1", self._ports[tunnel])
-            self._in_background(self._pass_back(reader, number))
+            tracked(self._pass_back(reader, number), self._tasks)
         if not data and number in self._connections:
             self._connections.pop(number).close()
         elif data and not self._connections[number].is_closing():
@@ -95,7 +95,3 @@ class Link:
             while data := await reader.read(2**16):
                 await self._send({"operation": "data", "connection": number, "data": b64encode(data).decode()})
         await self._send({"operation": "data", "connection": number, "data": ""})
-
-    def _in_background(self, work: Coroutine[Any, Any, None]) -> None:
-        self._tasks.add(task := asyncio.create_task(work))
-        task.add_done_callback(self._tasks.discard)
