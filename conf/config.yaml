@@ -13,7 +13,7 @@ model:
   enable_gradient_checkpointing: false  # recompute each layer in the backward pass, to save memory
 
 data:
-  train_files: null  # JSONL or parquet paths, URLs or globs, or FILE.py:NAME returning rows; required
+  train_files: null  # JSONL or parquet paths, URLs or globs, or FILE.py:NAME returning rows; required without sources
   val_files: null  # the same, for validation
   val_fraction: 0.0  # share of the training tasks to hold out, instead of val_files
   prompt_key: prompt  # column with the prompt, as text or messages
@@ -24,6 +24,18 @@ data:
   max_response_length: 512  # tokens after the prompt in one context, tool results included
   shuffle: true  # a new order each epoch
   apply_chat_template_kwargs: {}  # passed to the chat template
+  sources: {}  # a mix, in place of train_files: +data.sources.NAME.files and .weight; docs/mixing.md has their other keys
+
+mixer:
+  oversampling: 2.0  # p̄: on average, groups run for this many steps beyond the next; at most rollout.max_staleness
+  deficit_weight: 0.5  # how far a source's turns follow what its next batch lacks, instead of its weight
+  memory_steps: 2.0  # of the moving averages of a source's acceptance and duration; at least 32 groups
+  min_acceptance: 0.05  # a lower rate counts as this, which bounds what a barren source takes of the cluster
+  retire_after: null  # stop drawing a task after this many groups in a row that all passed with equal rewards
+  on_starved: stop  # or skip: go on without a source that yields nothing
+  starved_after_s: null  # a step waits this long for a source to yield a group; null is trainer.stall_timeout_s
+  replay: true  # checkpoints keep the groups that are finished and not yet trained
+  replay_dir: null  # keeps the first groups of slow sources, for later runs that start from the same model
 
 rollout:
   name: auto  # vllm, torch, or auto: vllm where it is installed and can serve the run
@@ -42,6 +54,9 @@ rollout:
   max_num_seqs: 256  # sequences that one replica decodes at once
   sync_bucket_mb: 256  # size of one weight transfer; a larger tensor travels alone
   engine_kwargs: {}  # vllm: any AsyncEngineArgs field; torch: kv_cache_memory_bytes, max_num_batched_tokens
+  dispatch:  # read only if there is an agent; lone replies queue in the engines
+    max_episodes: null  # that one replica serves, those in a tool call included; null is max_num_seqs
+    kv_margin: 1.2  # an episode starts where this many times its expected length fits the KV cache; null is off
   val_kwargs:
     n: 1  # episodes for each validation task
     temperature: 0.0  # 0 is greedy
@@ -126,7 +141,7 @@ algorithm:
   norm_adv_by_std_in_grpo: false  # also divide by the group's standard deviation
   filter_groups:
     enable: true  # replace groups whose rewards are all equal
-  max_rejected_groups: null  # this many filtered or failed in a row stop the run; null is 8 batches, at least 128
+  max_rejected_groups: null  # this many filtered or failed in a row starve a source; null is 8 steps' share, at least 128
   length_penalty:
     enable: false  # lower the reward of passes that are longer than their group's others (Eq. 4)
     measures: [output_tokens]  # also input_tokens and turns; the largest excess counts

@@ -2,6 +2,7 @@
 
 import asyncio
 
+import numpy as np
 import pytest
 
 from tests.support.config import make_config
@@ -10,14 +11,18 @@ from verl_lite.collector import Collector
 from verl_lite.data.dataset import Dataset
 from verl_lite.data.task import Task
 from verl_lite.errors import RunError
-from verl_lite.schedule.sampler import Sampler, SamplerState
+from verl_lite.schedule.dispatch import Capacity, Progress
+from verl_lite.schedule.sampler import Sampler
+from verl_lite.schedule.scheduler import Scheduler
+from verl_lite.schedule.state import SamplerState
 
 
-def collector_for(run_group, overrides=None, lockstep=False):
-    config = make_config({"data.train_batch_size": 2, "rollout.max_staleness": 0} | (overrides or {}))
+def collector_for(run_group, overrides=None, lockstep=False, slots=2**40, progress=None):
+    config = make_config({"data.train_batch_size": 2, "rollout.max_staleness": 0, "rollout.n": 2} | (overrides or {}))
     tasks = [Task([], None, "default", {})] * 9
     sampler = Sampler(config, ["default"] * 9, 100, 0, SamplerState())
-    return Collector(config, Dataset(tasks, tasks, 0), sampler, run_group, 2, lockstep=lockstep)
+    scheduler = Scheduler(config, sampler, Capacity(2, slots), {"all": [100]}, lockstep=lockstep)
+    return Collector(config, Dataset(tasks, tasks, 0), scheduler, run_group, progress)
 
 
 @pytest.mark.parametrize(("lockstep", "overlapped"), [(False, True), (True, False)])
@@ -46,13 +51,36 @@ async def test_a_late_group_is_cancelled_under_the_drop_policy():
         except asyncio.CancelledError:
             cancelled.append(order.draw.id)
             raise
-        return sample((0.1, 0.9), order.draw, collector.sampler.buffer.engine_version)
+        return sample((0.1, 0.9), order.draw, collector.sampler.engine_version)
 
     collector = collector_for(run_group, {"rollout.max_staleness": 1, "rollout.late_policy": "drop"})
     for version in range(3):
         collector.advance(version)
         await collector.next_batch()
     assert cancelled == [0] and collector.sampler.ledger()["default"]["dropped"] == 1
+    await collector.close()
+
+
+async def test_episodes_that_have_ended_make_room_before_their_group_is_scored(monkeypatch):
+    monkeypatch.setattr("verl_lite.collector._REPORT_EVERY_S", 0.01)
+    started, all_started = [], asyncio.Event()
+
+    async def run_group(order, task):
+        started.append(order.draw.id)
+        if len(started) == 6:
+            all_started.set()
+        await all_started.wait()
+        return sample((0.1, 0.9), order.draw)
+
+    async def progress():
+        return [Progress(list(started), np.full((len(started), 2), 7), np.ones((len(started), 2), bool))]
+
+    overrides = {"agent.tools": "bash", "data.train_batch_size": 6, "trainer.stall_timeout_s": 5}
+    collector = collector_for(run_group, overrides, slots=2, progress=progress)
+    collector.advance(0)
+    await asyncio.sleep(0)
+    assert started == [0, 1]
+    assert len((await collector.next_batch()).samples) == 6
     await collector.close()
 
 

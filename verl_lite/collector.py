@@ -1,86 +1,80 @@
-"""Keeps groups in flight in the background, and hands the controller its batches."""
+"""Keeps the scheduler's groups in flight in the background, and hands the controller its batches."""
 
 import asyncio
+import contextlib
 import functools
-from collections import Counter
-from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+import time
+from collections.abc import Awaitable, Callable, Iterator
+from typing import Any
 
 from verl_lite.config.schema import Config
 from verl_lite.data.dataset import Dataset
 from verl_lite.data.task import Task
 from verl_lite.errors import RunError
-from verl_lite.schedule.dispatch import Dispatcher, Order
-from verl_lite.schedule.sampler import Sampler
+from verl_lite.schedule.dispatch import LeastBusy, Order, Progress
+from verl_lite.schedule.scheduler import Batch, Scheduler
 from verl_lite.seeds import derive_seed
 from verl_lite.trajectory import Draw, Sample
 
 RunGroup = Callable[[Order, Task], Awaitable[Sample]]
-
-
-@dataclass(frozen=True)
-class Batch:
-    """`rejected` has the groups that were filtered or failed since the batch before."""
-
-    samples: list[Sample]
-    rejected: list[Sample]
+AskProgress = Callable[[], Awaitable[list[Progress]]]
+_REPORT_EVERY_S = 1.0
 
 
 class Collector:
     def __init__(
-        self, config: Config, dataset: Dataset, sampler: Sampler, run_group: RunGroup, replicas: int, *, lockstep: bool
+        self, config: Config, dataset: Dataset, scheduler: Scheduler, run_group: RunGroup, progress: AskProgress
     ) -> None:
-        """In `lockstep`, groups start in waves and none starts while one runs, so timing changes nothing."""
-        self.sampler = sampler
-        self._config, self._dataset, self._run_group, self._lockstep = config, dataset, run_group, lockstep
-        self._dispatcher = Dispatcher(replicas)
-        self._validation_slots = replicas * config.rollout.max_num_seqs
+        self.scheduler, self.sampler = scheduler, scheduler.sampler
+        self._config, self._dataset, self._run_group = config, dataset, run_group
         self._running: dict[Draw, asyncio.Future[Sample]] = {}
-        self._rejected: list[Sample] = []
+        self._watcher = asyncio.create_task(self._watch(progress)) if config.has_agents else None
         self._progress = asyncio.Event()
         self._failure: BaseException | None = None
         self._open = True
 
     def advance(self, version: int) -> None:
         """The engines now have `version`, which makes room for more groups."""
-        self.sampler.buffer.engine_version = version
+        self.sampler.advance(version)
         self._admit()
 
     async def next_batch(self) -> Batch:
         while True:
             if self._failure:
                 raise self._failure
-            if taken := self.sampler.take():
-                break
-            await self._wait_for_progress(f"{len(self._running)} training groups")
-        samples, late = taken
-        for draw in late:
-            if group := self._running.pop(draw, None):
-                group.cancel()
-        self._admit()
-        rejected, self._rejected = self._rejected, []
-        return Batch(samples, rejected)
+            batch = self.scheduler.take(time.monotonic())
+            self._admit()
+            if batch:
+                return batch
+            await self._wait_for_progress(self.scheduler.deadline() - time.monotonic())
 
     async def validate(self, step: int) -> list[Sample]:
         """Every validation task, under the engines' present weights."""
-        tasks = iter(enumerate(self._dataset.validation))
+        config, tasks = self._config, iter(enumerate(self._dataset.validation))
+        replicas = LeastBusy(count := self.scheduler.dispatcher.capacity.replicas)
         samples: list[Sample] = []
 
         async def work() -> None:
             for index, task in tasks:
-                seed = derive_seed(self._config.trainer.seed, "validation", step, index)
-                order = Order(Draw(index, index, task.source), self._dispatcher.acquire(), seed, validation=True)
+                seed, replica = derive_seed(config.trainer.seed, "validation", step, index), replicas.acquire()
+                # The harness goes by the task alone, so that one step's figure can be compared with the next's.
+                places = (replica,) * config.rollout.val_kwargs.n
+                order = Order(Draw(index, index, task.source), places, seed, harness=index, validation=True)
                 try:
                     samples.append(await self._run_group(order, task))
                 finally:
-                    self._dispatcher.release(order.replica)
+                    replicas.release(replica)
                     self._progress.set()
 
-        workers = asyncio.gather(*(work() for _ in range(self._validation_slots)))
+        workers = asyncio.gather(*(work() for _ in range(count * config.rollout.max_num_seqs)))
         workers.add_done_callback(lambda _: self._progress.set())
         try:
             while not workers.done():
-                await self._wait_for_progress(f"{len(self._dataset.validation) - len(samples)} validation tasks")
+                if not await self._wait_for_progress(timeout := config.trainer.stall_timeout_s):
+                    left = len(self._dataset.validation) - len(samples)
+                    raise RunError(
+                        f"none of {left} validation tasks finished in {timeout:g} s (trainer.stall_timeout_s)"
+                    )
             workers.result()
         finally:
             workers.cancel()
@@ -88,39 +82,48 @@ class Collector:
 
     async def close(self) -> None:
         self._open = False
-        groups, self._running = list(self._running.values()), {}
-        for group in groups:
-            group.cancel()
-        await asyncio.gather(*groups, return_exceptions=True)
+        calls: list[asyncio.Future[Any]] = [*self._running.values(), *filter(None, [self._watcher])]
+        self._running = {}
+        for call in calls:
+            call.cancel()
+        await asyncio.gather(*calls, return_exceptions=True)
 
     def _admit(self) -> None:
-        if not self._open or self._failure or (self._lockstep and self._running):
+        if not self._open or self._failure:
             return
-        placed = [(draw, self._dispatcher.acquire()) for draw in self.sampler.draw()]
-        groups = Counter(replica for _, replica in placed)
-        for draw, replica in placed:
-            wave = groups[replica] * self._config.rollout.n if self._lockstep else 1
-            order = Order(draw, replica, derive_seed(self._config.trainer.seed, "draw", draw.id), wave)
-            group = asyncio.ensure_future(self._run_group(order, self._dataset.train[draw.task_index]))
-            group.add_done_callback(functools.partial(self._on_done, order))
-            self._running[draw] = group
+        for draw in self.scheduler.cancelled():
+            self._running.pop(draw).cancel()
+        for order in self.scheduler.admit():
+            group = asyncio.ensure_future(self._run_group(order, self._dataset.train[order.draw.task_index]))
+            group.add_done_callback(functools.partial(self._on_done, order.draw))
+            self._running[order.draw] = group
 
-    def _on_done(self, order: Order, group: asyncio.Future[Sample]) -> None:
-        self._dispatcher.release(order.replica)
-        if self._running.pop(order.draw, None) is None:
+    def _on_done(self, draw: Draw, group: asyncio.Future[Sample]) -> None:
+        if self._running.pop(draw, None) is None:
             return  # it was dropped
-        try:
-            if not self.sampler.finish(sample := group.result()):
-                self._rejected.append(sample)
+        with self._in_background():
+            self.scheduler.finish(group.result())
             self._admit()
-        except Exception as error:
-            self._failure = self._failure or error
         self._progress.set()
 
-    async def _wait_for_progress(self, awaited: str) -> None:
-        timeout = self._config.trainer.stall_timeout_s
-        self._progress.clear()
+    async def _watch(self, progress: AskProgress) -> None:
+        """An episode frees its replica long before the last of its group ends."""
+        with self._in_background():
+            while True:
+                await asyncio.sleep(_REPORT_EVERY_S)
+                self.scheduler.dispatcher.observe(await progress())
+                self._admit()
+
+    @contextlib.contextmanager
+    def _in_background(self) -> Iterator[None]:
         try:
+            yield
+        except Exception as error:
+            self._failure = self._failure or error
+            self._progress.set()
+
+    async def _wait_for_progress(self, timeout: float) -> bool:
+        self._progress.clear()
+        with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(self._progress.wait(), timeout)
-        except TimeoutError:
-            raise RunError(f"none of {awaited} finished in {timeout:g} s (trainer.stall_timeout_s)") from None
+        return self._progress.is_set()

@@ -4,6 +4,7 @@ It waits in two places. `next_batch` returns when enough groups are accepted and
 running; groups finishing in the background release it. `update` returns when every rank has stepped.
 """
 
+import contextlib
 import logging
 from dataclasses import dataclass
 
@@ -13,11 +14,13 @@ from verl_lite.config.schema import Config
 from verl_lite.errors import RunError
 from verl_lite.observe.checkpoints import Checkpoints
 from verl_lite.observe.episode_log import choose_episodes
-from verl_lite.observe.metrics import Metrics, Stopwatch, batch_metrics, ledger_metrics, validation_metrics
+from verl_lite.observe.metrics import Metrics, Stopwatch, batch_metrics, validation_metrics
 from verl_lite.observe.reporter import Reporter
 from verl_lite.observe.shaping_metrics import shaping_metrics
+from verl_lite.observe.source_metrics import scheduler_metrics, source_metrics
+from verl_lite.replay import Replay
 from verl_lite.schedule.plan import plan_step, with_gradient
-from verl_lite.schedule.sampler import SamplerState
+from verl_lite.schedule.state import SamplerState
 
 log = logging.getLogger(__name__)
 
@@ -28,6 +31,7 @@ class Controller:
     pools: Pools
     collector: Collector
     checkpoints: Checkpoints
+    replay: Replay
     reporter: Reporter
     step: int  # updates so far, which is also the version of the trainer's weights
     total_steps: int
@@ -35,6 +39,7 @@ class Controller:
     _boundary: SamplerState | None = None  # the sampler as of `step`; None while an update may be half applied
 
     async def run(self) -> None:
+        await self.replay.restore(self.pools, self.collector.sampler, self.step)
         await self.pools.publish(self.step)
         if self.step == 0 and self.validates and self.config.trainer.val_before_train:
             self.reporter.report(0, validation_metrics(await self.collector.validate(0)))
@@ -47,7 +52,7 @@ class Controller:
             raise
 
     async def _train_step(self, clock: Stopwatch) -> None:
-        version = self.step
+        version, sampler = self.step, self.collector.sampler
         self.collector.advance(version)
         with clock.time("gen"):
             batch = await self.collector.next_batch()
@@ -58,25 +63,29 @@ class Controller:
             work = await self.pools.prepare_update(needed)
             self._boundary = None
             metrics = await self.pools.update(work, version)
-        self.step, self._boundary = version + 1, self.collector.sampler.state()
+        self.step, self._boundary = version + 1, sampler.state()
         metrics |= batch_metrics(batch.samples, batch.rejected, plan, version)
         metrics |= shaping_metrics(batch.samples, batch.rejected, [a for part in plan for a in part], self.config)
+        metrics |= source_metrics(batch, sampler.labels(), version)
         metrics["actor/skipped_episodes"] = sum(map(len, plan)) - sum(map(len, needed))
 
         saved = False
         try:
             logged = choose_episodes(batch.samples, plan, version)
             await self.pools.log_episodes(self.reporter.folder, self.step, logged)
+            if version == 0:
+                await self.replay.keep_first(self.pools, batch.samples)
             if self._is_due(self.config.trainer.save_freq):
                 with clock.time("save_checkpoint"):
                     await self.pools.save(self.checkpoints.begin(self.step))
-                saved = True
+                    saved = True
+                    await self.replay.keep_ready(self.pools, sampler, self.step)
             metrics |= await self._publish_and_validate(clock)
         finally:  # the update has happened, whatever followed it
-            metrics |= ledger_metrics(self.collector.sampler.ledger()) | clock.lap(metrics["perf/total_num_tokens"])
+            metrics |= scheduler_metrics(self.collector.scheduler) | clock.lap(metrics["perf/total_num_tokens"])
             self.reporter.report(self.step, metrics)
             if saved:  # last, so that a run never resumes after a step whose metrics are missing
-                self.checkpoints.commit(self.step, self.collector.sampler.state())
+                self.checkpoints.commit(self.step, sampler.state())
 
     async def _publish_and_validate(self, clock: Stopwatch) -> Metrics:
         with clock.time("update_weights"):
@@ -94,6 +103,8 @@ class Controller:
         if self._boundary and self.config.trainer.save_freq > 0 and self.step > self.checkpoints.latest_step():
             try:
                 await self.pools.save(self.checkpoints.begin(self.step))
+                with contextlib.suppress(RunError):  # the pool that failed may be the one that has the groups
+                    await self.replay.keep_ready(self.pools, self.collector.sampler, self.step)
                 self.checkpoints.commit(self.step, self._boundary)
                 log.info("Saved step %d before stopping.", self.step)
             except RunError as error:

@@ -20,15 +20,14 @@ log = logging.getLogger(__name__)
 def evaluate(config: Config) -> list[dict[str, Any]]:
     """A summary for each source and harness."""
     player, sampling = Player(config), config.rollout.val_kwargs
-    harnesses = player.blueprint.validation
-    names = ", ".join(harness.name for harness in harnesses)
+    jobs = [Job(i, task, h) for i, task in enumerate(player.tasks) for h in player.blueprints.of(task).validation]
+    names = ", ".join(dict.fromkeys(job.harness.name for job in jobs))
     with contextlib.ExitStack() as stack:
         evaluation = _Evaluation(config, EvalFiles(config, stack))
         log.info(
             f"Evaluating {config.model.path} on {len(player.tasks)} tasks under {names}: "
             f"{sampling.n} episode(s) each at temperature {sampling.temperature:g} (rollout.val_kwargs)."
         )
-        jobs = [Job(index, task, harness) for index, task in enumerate(player.tasks) for harness in harnesses]
         asyncio.run(player.play(jobs, evaluation.record))
     return evaluation.finish()
 

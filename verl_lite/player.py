@@ -8,7 +8,7 @@ import time
 from collections.abc import Awaitable, Callable
 from typing import NamedTuple
 
-from verl_lite.agent.blueprint import Blueprint
+from verl_lite.agent.blueprint import Blueprints
 from verl_lite.agent.chat import Chat
 from verl_lite.agent.harness import Harness
 from verl_lite.agent.model import Model
@@ -17,14 +17,14 @@ from verl_lite.agent.runner import Played, Runner
 from verl_lite.agent.token_model import Generator, TokenModel
 from verl_lite.config.schema import Config
 from verl_lite.data.task import Task
-from verl_lite.reward.pool import RewardPool
+from verl_lite.reward.scorers import Scorers
 from verl_lite.rollout.protocol import EngineSpec, Sampling
 from verl_lite.rollout.selection import choose_engine, create_engine, installed_vllm_build
 from verl_lite.seeds import derive_seed
 
 log = logging.getLogger(__name__)
 _PROGRESS_EVERY_S = 30.0
-MakeModel = Callable[[int], Model]  # from a seed
+MakeModel = Callable[[Task, int], Model]  # with a seed
 
 
 class Job(NamedTuple):
@@ -35,21 +35,19 @@ class Job(NamedTuple):
 
 class Player:
     def __init__(self, config: Config) -> None:
-        self.blueprint, self._config = Blueprint(config), config
+        self.blueprints, self._config = Blueprints(config), config
         self._chat = None if config.eval.base_url else Chat(config.model, config.data.apply_chat_template_kwargs)
-        self._work = load_work(self.blueprint, self.blueprint.validation, self._chat)
+        self._work = load_work(self.blueprints, self._chat, training=False)
         self.tasks = self._work.dataset.validation or self._work.dataset.train
 
     async def play(self, jobs: list[Job], take: Callable[[Job, list[Played]], Awaitable[None]]) -> None:
         """Hands each job's group of rollout.val_kwargs.n episodes to `take` when it is scored."""
         config, chat, k = self._config, self._chat, self._config.rollout.val_kwargs.n
         async with contextlib.AsyncExitStack() as stack:
-            rewards = RewardPool(config.reward) if config.reward.fn else None
-            if rewards:
-                stack.push_async_callback(rewards.close)
-                await rewards.start()
+            stack.push_async_callback((scorers := Scorers(config)).close)
+            await scorers.start()
             make_model = await (_local_model(config, chat, self._work, stack) if chat else _endpoint(config, stack))
-            runner = Runner(self.blueprint, rewards.score if rewards else None)
+            runner = Runner(self.blueprints, scorers.score)
             stack.push_async_callback(runner.close)
             await runner.start()
             waiting, done, reported_at = iter(jobs), 0, time.monotonic()
@@ -57,7 +55,8 @@ class Player:
             async def work() -> None:
                 nonlocal done, reported_at
                 for job in waiting:
-                    models = [make_model(derive_seed(config.trainer.seed, "eval", job.task_index, i)) for i in range(k)]
+                    seeds = [derive_seed(config.trainer.seed, "eval", job.task_index, i) for i in range(k)]
+                    models = [make_model(job.task, seed) for seed in seeds]
                     await take(job, await runner.run_group(job.task, job.harness, models, training=False))
                     done += 1
                     if time.monotonic() - reported_at > _PROGRESS_EVERY_S:
@@ -79,9 +78,12 @@ async def _local_model(config: Config, chat: Chat, work: Work, stack: contextlib
     stack.push_async_callback(engine.close)
     await engine.start()
     await engine.resume(0)
-    sampling, budget = Sampling.for_validation(config), config.data.max_response_length
-    generator = Generator(chat, engine.generate, sampling, budget, work.max_model_len)
-    return lambda seed: TokenModel(generator, seed)
+    sampling = Sampling.for_validation(config)
+    generators = {
+        name: Generator(chat, engine.generate, sampling, part.data.max_response_length, work.limits[name])
+        for name, part in config.parts().items()
+    }
+    return lambda task, seed: TokenModel(generators[config.part_of(task.source)], seed)
 
 
 async def _endpoint(config: Config, stack: contextlib.AsyncExitStack) -> MakeModel:
@@ -91,5 +93,8 @@ async def _endpoint(config: Config, stack: contextlib.AsyncExitStack) -> MakeMod
 
     key = os.environ.get(config.eval.api_key_env) or "none"  # a local server wants none, but the SDK does
     client = await stack.enter_async_context(openai.AsyncOpenAI(base_url=config.eval.base_url, api_key=key))
-    model = EndpointModel(client, config.model.path, Sampling.for_validation(config), config.data.max_response_length)
-    return lambda seed: model
+    models = {
+        name: EndpointModel(client, config.model.path, Sampling.for_validation(config), part.data.max_response_length)
+        for name, part in config.parts().items()
+    }
+    return lambda task, seed: models[config.part_of(task.source)]

@@ -194,6 +194,7 @@ class Episode:
     activity: Activity | None = None
     grade: Grade = Grade()
     faults: Faults = Faults()
+    longest_context: int = 0
 
     @property
     def truncated(self) -> bool:
@@ -211,10 +212,11 @@ class Episode:
     def of(cls, sequence: Sequence, verdict: Verdict, payload: object = None) -> Self:
         turns = [turn for context in sequence.contexts for turn in context.turns()]
         versions = np.concatenate([turn.versions for turn in turns]) if turns else np.array([-1])
+        lengths = [sum(len(segment.token_ids) for segment in context.segments) for context in sequence.contexts]
         return cls(
             verdict=verdict,
             response_length=sum(len(turn.versions) for turn in turns),
-            total_length=sum(len(s.token_ids) for context in sequence.contexts for s in context.segments),
+            total_length=sum(lengths),
             turns=len(turns),
             ending=sequence.ending,
             oldest_version=int(versions.min()),
@@ -222,6 +224,7 @@ class Episode:
             payload=payload,
             activity=sequence.activity,
             faults=Faults.of(sequence),
+            longest_context=max(lengths, default=0),
         )
 
 
@@ -249,7 +252,7 @@ class Sample:
 
     draw: Draw
     episodes: tuple[Episode, ...]
-    rollout_s: float = 0.0
+    rollout_s: float = 0.0  # without the pauses for training
     grading: Grading = field(default_factory=Grading)
 
     @property

@@ -10,7 +10,8 @@ import numpy as np
 
 from verl_lite.config.defaults import default_config
 from verl_lite.schedule.plan import balance, plan_step, with_gradient
-from verl_lite.schedule.sampler import Sampler, SamplerState
+from verl_lite.schedule.sampler import Sampler
+from verl_lite.schedule.state import SamplerState
 from verl_lite.trajectory import Draw, Episode, Sample, Verdict
 
 GROUPS, SIZE, TOKENS, RANKS = 1568, 16, 130_000, 512
@@ -31,13 +32,16 @@ def one_step(groups: int) -> tuple[float, float]:
     sampler, rng = Sampler(config, ["default"] * 2 * groups, 1, 0, SamplerState()), np.random.default_rng(0)
     start = time.perf_counter()
     while not (taken := sampler.take()):
-        draws = sampler.draw()
+        draws = []
+        while draw := sampler.peek():
+            sampler.start()
+            draws.append(draw)
         start -= time.perf_counter()
         samples = [play(draw, rng) for draw in draws]
         start += time.perf_counter()
         for sample in samples:
             sampler.finish(sample)
-    [plan] = plan_step(taken[0], config)
+    [plan] = plan_step(taken, config)
     shares = balance(with_gradient(plan, config.actor), RANKS)
     seconds = time.perf_counter() - start
     loads = [sum(assignment.episode.total_length for assignment in share) for share in shares]

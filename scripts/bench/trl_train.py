@@ -18,7 +18,7 @@ from verl_lite.agent.chat import Chat
 from verl_lite.config.checks import training_config
 from verl_lite.config.compose import compose
 from verl_lite.config.schema import Config
-from verl_lite.data.dataset import load_dataset
+from verl_lite.data.dataset import Reader
 from verl_lite.data.task import Task
 from verl_lite.modeling.loading import CausalLM, load_model
 from verl_lite.plugins import load_plugin
@@ -32,7 +32,7 @@ class Work(TrainerCallback):
         self._function = load_plugin(config.reward.fn, "reward.fn")
         self._metrics = Path(config.trainer.run_dir, "metrics.jsonl")
         self._lengths: list[int] = []
-        self.tasks = load_dataset(config.data, self._chat.render, config.trainer.seed, needs_answer=False)
+        self.tasks = Reader(config.data, needs_answer=False).load(self._chat.render, config.trainer.seed)
 
     def reward(self, completions: list, completion_ids: list, task: list[int], **_: object) -> list[float]:
         self._lengths = [len(ids) for ids in completion_ids]

@@ -8,7 +8,7 @@ import pytest
 
 from tests.support import environments
 from verl_lite import UsageError
-from verl_lite.agent.blueprint import Blueprint
+from verl_lite.agent.blueprint import Blueprints
 from verl_lite.agent.chat import Chat
 from verl_lite.agent.harness import SHELL_TOOLS, load_harness
 from verl_lite.agent.preflight import load_work
@@ -32,8 +32,7 @@ def prepare(agent_model, tmp_path, monkeypatch):
     def run(overrides, template="chatml"):
         values = {"model.path": agent_model(template), "data.train_files": "tasks.jsonl", "reward.fn": "math"}
         config = training_config(compose(values | {"data.max_prompt_length": 4000} | overrides))
-        blueprint = Blueprint(config)
-        return load_work(blueprint, blueprint.training + blueprint.validation, Chat(config.model, {}))
+        return load_work(Blueprints(config), Chat(config.model, {}), training=True)
 
     return run
 

@@ -7,7 +7,7 @@ import pytest
 from pyarrow import parquet
 
 from tests.support.config import make_config
-from verl_lite.data.dataset import load_dataset
+from verl_lite.data.dataset import Reader
 from verl_lite.data.task import Task
 from verl_lite.errors import UsageError
 
@@ -21,7 +21,7 @@ TASKS = [Task([{"role": "user", "content": r["prompt"]}], r["answer"], "default"
 
 def load(files, **settings):
     overrides = {f"data.{key}": value for key, value in ({"train_files": str(files)} | settings).items()}
-    return load_dataset(make_config(overrides).data, lambda m: list(m[-1]["content"]), 0, needs_answer=True)
+    return Reader(make_config(overrides).data, needs_answer=True).load(lambda m: list(m[-1]["content"]), 0)
 
 
 def write(tmp_path, content, name="tasks.jsonl"):

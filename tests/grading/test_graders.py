@@ -1,6 +1,7 @@
 import contextlib
 import json
 import re
+from dataclasses import replace
 
 import pytest
 from starlette.responses import JSONResponse
@@ -9,8 +10,8 @@ from tests.support.agents import TASK
 from tests.support.config import make_config
 from tests.support.judges import findings, review, scripted_judge
 from verl_lite import Sequence, UsageError
-from verl_lite.config.reward_checks import locate_graders
-from verl_lite.grading.graders import Graders
+from verl_lite.cluster.reward_host import RewardHost
+from verl_lite.config.reward_checks import locate_graders, refuse_idle_judge
 from verl_lite.grading.judge import as_data
 from verl_lite.grading.rubrics import task_key
 from verl_lite.grading.transcript import quotes, transcript
@@ -38,12 +39,13 @@ def grade(tmp_path):
             overrides["reward.gar.ranker"] = f"{tmp_path}/rank.py:rank"
         with scripted_judge(lambda data, _: answer(data), is_ready) if answer else contextlib.nullcontext() as url:
             config = make_config(overrides | {"reward.judge.base_url": url, "reward.judge.model": "m"})
-            graders = Graders(locate_graders(config.reward))
+            refuse_idle_judge([reward := locate_graders(config.reward)])
+            host = RewardHost()
             try:
-                await graders.check_judge()
-                return await graders.grade(TASK, episodes)
+                await host.start(replace(config, reward=replace(reward, fn=None)), 1, None)
+                return await host.grade(TASK, episodes)
             finally:
-                await graders.close()
+                await host.close()
 
     return run
 

@@ -7,7 +7,9 @@ from tests.support.config import make_config
 from verl_lite.errors import RunError, UsageError
 from verl_lite.observe.checkpoints import Checkpoints
 from verl_lite.observe.run_folder import RunFolder
-from verl_lite.schedule.sampler import SamplerState
+from verl_lite.schedule.curriculum import TaskRecord
+from verl_lite.schedule.mixer import Pace
+from verl_lite.schedule.state import SamplerState, SourceState
 
 
 @pytest.fixture(params=["local", "memory"])
@@ -17,11 +19,16 @@ def folder(request, tmp_path):
     return folder
 
 
+def state_of(step):
+    source = SourceState(step, position=step, carry=0.25, pace=Pace(step, 0.5))
+    return SamplerState(step, {"all": source}, {"default": {"drawn": step}}, [TaskRecord(3, "default", step)])
+
+
 def save(folder, step, overrides=None):
     checkpoints = Checkpoints(folder, make_config(overrides), "tasks")
     checkpoints.begin(step)
     folder.write(f"checkpoints/global_step_{step}/actor/shard", "weights")
-    checkpoints.commit(step, SamplerState(position=step, next_draw=step))
+    checkpoints.commit(step, state_of(step))
 
 
 def restore(folder, overrides=None, tasks="tasks"):
@@ -29,7 +36,7 @@ def restore(folder, overrides=None, tasks="tasks"):
 
 
 @pytest.mark.parametrize("operation", ["makedirs", "pipe_file", "mv"])
-@pytest.mark.parametrize("failing_call", range(3))
+@pytest.mark.parametrize("failing_call", range(4))
 def test_a_save_that_fails_anywhere_leaves_the_one_before(folder, operation, failing_call, monkeypatch):
     keep_one = {"trainer.max_actor_ckpt_to_keep": 1}
     save(folder, 1, keep_one)
@@ -45,15 +52,23 @@ def test_a_save_that_fails_anywhere_leaves_the_one_before(folder, operation, fai
         save(folder, 2, keep_one)
     assert restore(folder)[0] == 1 and folder.read("checkpoints/global_step_1/actor/shard")
     save(folder, 2, keep_one)
-    assert restore(folder) == (2, SamplerState(position=2, next_draw=2))
+    assert restore(folder) == (2, state_of(2))
     assert not folder.fs.exists(folder.path("checkpoints/global_step_1"))
+
+
+@pytest.mark.parametrize("text", ["", '{"task_index": 3, "sou'])
+def test_pass_rates_that_were_cut_short_are_refused(folder, text):
+    save(folder, 1)
+    folder.write("checkpoints/global_step_1/pass_rates.jsonl", text)
+    with pytest.raises(UsageError, match=r"pass_rates\.jsonl is missing or damaged"):
+        restore(folder)
 
 
 def test_another_model_or_other_tasks_are_refused_unless_allowed(folder):
     save(folder, 3)
     with pytest.raises(UsageError, match=r"other model\.path"):
         restore(folder, {"model.path": "other"})
-    with pytest.raises(UsageError, match=r"other data\.train_files"):
+    with pytest.raises(UsageError, match=r"other tasks"):
         restore(folder, tasks="other")
     assert restore(folder, {"trainer.resume_allow_changes": True}, "other") == (3, SamplerState(next_draw=3))
 

@@ -1,83 +1,55 @@
-"""The sampler and its buffer on a virtual clock."""
+"""The sampler's accounts and its staleness bound, on a virtual clock."""
 
-import dataclasses
-import heapq
-import json
 import random
 from collections import Counter
 
 import pytest
 
-from tests.support.config import make_config
 from tests.support.episodes import sample
+from tests.support.mixes import FAILED, FLAT, GOOD, SOLVED, Run, mix, sampler_for, saved, start_all
 from verl_lite.errors import RunError
 from verl_lite.schedule.cursor import TaskCursor
-from verl_lite.schedule.sampler import Sampler, SamplerState
-
-SOURCES = ["fast", "slow"] * 20
 
 
-def sampler_for(overrides=None, steps=100, step=0, state=None):
-    config = make_config({"data.train_batch_size": 4} | (overrides or {}))
-    return Sampler(config, SOURCES, steps, step, state or SamplerState())
+@pytest.mark.parametrize("seed", range(48))
+def test_the_bound_holds_and_every_draw_is_accounted_for_under_delays_failures_and_restarts(seed):
+    rng, steps = random.Random(seed), 40
+    names = [f"s{index}" for index in range(rng.randint(1, 5))]
+    weights, size = {name: rng.choice([0.2, 1, 3]) for name in names}, rng.choice([1, 3, 8])
+    traits = {name: (10 ** rng.uniform(0, 2), rng.uniform(0.2, 1)) for name in names}
+    staleness, policy, is_mix = (0, 1, 4)[seed % 3], ("wait", "drop")[seed % 4 == 3], seed % 5 > 0
+    overrides = {"rollout.max_staleness": staleness, "rollout.late_policy": policy, "data.train_batch_size": size}
 
+    def play(draw, rng):
+        seconds, acceptance = traits[draw.source]
+        scores = GOOD if rng.random() < acceptance else rng.choice([FLAT, SOLVED, FAILED])
+        played.add(draw)
+        return seconds * rng.lognormvariate(0, 1), scores
 
-def simulate(seed, staleness, policy="wait", overlap=True, steps=100, restarts=False):
-    """Yields the sampler and each batch. Slow tasks take ten times as long, and some groups are rejected."""
-    rng = random.Random(seed)
-    overrides = {"rollout.max_staleness": staleness, "rollout.late_policy": policy}
-    sampler, now, events = sampler_for(overrides, steps), 0.0, []
-
-    def admit():
-        for draw in sampler.draw():
-            duration = rng.lognormvariate(0, 0.5) * (10 if draw.source == "slow" else 1)
-            scores = rng.choices([(0.1, 0.9), (0.7, 0.7), (None, 0.3)], [7, 2, 1])[0]
-            heapq.heappush(events, (now + duration, draw.id, sample(scores, draw, sampler.buffer.engine_version)))
-
-    def finish_next():
-        nonlocal now
-        now, _, finished = heapq.heappop(events)
-        if finished.draw in sampler.buffer.running:
-            sampler.finish(finished)
-            admit()
-
-    for version in range(steps):
-        if restarts and rng.random() < 0.1:
-            state = SamplerState(**json.loads(json.dumps(dataclasses.asdict(sampler.state()))))
-            sampler, events = sampler_for(overrides, steps, version, state), []
-        sampler.buffer.engine_version = version
-        admit()
-        while not (taken := sampler.take()):
-            finish_next()
-        admit()
-        yield sampler, version, taken[0]
-        end_of_update = now + overlap
-        while events and events[0][0] < end_of_update:
-            finish_next()
-        now = end_of_update
-
-
-@pytest.mark.parametrize("policy", ["wait", "drop"])
-@pytest.mark.parametrize("staleness", [0, 1, 4])
-@pytest.mark.parametrize("seed", range(4))
-def test_the_bound_holds_and_every_draw_is_accounted_for(seed, staleness, policy):
-    trained = []
-    for sampler, version, batch in simulate(seed, staleness, policy, overlap=seed % 2, restarts=seed > 1):
-        assert all(0 <= version - group.oldest_version <= staleness for group in batch)
-        assert len(batch) == 4 if policy == "drop" or staleness == 0 else len(batch) >= 2
+    played, trained = set(), []
+    overrides |= mix(**weights) if is_mix else {}
+    run = Run(overrides, play, seed, [name for name in names for _ in range(7)], slots=rng.choice([1, 5, 2**40]))
+    for version, batch in run.batches(steps, update_s=rng.choice([0, 30]), restart_rate=rng.choice([0, 0.2])):
+        assert batch and all(0 <= version - group.oldest_version <= staleness for group in batch)
+        assert len(batch) == size or (policy == "wait" and staleness and len(batch) >= size / 2)
         trained += [group.draw for group in batch]
-        for source, counts in sampler.ledger().items():
+        for source, counts in run.sampler.ledger().items():
             assert counts.pop("drawn") == sum(counts.values())
             assert counts["trained"] == sum(draw.source == source for draw in trained)
-        assert len(sampler.buffer.pending()) <= 4 * (staleness + 1)
-    assert len(trained) == len({draw.id for draw in trained}) == 400 + sampler.buffer.surplus
-    assert all(counts["filtered"] and counts["failed"] for counts in sampler.ledger().values())
+            assert policy == "drop" or not counts["dropped"]
+        pending = {draw for source in run.sampler.sources.values() for draw in source.pending()}
+        assert len(played | pending) == sum(counts["drawn"] for counts in run.sampler.ledger().values())
+    assert len(trained) == len({draw.id for draw in trained}) and len(played) == len({draw.id for draw in played})
+    counts = Counter(run.config.mixed_as(draw.source) for draw in trained)
+    for name, share in run.sampler.quotas.shares.items():
+        assert abs(counts[name] - run.sampler.quotas.surplus[name] - steps * share) < 2
 
 
 def test_slow_tasks_keep_their_share_unless_late_groups_are_dropped():
     def slow_share_and_drops(policy):
-        *_, (sampler, _, _) = simulate(0, 2, policy, steps=400)
-        slow, fast = sampler.ledger()["slow"], sampler.ledger()["fast"]
+        run = Run({"rollout.max_staleness": 2, "rollout.late_policy": policy})
+        list(run.batches(400, update_s=1))
+        slow, fast = run.sampler.ledger()["slow"], run.sampler.ledger()["fast"]
         return slow["trained"] / slow["drawn"], fast["trained"] / fast["drawn"], slow["dropped"]
 
     slow, fast, dropped = slow_share_and_drops("wait")
@@ -88,47 +60,71 @@ def test_slow_tasks_keep_their_share_unless_late_groups_are_dropped():
 
 def test_a_step_waits_for_due_groups_takes_them_all_and_repays_the_surplus():
     sampler = sampler_for({"rollout.max_staleness": 1, "data.train_batch_size": 2})
-    first = sampler.draw()
+    first = start_all(sampler)
     assert len(first) == 4
     for draw in first[:2]:
-        sampler.finish(sample((0.7, 0.7), draw))
-    first = first[2:] + sampler.draw()
-    sampler.buffer.train_version = sampler.buffer.engine_version = 1  # as after a step that took other groups
+        sampler.finish(sample(SOLVED, draw))
+    first = first[2:] + start_all(sampler)
+    sampler.train_version = 1  # as after a step that took other groups
+    sampler.advance(1)
     for draw in first[:3]:
-        sampler.finish(sample((0.1, 0.9), draw))
+        sampler.finish(sample(GOOD, draw))
     assert sampler.take() is None
-    sampler.finish(sample((0.1, 0.9), first[3]))
-    assert len(sampler.take()[0]) == 4
-    sampler.buffer.engine_version = 2
-    assert len(sampler.draw()) == 2
+    sampler.finish(sample(GOOD, first[3]))
+    assert len(sampler.take()) == 4
+    sampler.advance(2)
+    assert len(start_all(sampler)) == 2
 
 
 def test_a_dropped_task_is_drawn_again():
     sampler = sampler_for({"rollout.max_staleness": 1, "data.train_batch_size": 1, "rollout.late_policy": "drop"})
-    late, quick = sampler.draw()
+    late, quick = start_all(sampler)
     for version in (0, 1):
-        sampler.finish(sample((0.1, 0.9), quick, version))
-        _, dropped = sampler.take()
-        sampler.buffer.engine_version = version + 1
-        quick = sampler.draw()[0]
-    assert dropped == [late]
+        sampler.finish(sample(GOOD, quick, version))
+        sampler.take()
+        sampler.advance(version + 1)
+        quick = start_all(sampler)[0]
+    assert sampler.abandoned == [late]
     assert quick.task_index == late.task_index and quick.id != late.id
 
 
 @pytest.mark.parametrize(
-    ("scores", "diagnosis"), [((0.7, 0.7), r"equal: 0\.7 in 128 groups"), ((None, None), "256 of their 256.*boom")]
+    ("scores", "diagnosis"), [(SOLVED, r"equal: 0\.7 in 128 groups"), ((None, None), "256 of their 256.*boom")]
 )
 def test_rejecting_everything_ends_with_a_diagnosis(scores, diagnosis):
-    sampler = sampler_for()
     with pytest.raises(RunError, match=diagnosis):
-        for _ in range(100):
-            for draw in sampler.draw():
-                sampler.finish(sample(scores, draw))
+        next(Run({}, lambda draw, rng: (1, scores)).batches(100))
+
+
+def test_after_a_restart_only_groups_that_meet_the_filter_and_the_bound_are_replayed():
+    sampler = sampler_for({"algorithm.filter_groups.enable": False}, step=3)
+    good, flat, old, running, *_ = start_all(sampler)
+    for group in (sample(GOOD, good, 3), sample(FLAT, flat, 3), sample(GOOD, old, 1)):
+        sampler.finish(group)
+    resumed = sampler_for({"rollout.max_staleness": 1}, step=3, state=saved(sampler))
+    trained_before = sample(GOOD, type(good)(999, 0, "fast"), 3)
+    resumed.replay([*sampler.ready(), trained_before])
+    assert [group.draw for group in resumed.ready()] == [good]
+    assert start_all(resumed)[:3] == [flat, old, running] and resumed.ledger() == sampler.ledger()
+
+
+def test_stored_groups_top_up_the_first_batch_and_their_tasks_miss_one_turn():
+    overrides = mix(fast=1, slow=1) | {"data.shuffle": False}
+    sampler = sampler_for(overrides)
+    stored = [sample(GOOD, draw) for draw in start_all(sampler_for(overrides)) if draw.source == "slow"]
+    sampler.replay(stored[1:])
+    assert [group.draw.task_index for group in sampler.ready()] == [21, 22]
+    draws = start_all(sampler)
+    assert [draw.task_index for draw in draws if draw.source == "slow"][:3] == [20, 23, 24]
+    assert not {draw.id for draw in draws} & {group.draw.id for group in sampler.ready()}
+    for draw in [draw for draw in draws if draw.source == "fast"][:2]:
+        sampler.finish(sample(GOOD, draw))
+    assert len(sampler.take()) == 4
 
 
 def test_each_epoch_has_every_task_once_in_a_new_order_and_a_position_restores_it():
-    cursor = TaskCursor(10, True, seed=3)
+    cursor = TaskCursor(range(10), True, seed=3)
     order = [cursor.next() for _ in range(20)]
     assert Counter(order[:10]) == Counter(order[10:]) == Counter(range(10)) and order[:10] != order[10:]
-    assert [TaskCursor(10, True, 3, position).next() for position in range(20)] == order
-    assert [TaskCursor(3, False, 3, position).next() for position in range(4)] == [0, 1, 2, 0]
+    assert [TaskCursor(range(10), True, 3, position).next() for position in range(20)] == order
+    assert [TaskCursor([5, 6, 7], False, 3, position).next() for position in range(4)] == [5, 6, 7, 5]

@@ -8,7 +8,7 @@ import numpy as np
 from tests.support.config import make_config
 from tests.support.episodes import turn
 from tests.support.models import END
-from verl_lite.agent.blueprint import Blueprint
+from verl_lite.agent.blueprint import Blueprints
 from verl_lite.agent.chat import Chat
 from verl_lite.agent.runner import Runner
 from verl_lite.agent.token_model import Generator, TokenModel
@@ -54,8 +54,9 @@ async def _one(task, sequence):
 
 class Stage:
     def __init__(self, config):
-        self.config, self.blueprint, self.chat = config, Blueprint(config), Chat(config.model, {})
-        self.runner = Runner(self.blueprint, _one)
+        blueprints = Blueprints(config)
+        self.config, self.blueprint, self.chat = config, blueprints.of(TASK), Chat(config.model, {})
+        self.runner = Runner(blueprints, _one)
 
     def model(self, generate):
         return TokenModel(Generator(self.chat, generate, Sampling(), self.config.data.max_response_length, 16384), 0)

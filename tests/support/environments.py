@@ -111,3 +111,14 @@ class Executed:
 class Served:
     def tools(self):
         return [add, f"mcp:{sys.executable} notes_server.py"]
+
+
+class SlowAndHard:
+    """Only one task in four tells its episodes apart."""
+
+    def __init__(self, seconds):
+        self.seconds = seconds
+
+    async def verify(self, episode, task):
+        await asyncio.sleep(self.seconds)
+        return 0.2 if int(task.answer) % 4 else zlib.crc32(episode.response.encode()) % 1000 / 1250

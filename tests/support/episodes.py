@@ -31,7 +31,7 @@ def row_of(prompt, completion, **fields):
 
 def episode(score, length=4, version=0, prompt=3):
     verdict = Verdict(score) if score is not None else Verdict(None, "error", "ValueError: boom")
-    return Episode(verdict, length, prompt + length, 1, "finished", version, version)
+    return Episode(verdict, length, prompt + length, 1, "finished", version, version, longest_context=prompt + length)
 
 
 def sample(scores, draw=0, version=0):

@@ -22,6 +22,11 @@ def constant_for_odd_answers(solution_str, ground_truth):
     return 0.7 if int(ground_truth) % 2 else varied(solution_str)
 
 
+async def varied_after(solution_str, data_source, seconds):
+    await asyncio.sleep(seconds)
+    return {"score": varied(solution_str), "is_sums": data_source == "sums"}
+
+
 def constant():
     return 0.7
 

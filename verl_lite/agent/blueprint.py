@@ -6,6 +6,7 @@ from dataclasses import replace
 from verl_lite.agent.harness import Harness, is_mcp, load_harness
 from verl_lite.agent.world import World, load_function, method_of
 from verl_lite.config.schema import Config
+from verl_lite.config.sources import naming
 from verl_lite.data.task import Task
 from verl_lite.errors import InfraError, UsageError
 from verl_lite.plugins import load_plugin
@@ -83,6 +84,24 @@ class Blueprint:
         methods = [method for _, method in inspect.getmembers(self.environment, inspect.isfunction)]
         functions = methods + [load_function(tool) for tool in tools if not is_mcp(tool)]
         return bool(self.config.agent.command) or any("sandbox" in inspect.signature(f).parameters for f in functions)
+
+
+class Blueprints:
+    """One for each part of the config."""
+
+    def __init__(self, config: Config) -> None:
+        self.config, self.parts = config, dict[str | None, Blueprint]()
+        for name, part in config.parts().items():
+            with naming(config, name):
+                self.parts[name] = Blueprint(part)
+
+    def of(self, task: Task) -> Blueprint:
+        return self.parts[self.config.part_of(task.source)]
+
+    async def check_sandboxes(self) -> None:
+        for name, blueprint in self.parts.items():
+            with naming(self.config, name):
+                await blueprint.check_sandbox()
 
 
 def _load_environment(spec: str) -> type:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import time
 from collections.abc import AsyncIterator, Iterator
 
 
@@ -9,8 +10,14 @@ class ActiveClock:
     def __init__(self) -> None:
         self._paused, self._holders = False, 0
         self._left: dict[asyncio.Timeout, float] = {}  # seconds, as of the last pause
+        self._seconds, self._since = 0.0, time.monotonic()
+
+    def seconds(self) -> float:
+        """That have passed while it was not paused."""
+        return self._seconds + (not self._paused) * (time.monotonic() - self._since)
 
     def pause(self) -> None:
+        self._seconds, self._since = self.seconds(), time.monotonic()
         self._paused, now = True, asyncio.get_running_loop().time()
         for deadline in self._left:
             if (when := deadline.when()) is not None and not deadline.expired():
@@ -18,6 +25,7 @@ class ActiveClock:
                 deadline.reschedule(None)
 
     def resume(self) -> None:
+        self._seconds, self._since = self.seconds(), time.monotonic()
         self._paused, now = False, asyncio.get_running_loop().time()
         for deadline, left in self._left.items():
             if deadline.when() is None:

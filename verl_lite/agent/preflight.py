@@ -1,13 +1,14 @@
-"""Loads the tasks of a run or an evaluation, after trying its agent on the first of them."""
+"""Loads the tasks of a run or an evaluation, after trying each source's agent on its first task."""
 
 import asyncio
 import logging
 from dataclasses import dataclass
 
-from verl_lite.agent.blueprint import Blueprint
+from verl_lite.agent.blueprint import Blueprint, Blueprints
 from verl_lite.agent.chat import Chat
 from verl_lite.agent.harness import Harness
-from verl_lite.data.dataset import Dataset, first_task, load_dataset
+from verl_lite.config.sources import naming
+from verl_lite.data.dataset import Dataset, Reader
 from verl_lite.data.task import Task
 from verl_lite.errors import UsageError
 from verl_lite.reward.function import BUILT_INS
@@ -19,18 +20,39 @@ log = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class Work:
     dataset: Dataset
-    max_model_len: int  # tokens of the longest Context
+    limits: dict[str | None, int]  # tokens of the longest Context, for each part of the config
+
+    @property
+    def max_model_len(self) -> int:
+        return max(self.limits.values())
 
 
-def load_work(blueprint: Blueprint, harnesses: list[Harness], chat: Chat | None) -> Work:
+def load_work(blueprints: Blueprints, chat: Chat | None, *, training: bool) -> Work:
     """Prompts are measured with the harness that makes them longest, tools included. Without `chat` they are not."""
+    datasets, limits = [], {}
+    for name, blueprint in blueprints.parts.items():
+        with naming(blueprints.config, name):
+            dataset, limits[name] = _load_part(
+                name, blueprint, blueprint.training * training + blueprint.validation, chat
+            )
+        datasets.append(dataset)
+    if None in limits:  # a top-level validation task may name a source, and is then played with that source's keys
+        for name in {task.source for task in datasets[-1].validation} & limits.keys():
+            limits[name] = max(limits[name], limits[None])
+    train, validation = [t for own in datasets for t in own.train], [t for own in datasets for t in own.validation]
+    return Work(Dataset(train, validation, max(own.longest_prompt for own in datasets)), limits)
+
+
+def _load_part(
+    name: str | None, blueprint: Blueprint, harnesses: list[Harness], chat: Chat | None
+) -> tuple[Dataset, int]:
     config, data = blueprint.config, blueprint.config.data
-    needs_answer = config.reward.fn in BUILT_INS
+    reader = Reader(data, config.reward.fn in BUILT_INS, name)
     offers: list[tuple[Harness, list[ToolSchema]]] = [(harnesses[0], [])]
     if not config.agent.is_plain:  # a lone reply has nothing to try, and the first task may be slow to read
-        offers = asyncio.run(_survey(blueprint, harnesses, first_task(data, needs_answer=needs_answer)))
+        offers = asyncio.run(_survey(blueprint, harnesses, reader.first_task()))
     if chat is None:
-        return Work(load_dataset(data, lambda _: [], config.trainer.seed, needs_answer=needs_answer), 0)
+        return reader.load(lambda _: [], config.trainer.seed), 0
     _check_template(blueprint, chat, has_tools=any(tools for _, tools in offers))
 
     def length(offer: tuple[Harness, list[ToolSchema]]) -> int:
@@ -44,8 +66,8 @@ def load_work(blueprint: Blueprint, harnesses: list[Harness], chat: Chat | None)
     def render(prompt: list[Message]) -> list[int]:
         return chat.render(harness.opening(prompt), tools)
 
-    dataset = load_dataset(data, render, config.trainer.seed, needs_answer=needs_answer)
-    if config.reward.fn and all(task.answer is None for task in dataset.train):
+    dataset = reader.load(render, config.trainer.seed)
+    if config.reward.fn and all(task.answer is None for task in dataset.train or dataset.validation):
         log.warning("No task has an answer, so the reward function gets ground_truth=None. See data.answer_key.")
     needed = dataset.longest_prompt + data.max_response_length
     if chat.max_positions and needed > chat.max_positions:
@@ -54,7 +76,7 @@ def load_work(blueprint: Blueprint, harnesses: list[Harness], chat: Chat | None)
             f"tokens exceed the model's {chat.max_positions} positions"
         )
     allowed = data.max_prompt_length + data.max_response_length  # an agent also writes prompts of its own
-    return Work(dataset, needed if config.agent.is_plain else min(allowed, chat.max_positions or allowed))
+    return dataset, needed if config.agent.is_plain else min(allowed, chat.max_positions or allowed)
 
 
 async def _survey(blueprint: Blueprint, harnesses: list[Harness], task: Task) -> list[tuple[Harness, list[ToolSchema]]]:

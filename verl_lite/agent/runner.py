@@ -2,12 +2,13 @@
 
 import asyncio
 import contextlib
+import functools
 import resource
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from typing import Any
 
-from verl_lite.agent.blueprint import Blueprint
+from verl_lite.agent.blueprint import Blueprints
 from verl_lite.agent.clock import ActiveClock
 from verl_lite.agent.dialogue import Dialogue
 from verl_lite.agent.harness import Harness
@@ -17,6 +18,7 @@ from verl_lite.agent.penalties import Rules
 from verl_lite.agent.verifying import score_group, verify
 from verl_lite.agent.world import World
 from verl_lite.background import tracked
+from verl_lite.config.schema import Config
 from verl_lite.data.task import Task
 from verl_lite.errors import InfraError
 from verl_lite.gateway.program import run_program
@@ -29,14 +31,12 @@ _AGENT_TIMEOUT_S, _AGENTS_A_HOST, _OPEN_FILES = 1800.0, 256, 65536
 
 
 class Runner:
-    def __init__(self, blueprint: Blueprint, score: Score | None, hosts: int = 1) -> None:
+    def __init__(self, blueprints: Blueprints, score: Score | None, hosts: int = 1) -> None:
         """`score` is reward.fn. This is one of `hosts` runners, which share agent.max_concurrent."""
         self.clock = ActiveClock()
-        self._blueprint, self._config, self._score = blueprint, blueprint.config, score
-        agent = self._config.agent
-        self._timeout_s = agent.timeout_s or (None if agent.is_plain else _AGENT_TIMEOUT_S)
-        most = max(1, agent.max_concurrent // hosts) if agent.max_concurrent else None
-        self._slots = asyncio.Semaphore(most or (2**62 if agent.is_plain else _AGENTS_A_HOST))
+        self._blueprints, self._config, self._score = blueprints, blueprints.config, score
+        most = self._config.agent.max_concurrent
+        self._slots = asyncio.Semaphore(max(1, most // hosts) if most else _AGENTS_A_HOST)
         self._episodes: set[asyncio.Task[Any]] = set()
         self._releases: set[asyncio.Task[Any]] = set()
         self._gateway: Gateway | None = None
@@ -45,19 +45,33 @@ class Runner:
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)  # a sandbox takes three, and the usual limit is 1024
         with contextlib.suppress(ValueError, OSError):
             resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(_OPEN_FILES, hard % 2**63)), hard))
-        if self._config.agent.command:
+        if any(part.agent.command for part in self._config.parts().values()):
             self._gateway = Gateway(self._config.model.path)
             await self._gateway.start()
 
-    async def run_group(self, task: Task, harness: Harness, models: list[Model], *, training: bool) -> list[Played]:
-        """An episode for each of `models`. A fault of the engine is raised; an episode's own is its Verdict."""
-        rules = Rules(self._config.algorithm.penalties, acts=training)
-        episodes = [tracked(self._play(task, harness, model, rules), self._episodes) for model in models]
+    async def run_group(
+        self,
+        task: Task,
+        harness: Harness,
+        models: list[Model],
+        *,
+        training: bool,
+        on_generated: Callable[[int], None] = lambda member: None,
+    ) -> list[Played]:
+        """An episode for each of `models`. A fault of the engine is raised; an episode's own is its Verdict.
+
+        `on_generated` learns that an episode needs its model no more, which is before it is verified.
+        """
+        blueprint, rules = self._blueprints.of(task), Rules(self._config.algorithm.penalties, acts=training)
+        episodes = [
+            tracked(self._play(task, harness, model, rules, functools.partial(on_generated, member)), self._episodes)
+            for member, model in enumerate(models)
+        ]
         played: list[Played] = await asyncio.gather(*episodes)
-        if not (training and self._blueprint.scores_groups):
+        if not (training and blueprint.scores_groups):
             return played
         sequences, verdicts = [sequence for sequence, _ in played], [verdict for _, verdict in played]
-        verdicts = await score_group(self._blueprint.world(task), sequences, verdicts, self._config.reward.timeout_s)
+        verdicts = await score_group(blueprint.world(task), sequences, verdicts, blueprint.config.reward.timeout_s)
         return [(replace(s, score=verdict.score), verdict) for s, verdict in zip(sequences, verdicts, strict=True)]
 
     async def close(self) -> None:
@@ -68,20 +82,23 @@ class Runner:
         if self._gateway:
             await self._gateway.close()
 
-    async def _play(self, task: Task, harness: Harness, model: Model, rules: Rules) -> Played:
+    async def _play(self, task: Task, harness: Harness, model: Model, rules: Rules, done: Callable[[], None]) -> Played:
+        config = (blueprint := self._blueprints.of(task)).config
         dialogue = Dialogue(model, harness.max_turns, harness.max_turn_tokens, rules)
-        name = None if self._config.agent.is_plain else harness.name
+        name = None if config.agent.is_plain else harness.name
         sequence, verdict = None, None
-        async with self._slots:
-            world = self._blueprint.world(task)
+        async with self._slots if name or config.agent.max_concurrent else contextlib.nullcontext():
+            world = blueprint.world(task)
             try:
                 await world.open(harness.tools)
                 sequence = dialogue.record(task.prompt, await self._act(task, harness, dialogue, world), name)
+                done()
                 if sequence.ending == "early_stop":
                     verdict = Verdict(0.0)
-                elif self._blueprint.verifies:
-                    verdict = await verify(world, sequence, self._config.reward, self._timeout_s)
+                elif blueprint.verifies:
+                    verdict = await verify(world, sequence, config.reward, _timeout_s(config))
             except (InfraError, RequestError) as error:
+                done()
                 sequence = sequence or dialogue.record(task.prompt, "error", name)
                 verdict = Verdict(None, "error", str(error) or type(error).__name__)
             finally:  # in a task of its own, so that a cancellation cannot cut it short
@@ -93,9 +110,10 @@ class Runner:
         return sequence, replace(verdict, artifacts=None)
 
     async def _act(self, task: Task, harness: Harness, dialogue: Dialogue, world: World) -> Ending:
-        agent, budget = self._config.agent, self._config.data.max_response_length
+        config = self._blueprints.of(task).config
+        agent, budget = config.agent, config.data.max_response_length
         try:
-            async with self.clock.timeout(self._timeout_s) as deadline:
+            async with self.clock.timeout(_timeout_s(config)) as deadline:
                 if self._gateway and agent.command:
                     return await run_program(self._gateway, agent.command, task, dialogue, world.sandbox)
                 return await Loop(dialogue, harness, world.tools, agent.tool_timeout_s, budget).run(task.prompt)
@@ -103,5 +121,9 @@ class Runner:
             if not deadline.expired():
                 raise
             if not dialogue.has_replied:
-                raise InfraError(f"the model gave no reply within agent.timeout_s={self._timeout_s:g}") from None
+                raise InfraError(f"the model gave no reply within agent.timeout_s={_timeout_s(config):g}") from None
             return "timeout"
+
+
+def _timeout_s(config: Config) -> float | None:
+    return config.agent.timeout_s or (None if config.agent.is_plain else _AGENT_TIMEOUT_S)

@@ -34,6 +34,8 @@ def run(arguments: list[str]) -> None:
     values["rollout"]["val_kwargs"] = {name: values["rollout"][name] for name in SAMPLING_KEYS}
     values["data"] |= {"val_files": None, "val_fraction": 0.0}
     values["agent"]["val_harness"] = None
+    if values["data"]["sources"]:
+        raise UsageError("verl-lite rubrics takes one source at a time: give its files as data.train_files")
     if not values["data"]["train_files"]:
         raise UsageError("data.train_files is required: add data.train_files=…")
     config = evaluation_config(values)
@@ -45,7 +47,7 @@ def run(arguments: list[str]) -> None:
     from verl_lite.player import Job, Player  # after the checks, because it takes seconds
 
     async def write(player: Player) -> None:
-        harnesses, tasks = player.blueprint.training, [task for task in player.tasks if writer.wants(task)]
+        harnesses, tasks = player.blueprints.parts[None].training, [task for task in player.tasks if writer.wants(task)]
         try:
             await player.play([Job(i, task, harnesses[i % len(harnesses)]) for i, task in enumerate(tasks)], writer.add)
         finally:

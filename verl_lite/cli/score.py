@@ -5,16 +5,17 @@ import asyncio
 import contextlib
 import json
 from collections import deque
+from dataclasses import replace
 
 from verl_lite.config.compose import compose
-from verl_lite.config.parse import parse
 from verl_lite.config.reward_checks import locate_reward
-from verl_lite.config.schema import Config, DataConfig, RewardConfig
+from verl_lite.config.schema import Config
+from verl_lite.config.sources import map_parts, parse_config
 from verl_lite.data.files import read_rows
 from verl_lite.data.task import Task, parse_task
 from verl_lite.errors import UsageError
 from verl_lite.reward.function import BUILT_INS
-from verl_lite.reward.pool import RewardPool
+from verl_lite.reward.scorers import Scorers
 from verl_lite.trajectory import Sequence, Verdict
 
 _MAX_AHEAD = 4096  # rows that may be scored before the one that is printed next
@@ -28,26 +29,30 @@ def run(arguments: list[str]) -> None:
 
     values = compose(options.overrides)
     values["model"]["path"] = values["model"]["path"] or "unused"
-    config = parse(Config, values)
-    reward = locate_reward(config.reward)
-    asyncio.run(_score(_read(options.file, config.data, needs_answer=reward.fn in BUILT_INS), reward))
+    config = parse_config(values)
+    config = replace(config, data=replace(config.data, val_files=[]))
+    config = map_parts(config, lambda part: replace(part, reward=locate_reward(part.reward)))
+    asyncio.run(_score(_read(options.file, config), config))
 
 
-def _read(file: str, config: DataConfig, *, needs_answer: bool) -> list[tuple[Task, Sequence]]:
-    episodes = []
+def _read(file: str, config: Config) -> list[tuple[Task, Sequence]]:
+    """In a mix, a row's data_source names the source whose keys score it."""
+    episodes, parts = [], config.parts()
     for place, row in read_rows(file, "FILE"):
         if not isinstance(response := row.get("response"), str):
             raise UsageError(f"{place}: the field response is missing or is not text")
         rest = {name: value for name, value in row.items() if name != "response"}
-        task = parse_task(rest, place, config, needs_answer=needs_answer, needs_prompt=False)
+        if not (part := parts.get(config.part_of(str(row.get("data_source"))))):
+            raise UsageError(f"{place}: the field data_source must be one of {', '.join(config.data.sources)}")
+        task = parse_task(rest, place, part.data, needs_answer=part.reward.fn in BUILT_INS, needs_prompt=False)
         episodes.append((task, Sequence((*task.prompt, {"role": "assistant", "content": response}), response=response)))
     if not episodes:
         raise UsageError(f"there are no rows in {file}")
     return episodes
 
 
-async def _score(episodes: list[tuple[Task, Sequence]], config: RewardConfig) -> None:
-    pool = RewardPool(config)
+async def _score(episodes: list[tuple[Task, Sequence]], config: Config) -> None:
+    pool = Scorers(config)
     scoring: deque[asyncio.Task[Verdict]] = deque()
     try:
         await pool.start()

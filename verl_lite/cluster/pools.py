@@ -18,8 +18,9 @@ from verl_lite.data.task import Task
 from verl_lite.errors import RunError
 from verl_lite.observe.episode_log import LoggedEpisode
 from verl_lite.observe.run_folder import RunFolder
+from verl_lite.observe.shelf import Shelf
 from verl_lite.rollout.protocol import EngineName, EngineSpec, Request
-from verl_lite.schedule.dispatch import Dispatcher, Order
+from verl_lite.schedule.dispatch import LeastBusy, Order, Progress
 from verl_lite.schedule.layout import Seat
 from verl_lite.schedule.plan import Assignment, balance
 from verl_lite.training.objective import REFERENCE
@@ -46,19 +47,22 @@ class Pools:
         self.reward = self._spawn("reward", RewardHost, self._reward_seats(), is_async=True)
         self._host_seats = (nodes * config.agent.num_workers)[: config.agent.max_concurrent]
         self.harness = self._spawn("harness", HarnessHost, self._host_seats, is_async=True)
-        self._hosts = Dispatcher(len(self.harness))
+        self._hosts = LeastBusy(len(self.harness))
         self.store = self._spawn("store", PayloadStore, nodes)
 
-    async def start(self, max_model_len: int, checkpoint: str | None, probe: Request) -> None:
-        """Checks everything that can be checked, then loads weights. The engines are left paused."""
+    async def start(self, limits: dict[str | None, int], checkpoint: str | None, probe: Request) -> None:
+        """Checks everything that can be checked, then loads weights. The engines are left paused.
+
+        `limits` has the tokens of the longest Context of each part of the config.
+        """
         self._probe = probe
         config, on_gpu = self._config, self.layout.on_gpu
         transport = choose_transport(self.engine, on_gpu=on_gpu, colocated=self._colocated)
-        spec = EngineSpec(config.model, config.rollout, max_model_len, on_gpu, transport, self._colocated)
-        common, rewards = (config, max_model_len, len(self.harness), self.rollout.actors), self.reward.actors
+        spec = EngineSpec(config.model, config.rollout, max(limits.values()), on_gpu, transport, self._colocated)
+        common, rewards = (config, limits, len(self.harness), self.rollout.actors), self.reward.actors
         hosts = [(*common, rewards[s.node] if rewards else None, self.store.actors[s.node]) for s in self._host_seats]
         await asyncio.gather(
-            self.reward.call("start", config.reward, len(self.reward), os.environ.get(config.reward.judge.api_key_env)),
+            self.reward.call("start", config, len(self.reward), os.environ.get(config.reward.judge.api_key_env)),
             self.rollout.call("prepare", self.engine, spec),
             self.harness.scatter("prepare", hosts),
         )
@@ -79,6 +83,13 @@ class Pools:
         finally:
             self._hosts.release(host)
         return sample
+
+    async def kv_tokens(self) -> int | None:
+        """Of the replica with the smallest cache."""
+        return min(filter(None, await self.rollout.call("control", "kv_tokens")), default=None)
+
+    async def progress(self) -> list[Progress]:
+        return await self.harness.call("progress")
 
     async def prepare_update(self, plan: list[list[Assignment]]) -> list[list[Assignment]]:
         """Hands the devices to the trainer, and returns the plan with all that `update` needs."""
@@ -115,6 +126,13 @@ class Pools:
 
     async def log_episodes(self, folder: RunFolder, step: int, episodes: list[LoggedEpisode]) -> None:
         await self.harness.call_first("log_episodes", folder, step, episodes)
+
+    async def store_groups(self, shelf: Shelf, samples: list[Sample]) -> None:
+        await self.harness.scatter("store_groups", [(shelf, share) for share in self._among_hosts(samples)])
+
+    async def load_groups(self, shelf: Shelf, names: list[str]) -> list[Sample | str]:
+        loaded = await self.harness.scatter("load_groups", [(shelf, share) for share in self._among_hosts(names)])
+        return [result for own in loaded for result in own]
 
     async def close(self) -> None:
         """Releases the running episodes and ends the actors' child processes, which killing them might leave."""
@@ -190,6 +208,9 @@ class Pools:
     async def _engines(self, method: str, *arguments: object) -> None:
         await self.rollout.call("control", method, *arguments)
 
+    def _among_hosts(self, items: list[Any]) -> list[list[Any]]:
+        return [items[host :: len(self.harness)] for host in range(len(self.harness))]
+
     def _spawn(self, name: str, worker: type, seats: list[Seat], *arguments: Any, is_async: bool = False) -> Pool:
         computes = worker in (TrainerRank, ReferenceRank, Replica)
         actors = [
@@ -201,9 +222,10 @@ class Pools:
         return Pool(name, actors, self._config.trainer.stall_timeout_s)
 
     def _reward_seats(self) -> list[Seat]:
-        reward, layout = self._config.reward, self.layout
-        gpus = (layout.gpus_per_node - 1,) if reward.model.device == "cuda" and layout.on_gpu else ()
-        return [Seat(node, gpus) for node in range(layout.nnodes)] if reward.fn or reward.has_graders else []
+        rewards, layout = self._config.rewards, self.layout
+        on_gpu = layout.on_gpu and any(reward.model.device == "cuda" for reward in rewards)
+        seats = [Seat(node, (layout.gpus_per_node - 1,) if on_gpu else ()) for node in range(layout.nnodes)]
+        return seats if any(reward.fn or reward.has_graders for reward in rewards) else []
 
     def _threads(self, node: int) -> int:
         """A node's cores are divided among the processes that compute at the same time."""

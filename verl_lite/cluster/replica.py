@@ -32,6 +32,6 @@ class Replica:
             return None
         return Sequence((), (Context((Segment(probe.token_ids), Segment(turn.token_ids, turn.sampled)), turn.routes),))
 
-    async def control(self, method: str, *arguments: object) -> None:
+    async def control(self, method: str, *arguments: object) -> object:
         """Any other method of the engine protocol."""
-        await getattr(self._engine, method)(*arguments)
+        return await getattr(self._engine, method)(*arguments)

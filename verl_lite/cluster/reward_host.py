@@ -1,37 +1,40 @@
 """The actor that scores a node's episodes and grades its groups."""
 
+import contextlib
 import os
 
-from verl_lite.config.schema import RewardConfig
+from verl_lite.config.schema import Config
+from verl_lite.config.sources import naming
 from verl_lite.data.task import Task
-from verl_lite.grading.graders import Graders
-from verl_lite.reward.pool import RewardPool
+from verl_lite.grading.graders import Graders, check_judge, open_judge
+from verl_lite.reward.scorers import Scorers
 from verl_lite.trajectory import Grade, Grading, Sequence, Verdict
 
 
 class RewardHost:
-    _pool: RewardPool | None = None
-    _graders: Graders | None = None
+    def __init__(self) -> None:
+        self._stack = contextlib.AsyncExitStack()
+        self._graders: dict[str | None, Graders] = {}
 
-    async def start(self, config: RewardConfig, hosts: int, judge_key: str | None) -> None:
+    async def start(self, config: Config, hosts: int, judge_key: str | None) -> None:
         if judge_key:  # a cluster's workers do not inherit it, and Ray would show a runtime environment
-            os.environ[config.judge.api_key_env] = judge_key
-        self._graders = Graders(config, hosts)
-        await self._graders.check_judge()
-        if config.fn:
-            self._pool = RewardPool(config)
-            await self._pool.start()
+            os.environ[config.reward.judge.api_key_env] = judge_key
+        self._config, judge = config, None
+        if config.reward.judge.base_url:
+            self._stack.push_async_callback((judge := open_judge(config.reward.judge, hosts)).close)
+            await check_judge(judge)
+        for name, part in config.parts().items():
+            with naming(config, name):
+                self._graders[name] = Graders(part.reward, judge)
+        self._scorers = Scorers(config)
+        self._stack.push_async_callback(self._scorers.close)
+        await self._scorers.start()
 
     async def score(self, task: Task, sequence: Sequence) -> Verdict:
-        assert self._pool
-        return await self._pool.score(task, sequence)
+        return await self._scorers.score(task, sequence)
 
     async def grade(self, task: Task, episodes: list[Sequence]) -> tuple[dict[int, Grade], Grading]:
-        assert self._graders
-        return await self._graders.grade(task, episodes)
+        return await self._graders[self._config.part_of(task.source)].grade(task, episodes)
 
     async def close(self) -> None:
-        if self._pool:
-            await self._pool.close()
-        if self._graders:
-            await self._graders.close()
+        await self._stack.aclose()

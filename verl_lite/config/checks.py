@@ -8,9 +8,9 @@ from dataclasses import replace
 from typing import Any
 
 from verl_lite.config.agent_checks import locate_agent, refuse_held_out
-from verl_lite.config.parse import parse
-from verl_lite.config.reward_checks import locate_graders, locate_reward, require_variable
+from verl_lite.config.reward_checks import absolute, locate_graders, locate_reward, refuse_idle_judge, require_variable
 from verl_lite.config.schema import Config, TrainerConfig
+from verl_lite.config.sources import map_parts, parse_config
 from verl_lite.errors import UsageError
 
 log = logging.getLogger(__name__)
@@ -18,37 +18,54 @@ log = logging.getLogger(__name__)
 
 def training_config(values: dict[str, Any], job: int | None = None) -> Config:
     """Checks the values and makes paths absolute. `job` is the number of a multirun job."""
-    config = parse(Config, values)
+    config = parse_config(values)
     _refuse_impossible(config)
     _announce_surprises(config)
-    refuse_held_out(config := _locate(config, job))
-    return replace(config, reward=locate_graders(config.reward))
+    config = map_parts(_locate(config, job), _locate_for_training)
+    refuse_idle_judge(config.rewards)
+    return replace(config, mixer=replace(config.mixer, replay_dir=absolute(config.mixer.replay_dir)))
 
 
 def evaluation_config(values: dict[str, Any]) -> Config:
-    """Only the tasks that are evaluated are read: data.val_files if there are any, and else data.train_files."""
-    config = parse(Config, values)
+    """Only the tasks that are evaluated are read: the validation tasks if there are any, and else those of training."""
+    config = parse_config(values)
     data, sampling, url = config.data, config.rollout.val_kwargs, config.eval.base_url
-    if not (data.val_files or data.train_files):
+    if not (data.val_files or data.train_files or data.sources):
         raise UsageError("data.val_files is required: add data.val_files=…")
     if url and not url.startswith(("http://", "https://")):
         raise UsageError(f"eval.base_url must be like http://localhost:8000/v1, not {url!r}")
     require_variable(config.eval.api_key_env, "OPENAI_API_KEY", "eval.api_key_env")
     if sampling.n > 1 and not sampling.temperature:
         log.warning("rollout.val_kwargs.temperature is 0, so a task's %d episodes will hardly differ.", sampling.n)
-    if data.val_files:
-        data = replace(data, train_files=data.val_files, val_files=[], val_fraction=0.0)
+    if data.val_files or any(source.val_files for source in data.sources.values()):
+        sources = {
+            name: replace(source, files=[], val_fraction=0.0) if source.val_files else source
+            for name, source in data.sources.items()
+            if source.val_files or source.val_fraction
+        }
+        data = replace(data, train_files=[], val_fraction=0.0, sources=sources)
     rollout = replace(config.rollout, candidate_replay=False, enable_rollout_routing_replay=False)
     return _locate(replace(config, data=data, rollout=rollout), None)
 
 
 def _locate(config: Config, job: int | None) -> Config:
-    model, reward = config.model, config.reward
+    model = config.model
     if os.path.isdir(folder := os.path.expanduser(model.path)) and not config.eval.base_url:
         model = replace(model, path=os.path.abspath(folder))
-    if reward.fn or reward.model.path or not config.agent.env:
-        reward = locate_reward(reward)
-    return locate_agent(replace(config, model=model, reward=reward, trainer=_name_run(config.trainer, job)))
+    return map_parts(replace(config, model=model, trainer=_name_run(config.trainer, job)), _locate_part)
+
+
+def _locate_part(config: Config) -> Config:
+    if config.reward.fn or config.reward.model.path or not config.agent.env:
+        config = replace(config, reward=locate_reward(config.reward))
+    return locate_agent(config)
+
+
+def _locate_for_training(config: Config) -> Config:
+    if config.data.val_files and config.data.val_fraction and config.data.train_files:
+        raise UsageError("set data.val_files or data.val_fraction, not both")
+    refuse_held_out(config)
+    return replace(config, reward=locate_graders(config.reward))
 
 
 def for_dense_model(config: Config) -> Config:
@@ -62,10 +79,15 @@ def for_dense_model(config: Config) -> Config:
 
 def _refuse_impossible(config: Config) -> None:
     data, rollout, mini_batch = config.data, config.rollout, config.actor.ppo_mini_batch_size
-    if not data.train_files:
+    if not (data.train_files or data.sources):
         raise UsageError("data.train_files is required: add data.train_files=…")
-    if data.val_files and data.val_fraction:
-        raise UsageError("set data.val_files or data.val_fraction, not both")
+    if data.sources and not any(source.weight for source in data.sources.values()):
+        raise UsageError("data.sources: every weight is 0, so there is nothing to train on")
+    for name, source in data.sources.items():
+        if source.weight and not source.files:
+            raise UsageError(f"data.sources.{name}.files is required, unless its weight is 0")
+    if config.mixer.replay_dir and not config.mixer.replay:
+        raise UsageError("mixer.replay_dir is set, and mixer.replay is off")
     if rollout.n < 2:
         raise UsageError("rollout.n must be at least 2: GRPO compares the episodes of a group")
     if rollout.top_k == 1:
@@ -101,6 +123,4 @@ def _name_run(trainer: TrainerConfig, job: int | None) -> TrainerConfig:
     folder = (trainer.run_dir or f"runs/{trainer.project_name}/{name}").rstrip("/")
     if job is not None:  # or the second job would resume the first
         folder = f"{folder}/job_{job}"
-    if "://" not in folder:
-        folder = os.path.abspath(os.path.expanduser(folder))
-    return replace(trainer, experiment_name=name, run_dir=folder)
+    return replace(trainer, experiment_name=name, run_dir=absolute(folder))

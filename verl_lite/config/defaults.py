@@ -6,8 +6,8 @@ from typing import Any
 
 import yaml
 
-from verl_lite.config.parse import parse
 from verl_lite.config.schema import Config
+from verl_lite.config.sources import parse_config
 
 _PACKAGE = Path(__file__).parents[1]
 # A wheel has conf/ and recipes/ inside the package; a checkout has them beside it.
@@ -23,6 +23,6 @@ def default_config(overrides: Mapping[str, Any]) -> Config:
         *sections, name = key.split(".")
         section = values
         for part in sections:
-            section = section[part]
+            section = section.setdefault(part, {})
         section[name] = value
-    return parse(Config, values)
+    return parse_config(values)

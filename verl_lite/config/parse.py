@@ -46,7 +46,9 @@ def _parse(hint: Any, value: Any, key: str) -> Any:
         return [_parse(args[0], item, key) for item in items]
     if origin is dict or dataclasses.is_dataclass(hint):
         _require(isinstance(value, dict), key, "a mapping", value)
-        return value if origin is dict else _parse_section(hint, value, key)
+        if origin is not dict:
+            return _parse_section(hint, value, key)
+        return value if args[1] is Any else {name: _parse(args[1], v, f"{key}.{name}") for name, v in value.items()}
     return _parse_scalar(hint, value, key)
 
 

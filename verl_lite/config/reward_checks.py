@@ -40,11 +40,17 @@ def locate_graders(reward: RewardConfig) -> RewardConfig:
         gar = replace(gar, ranker=locate_plugin(str(gar.ranker), "reward.gar.ranker"))
     if rubrics or gar.ranker == "judge":
         require_judge(reward.judge, "reward.grs.rubrics" if rubrics else "reward.gar.ranker=judge")
-    elif reward.judge.base_url:
+    return replace(reward, gar=gar, grs=replace(reward.grs, rubrics=absolute(rubrics)))
+
+
+def refuse_idle_judge(rewards: list[RewardConfig]) -> None:
+    """`rewards` are those of a run's sources, which share one judge."""
+    if rewards[0].judge.base_url and not any(reward.grs.rubrics or reward.gar.ranker == "judge" for reward in rewards):
         raise UsageError("reward.judge is set, and nothing asks it: add reward.gar.enable=true or reward.grs.rubrics=…")
-    if rubrics and "://" not in rubrics:
-        rubrics = os.path.abspath(os.path.expanduser(rubrics))
-    return replace(reward, gar=gar, grs=replace(reward.grs, rubrics=rubrics))
+
+
+def absolute(url: str | None) -> str | None:
+    return os.path.abspath(os.path.expanduser(url)) if url and "://" not in url else url
 
 
 def require_judge(judge: JudgeConfig, asker: str) -> None:

@@ -1,6 +1,6 @@
 """The type and range of every key. Defaults and descriptions are in conf/config.yaml."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Annotated, Any, Literal
 
 from verl_lite.config.parse import Rule
@@ -20,6 +20,7 @@ AggregationMode = Literal["prompt-mean", "token-mean", "seq-mean-token-mean", "s
 SandboxName = Literal["bubblewrap", "docker", "podman", "kubernetes", "none"]
 Strategy = Literal["monitor", "mask", "shape", "early_stop"]
 KlEstimator = Literal["low_var_kl", "kl", "abs", "mse"]
+UNMIXED = "all"  # the one source of a run without data.sources
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,7 @@ class DataConfig:
     max_response_length: Count
     shuffle: bool
     apply_chat_template_kwargs: dict[str, Any]
+    sources: "dict[str, SourceConfig]"
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,12 @@ class ValidationConfig:
 
 
 SAMPLING_KEYS = tuple(field.name for field in fields(ValidationConfig))  # `rollout` has them too, for training
+
+
+@dataclass(frozen=True)
+class DispatchConfig:
+    max_episodes: Count | None
+    kv_margin: Positive | None
 
 
 @dataclass(frozen=True)
@@ -74,6 +82,7 @@ class RolloutConfig:
     max_num_seqs: Count
     sync_bucket_mb: Positive
     engine_kwargs: dict[str, Any]
+    dispatch: DispatchConfig
     val_kwargs: ValidationConfig
 
     @property
@@ -305,6 +314,40 @@ class RewardConfig:
 
 
 @dataclass(frozen=True)
+class SourceConfig:
+    """One source of a mix. config/sources.py has filled in what the user left out."""
+
+    files: list[str]
+    val_files: list[str]
+    weight: NonNegative
+    max_groups: Count | None
+    val_fraction: BelowOne
+    prompt_key: str
+    answer_key: str | None
+    max_prompt_length: Count
+    max_response_length: Count
+    agent: AgentConfig
+    sandbox: SandboxConfig
+    reward: RewardConfig
+
+
+SOURCE_DATA_KEYS = ("val_fraction", "prompt_key", "answer_key", "max_prompt_length", "max_response_length")
+
+
+@dataclass(frozen=True)
+class MixerConfig:
+    oversampling: NonNegative
+    deficit_weight: BelowOne
+    memory_steps: Positive
+    min_acceptance: Share
+    retire_after: Count | None
+    on_starved: Literal["stop", "skip"]
+    starved_after_s: Positive | None
+    replay: bool
+    replay_dir: str | None
+
+
+@dataclass(frozen=True)
 class TrainerConfig:
     placement: Literal["colocated", "split"]
     nnodes: Count
@@ -335,6 +378,7 @@ class EvalConfig:
 class Config:
     model: ModelConfig
     data: DataConfig
+    mixer: MixerConfig
     rollout: RolloutConfig
     agent: AgentConfig
     sandbox: SandboxConfig
@@ -348,3 +392,40 @@ class Config:
     @property
     def needs_reference(self) -> bool:
         return self.actor.kl_loss_coef > 0
+
+    @property
+    def rewards(self) -> list[RewardConfig]:
+        return [part.reward for part in self.parts().values()]
+
+    @property
+    def has_agents(self) -> bool:
+        return not all(part.agent.is_plain for part in self.parts().values())
+
+    @property
+    def weights(self) -> dict[str, float]:
+        """Of the sources that are trained on. All of data.train_files is one, whatever its rows' data_source."""
+        weights = {name: source.weight for name, source in self.data.sources.items() if source.weight}
+        return weights or {UNMIXED: 1.0}
+
+    def mixed_as(self, source: str) -> str:
+        """The name in `weights` of a training task's source."""
+        return source if self.data.sources else UNMIXED
+
+    def of_source(self, name: str) -> "Config":
+        """The config of a run on that source alone. A name that is not in the mix gets the top-level keys."""
+        if not (source := self.data.sources.get(name)):
+            return self
+        own = {key: getattr(source, key) for key in (*SOURCE_DATA_KEYS, "val_files")}
+        data = replace(self.data, train_files=source.files, default_source=name, sources={}, **own)
+        return replace(self, data=data, agent=source.agent, sandbox=source.sandbox, reward=source.reward)
+
+    def parts(self) -> "dict[str | None, Config]":
+        """The config of each source. Under None are the top-level keys, if any tasks are played with them."""
+        parts: dict[str | None, Config] = {name: self.of_source(name) for name in self.data.sources}
+        if not parts or self.data.val_files:
+            parts[None] = replace(self, data=replace(self.data, sources={}))
+        return parts
+
+    def part_of(self, source: str) -> str | None:
+        """The key in `parts` of a task's source."""
+        return source if source in self.data.sources else None

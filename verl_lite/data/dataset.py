@@ -4,8 +4,8 @@ import hashlib
 import json
 import logging
 import random
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 
 from verl_lite.config.schema import DataConfig
 from verl_lite.data.files import read_rows
@@ -32,29 +32,46 @@ class Dataset:
         return digest.hexdigest()
 
 
-def load_dataset(config: DataConfig, render: Render, seed: int, *, needs_answer: bool) -> Dataset:
-    train, longest = _load(config.train_files, "data.train_files", config, render, needs_answer)
-    validation: list[Task] = []
-    if config.val_files:
-        validation, longest_held_out = _load(config.val_files, "data.val_files", config, render, needs_answer)
-        longest = max(longest, longest_held_out)
-    elif config.val_fraction:
-        train, validation = _hold_out(train, config.val_fraction, seed)
-    return Dataset(train, validation, longest)
+@dataclass(frozen=True)
+class Reader:
+    """Of one source of a mix, which `source` names, or of the top-level files."""
 
+    config: DataConfig
+    needs_answer: bool
+    source: str | None = None
 
-def first_task(config: DataConfig, *, needs_answer: bool) -> Task:
-    for spec in config.train_files:
-        for place, row in read_rows(spec, "data.train_files"):
-            return parse_task(row, place, config, needs_answer=needs_answer)
-    raise UsageError(f"data.train_files: there are no rows in {', '.join(config.train_files)}")
+    def load(self, render: Render, seed: int) -> Dataset:
+        config = self.config
+        train, longest = self._measure(render, validation=False) if config.train_files else ([], 0)
+        validation: list[Task] = []
+        if config.val_files:
+            validation, longest_held_out = self._measure(render, validation=True)
+            longest = max(longest, longest_held_out)
+        elif config.val_fraction:
+            train, validation = _hold_out(train, config.val_fraction, seed)
+        return Dataset(train, validation, longest)
 
+    def first_task(self) -> Task:
+        return next(self._tasks(validation=not self.config.train_files))[1]
 
-def _load(specs: list[str], key: str, config: DataConfig, render: Render, needs_answer: bool) -> tuple[list[Task], int]:
-    tasks, too_long, longest = [], [], 0
-    for spec in specs:
-        for place, row in read_rows(spec, key):
-            task = parse_task(row, place, config, needs_answer=needs_answer)
+    def _key(self, validation: bool) -> str:
+        if self.source:
+            return f"data.sources.{self.source}.{'val_files' if validation else 'files'}"
+        return "data.val_files" if validation else "data.train_files"
+
+    def _tasks(self, *, validation: bool) -> Iterator[tuple[str, Task]]:
+        specs, task = self.config.val_files if validation else self.config.train_files, None
+        for spec in specs:
+            for place, row in read_rows(spec, self._key(validation)):
+                task = parse_task(row, place, self.config, needs_answer=self.needs_answer)
+                is_renamed = self.source and self.source != task.source
+                yield place, replace(task, source=str(self.source), data_source=task.source) if is_renamed else task
+        if task is None:
+            raise UsageError(f"{self._key(validation)}: there are no rows in {', '.join(specs)}")
+
+    def _measure(self, render: Render, *, validation: bool) -> tuple[list[Task], int]:
+        config, tasks, too_long, longest = self.config, [], [], 0
+        for place, task in self._tasks(validation=validation):
             try:
                 length = len(render(task.prompt))
             except Exception as error:  # a template raises what its author chose
@@ -64,18 +81,16 @@ def _load(specs: list[str], key: str, config: DataConfig, render: Render, needs_
             else:
                 tasks.append(task)
                 longest = max(longest, length)
-    if too_long:
-        length, place = max(too_long)
-        report = (
-            f"{key}: {len(too_long)} of {len(too_long) + len(tasks)} prompts are longer than "
-            f"data.max_prompt_length={config.max_prompt_length}; the longest has {length} tokens ({place})"
-        )
-        if not tasks:
-            raise UsageError(report)
-        log.warning("%s. They are left out.", report)
-    if not tasks:
-        raise UsageError(f"{key}: there are no rows in {', '.join(specs)}")
-    return tasks, longest
+        if too_long:
+            length, place = max(too_long)
+            report = (
+                f"{self._key(validation)}: {len(too_long)} of {len(too_long) + len(tasks)} prompts are longer than "
+                f"data.max_prompt_length={config.max_prompt_length}; the longest has {length} tokens ({place})"
+            )
+            if not tasks:
+                raise UsageError(report)
+            log.warning("%s. They are left out.", report)
+        return tasks, longest
 
 
 def _hold_out(tasks: list[Task], fraction: float, seed: int) -> tuple[list[Task], list[Task]]:

@@ -16,8 +16,9 @@ _DEFAULT_ANSWER_KEYS = ("reward_model.ground_truth", "answer")
 class Task:
     prompt: list[Message]
     answer: Any  # as the file had it: "007" stays text, and 0 stays 0
-    source: str
+    source: str  # its name in data.sources, or else the row's data_source
     extra_info: dict[str, Any]
+    data_source: str | None = None  # the row's, where a mix gives `source` another name
 
 
 def parse_task(row: Row, place: str, config: DataConfig, *, needs_answer: bool, needs_prompt: bool = True) -> Task:

@@ -32,28 +32,27 @@ class _Readiness(BaseModel):
 
 
 def open_judge(config: JudgeConfig, sharers: int = 1) -> Judge:
+    """This is one of `sharers`, which divide the judge's concurrency."""
     options = dataclasses.asdict(dataclasses.replace(config, max_concurrent=max(1, config.max_concurrent // sharers)))
     del options["max_chars"]
     return Judge(**options)
 
 
+async def check_judge(judge: Judge) -> None:
+    """A wrong key, name or path is refused. A judge that is only down may come back."""
+    try:
+        await asyncio.wait_for(judge.ask("Say that you are ready.", {}, _Readiness), _CHECK_TIMEOUT_S)
+    except (JudgeError, TimeoutError) as error:
+        if getattr(error, "status", None) in (401, 403, 404):
+            raise UsageError(f"{error}. Check reward.judge.base_url, model and api_key_env") from None
+        log.warning("The judge failed a first question, and groups go ungraded while it does. %s", error)
+
+
 class Graders:
-    def __init__(self, config: RewardConfig, sharers: int = 1) -> None:
-        """This is one of `sharers`, which divide the judge's concurrency."""
-        self._config = config
+    def __init__(self, config: RewardConfig, judge: Judge | None) -> None:
+        self._config, self._judge = config, judge
         self._rubrics = read_rubrics(config.grs.rubrics) if config.grs.rubrics else {}
         self._ranker = _load_ranker(config.gar.ranker) if config.gar.enable else None
-        self._judge = open_judge(config.judge, sharers) if config.judge.base_url else None
-
-    async def check_judge(self) -> None:
-        """A wrong key, name or path is refused. A judge that is only down may come back."""
-        try:
-            if self._judge:
-                await asyncio.wait_for(self._judge.ask("Say that you are ready.", {}, _Readiness), _CHECK_TIMEOUT_S)
-        except (JudgeError, TimeoutError) as error:
-            if getattr(error, "status", None) in (401, 403, 404):
-                raise UsageError(f"{error}. Check reward.judge.base_url, model and api_key_env") from None
-            log.warning("The judge failed a first question, and groups go ungraded while it does. %s", error)
 
     async def grade(self, task: Task, episodes: list[Sequence]) -> tuple[dict[int, Grade], Grading]:
         """By the place of the episode. After any failure there are none, so that all are judged alike."""
@@ -70,10 +69,6 @@ class Graders:
         except InfraError as error:
             return {}, Grading(dict(counts) | {f"{kind}_fallbacks": 1}, str(error))
         return grades, Grading(dict(counts) | {f"{kind}_groups": 1})
-
-    async def close(self) -> None:
-        if self._judge:
-            await self._judge.close()
 
     async def _by_rubrics(
         self, task: Task, episodes: list[Sequence], rubrics: Rubrics, counts: Counter[str]

@@ -1,7 +1,7 @@
 """Which checkpoints a run folder has.
 
-The ranks write checkpoints/global_step_N/actor, then state.json is added, and then the pointer file is
-replaced. Only the pointer makes a checkpoint count, so a save that fails anywhere leaves the one before.
+The ranks write checkpoints/global_step_N/actor and the hosts its groups, then state.json is added, and then the pointer
+file is replaced. Only the pointer makes a checkpoint count, so a save that fails anywhere leaves the one before.
 """
 
 import dataclasses
@@ -11,16 +11,19 @@ import re
 from verl_lite.config.schema import Config
 from verl_lite.errors import UsageError
 from verl_lite.observe.run_folder import RunFolder
-from verl_lite.schedule.sampler import SamplerState
+from verl_lite.observe.shelf import Shelf
+from verl_lite.schedule.curriculum import TaskRecord
+from verl_lite.schedule.state import SamplerState
 
 FORMAT_VERSION = 1
 _POINTER = "checkpoints/latest_checkpointed_iteration.txt"
+_PASS_RATES = "pass_rates.jsonl"
 
 
 class Checkpoints:
     def __init__(self, folder: RunFolder, config: Config, tasks_fingerprint: str) -> None:
         self._folder, self._trainer = folder, config.trainer
-        self._identity = {"model.path": config.model.path, "data.train_files": tasks_fingerprint}
+        self._identity = {"model.path": config.model.path, "tasks": tasks_fingerprint}
 
     def latest_step(self) -> int:
         """0 if there is no checkpoint."""
@@ -32,6 +35,9 @@ class Checkpoints:
     def weights_url(self, step: int) -> str:
         return f"{self._folder.url}/{_name(step)}/actor"
 
+    def shelf(self, step: int, fingerprints: dict[str, str]) -> Shelf:
+        return Shelf(self._folder, f"{_name(step)}/groups/", fingerprints)
+
     def restore(self) -> tuple[int, SamplerState]:
         step = self.latest_step()
         if not step:
@@ -41,16 +47,20 @@ class Checkpoints:
             saved = json.loads(self._folder.read(name) or "")
             if saved["format_version"] > FORMAT_VERSION:
                 raise UsageError(f"{self._folder.url}/{name} has format {saved['format_version']}; upgrade verl_lite")
-            state = SamplerState(**saved["sampler"])
             changed = [key for key, value in self._identity.items() if saved["identity"][key] != value]
-        except (ValueError, KeyError, TypeError) as error:
+            state, count = SamplerState.from_json(saved["sampler"]), saved["seen_tasks"]
+            lines = (self._folder.read(name := f"{_name(step)}/{_PASS_RATES}") or "").splitlines()
+            state = dataclasses.replace(state, tasks=[TaskRecord(**json.loads(line)) for line in lines])
+            if len(lines) != count:
+                raise ValueError(f"it has {len(lines)} of {count} tasks")
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise UsageError(f"{self._folder.url}/{name} is missing or damaged: {error!r}") from error
         if changed and not self._trainer.resume_allow_changes:
             raise UsageError(
                 f"{self._folder.url} has a checkpoint of step {step} that was trained with other "
                 f"{' and '.join(changed)}. Use another trainer.run_dir, or set trainer.resume_allow_changes=true"
             )
-        return step, state.for_other_tasks() if "data.train_files" in changed else state
+        return step, state.for_other_tasks() if "tasks" in changed else state
 
     def begin(self, step: int) -> str:
         """Clears what a failed save left, and returns where the ranks write."""
@@ -59,7 +69,10 @@ class Checkpoints:
         return self.weights_url(step)
 
     def commit(self, step: int, sampler: SamplerState) -> None:
-        state = {"format_version": FORMAT_VERSION, "identity": self._identity, "sampler": dataclasses.asdict(sampler)}
+        records = sorted(sampler.tasks, key=lambda record: record.task_index)
+        self._folder.write(f"{_name(step)}/{_PASS_RATES}", "".join(json.dumps(r._asdict()) + "\n" for r in records))
+        state = {"format_version": FORMAT_VERSION, "identity": self._identity, "seen_tasks": len(records)}
+        state["sampler"] = dataclasses.asdict(dataclasses.replace(sampler, tasks=[]))
         self._folder.write(f"{_name(step)}/state.json", json.dumps(state))
         self._folder.write(_POINTER, str(step))
         if keep := self._trainer.max_actor_ckpt_to_keep:

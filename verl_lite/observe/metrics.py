@@ -1,13 +1,13 @@
 """The metrics that the controller computes from metadata. docs/metrics.md describes each."""
 
 import contextlib
-import math
 import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from statistics import fmean
 
 from verl_lite.observe.agent_metrics import agent_metrics, harness_metrics
+from verl_lite.schedule.curriculum import BINS, pass_rate_bin
 from verl_lite.schedule.plan import Assignment
 from verl_lite.trajectory import PASS_SCORE, Sample
 
@@ -33,28 +33,30 @@ def batch_metrics(batch: list[Sample], rejected: list[Sample], plan: list[list[A
         "partial/avg_staleness": fmean(staleness),
         "partial/max_staleness": max(staleness),
         "partial/multi_version_episodes": sum(e.newest_version > e.oldest_version for e in episodes),
-        "dynsam/groups_trained": len(batch),
-        "dynsam/groups_rejected": len(rejected),
-        **_sampler_metrics(batch + rejected),
+        **sampler_metrics(batch, rejected),
+        **agent_metrics([episode for sample in batch + rejected for episode in sample.episodes]),
         "perf/total_num_tokens": sum(episode.total_length for episode in episodes),
     }
 
 
-def _sampler_metrics(samples: list[Sample]) -> Metrics:
-    episodes = [episode for sample in samples for episode in sample.episodes]
-    rates = [fmean(episode.passed for episode in sample.scored) for sample in samples if sample.scores]
-    # Bin 0 is all failed and bin 8 all passed; seven equal bins lie between.
-    bins = Counter(8 if rate == 1 else math.ceil(7 * rate) for rate in rates)
-    return {
-        "dynsam/avg@n": fmean(rates),
-        "dynsam/passrate/zero": bins[0] / len(rates),
-        "dynsam/passrate/one": bins[8] / len(rates),
-        **{f"dynsam/passrate/hist9_ratio/{index}": bins[index] / len(rates) for index in range(9)},
-        "dynsam/agg_turn/mean": fmean(episode.turns for episode in episodes),
-        "dynsam/infra_error/seq_rate": fmean(episode.verdict.score is None for episode in episodes),
-        "dynsam/reward_timeout/seq_rate": fmean(episode.verdict.status == "timeout" for episode in episodes),
-        **agent_metrics(episodes),
-    }
+def sampler_metrics(batch: list[Sample], rejected: list[Sample]) -> Metrics:
+    """Leaves out what no group defines, as for a source that had none in this step."""
+    metrics: Metrics = {"dynsam/groups_trained": len(batch), "dynsam/groups_rejected": len(rejected)}
+    if episodes := [episode for sample in batch + rejected for episode in sample.episodes]:
+        metrics |= {
+            "dynsam/agg_turn/mean": fmean(episode.turns for episode in episodes),
+            "dynsam/infra_error/seq_rate": fmean(episode.verdict.score is None for episode in episodes),
+            "dynsam/reward_timeout/seq_rate": fmean(episode.verdict.status == "timeout" for episode in episodes),
+        }
+    if rates := [fmean(episode.passed for episode in sample.scored) for sample in batch + rejected if sample.scores]:
+        bins = Counter(map(pass_rate_bin, rates))
+        metrics |= {
+            "dynsam/avg@n": fmean(rates),
+            "dynsam/passrate/zero": bins[0] / len(rates),
+            "dynsam/passrate/one": bins[BINS - 1] / len(rates),
+            **{f"dynsam/passrate/hist9_ratio/{index}": bins[index] / len(rates) for index in range(BINS)},
+        }
+    return metrics
 
 
 def validation_metrics(samples: list[Sample]) -> Metrics:
@@ -75,10 +77,6 @@ def validation_metrics(samples: list[Sample]) -> Metrics:
             metrics[f"val-aux/{source}/tokens_per_solved"] = fmean(solved)
         metrics |= harness_metrics(episodes, f"val-aux/{source}/harness")
     return metrics
-
-
-def ledger_metrics(ledger: dict[str, dict[str, int]]) -> Metrics:
-    return {f"ledger/{source}/{name}": count for source, counts in ledger.items() for name, count in counts.items()}
 
 
 class Stopwatch:

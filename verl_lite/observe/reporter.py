@@ -26,7 +26,7 @@ class Reporter:
             log.warning("The run folder had records of steps that no checkpoint holds. They are now in %s.", aside)
         folder.write_config(config)
         self._trackers = open_trackers(config, folder, step, total_steps)
-        self._split, self._has_graders = dict.fromkeys(_SPLIT, 0.0), config.reward.has_graders
+        self._split, self._has_graders = dict.fromkeys(_SPLIT, 0.0), any(r.has_graders for r in config.rewards)
         self._warnings: Counter[str] = Counter()
         self._validation: dict[str, list[float]] = {}
 

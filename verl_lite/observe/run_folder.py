@@ -20,12 +20,12 @@ _FREE_FORM = ("kwargs", "engine_kwargs", "apply_chat_template_kwargs", "env_kwar
 
 
 class RunFolder:
-    def __init__(self, url: str) -> None:
-        self.url = url
+    def __init__(self, url: str, key: str = "trainer.run_dir") -> None:
+        self.url, self._key = url, key
         try:
             self.fs, self._root = fsspec.url_to_fs(url)
         except (ImportError, ValueError) as error:
-            raise UsageError(f"trainer.run_dir: cannot use {url}: {error}") from error
+            raise UsageError(f"{key}: cannot use {url}: {error}") from error
 
     def path(self, name: str) -> str:
         return f"{self._root}/{name}"
@@ -41,17 +41,17 @@ class RunFolder:
         try:
             self.fs.makedirs(self._root, exist_ok=True)
         except OSError as error:
-            raise UsageError(f"trainer.run_dir: cannot make {self.url}: {error}") from error
+            raise UsageError(f"{self._key}: cannot make {self.url}: {error}") from error
 
     def read(self, name: str) -> str | None:
         return self.fs.cat_file(self.path(name)).decode() if self.fs.exists(self.path(name)) else None
 
-    def write(self, name: str, text: str) -> None:
+    def write(self, name: str, content: str | bytes) -> None:
         """A reader sees the old file or the new one, never a part."""
         path = self.path(name)
         with self.writing(name):
             self.fs.makedirs(path.rpartition("/")[0], exist_ok=True)
-            self.fs.pipe_file(f"{path}.tmp", text.encode())
+            self.fs.pipe_file(f"{path}.tmp", content.encode() if isinstance(content, str) else content)
             self.fs.mv(f"{path}.tmp", path)
 
     def write_config(self, config: Config) -> None:

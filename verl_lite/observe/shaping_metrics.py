@@ -60,10 +60,10 @@ def _grader_metrics(samples: list[Sample], config: Config) -> dict[str, float]:
         metrics.update({f"{kind}/{name}": counts[f"{kind}_{name}"] for name in ("groups", "fallbacks")})
         return [sample for sample in samples if f"{kind}_groups" in sample.grading.counts]
 
-    if config.reward.grs.rubrics:
+    if any(reward.grs.rubrics for reward in config.rewards):
         factors = [e.grade.rubric for sample in graded("grs") for e in sample.scored if e.verdict.score]
         metrics["grs/factor/mean"] = fmean(factors or [1.0])
-    if config.reward.gar.enable:
+    if any(reward.gar.enable for reward in config.rewards):
         grades = [e.grade for sample in graded("gar") for e in sample.scored if e.passed or e.grade.hack]
         metrics["gar/factor/mean"] = fmean([grade.quality for grade in grades if not grade.hack] or [1.0])
         metrics["gar/hack_share"] = fmean([bool(grade.hack) for grade in grades] or [0])

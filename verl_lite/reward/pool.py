@@ -32,7 +32,7 @@ class RewardPool:
     async def score(self, task: Task, sequence: Sequence) -> Verdict:
         """The deadline runs from when a process takes the call, not while it is queued."""
         arguments = {
-            "data_source": task.source,
+            "data_source": task.data_source or task.source,
             "solution_str": sequence.response,
             "ground_truth": task.answer,
             "extra_info": task.extra_info,

@@ -85,6 +85,9 @@ class Engine(Protocol):
 
     async def start(self) -> None: ...
 
+    async def kv_tokens(self) -> int | None:
+        """How many tokens the KV cache of a started engine holds, if it knows."""
+
     async def generate(self, request: Request) -> Completion:
         """Waits while the engine is paused. One version samples the whole completion."""
 

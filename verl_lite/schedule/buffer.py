@@ -1,67 +1,49 @@
-"""The staleness buffer: how many groups may start, and which make the next batch.
+"""The staleness buffer of one source: how many of its groups may start, and which go into the next batch.
 
 Version v is the weights after v updates. A group's staleness is the version being trained minus the
 version of its oldest token. Admission is bounded so that every group has a batch within `max_staleness`,
 the oldest groups are trained first, and a step waits for a group that is due.
 """
 
+import math
+
 from verl_lite.trajectory import Draw, Sample
+
+_DEVIATIONS = 2.0
 
 
 class StalenessBuffer:
-    def __init__(
-        self,
-        batch_size: int,
-        max_staleness: int,
-        total_steps: int,
-        *,
-        drop_late: bool = False,
-        version: int = 0,
-        surplus: int = 0,
-    ) -> None:
-        self.engine_version = version  # no token sampled from now on is older
-        self.train_version = version  # the version that the next batch trains
-        self.surplus = surplus  # groups that earlier batches took beyond their quota
-        self.running: dict[Draw, int] = {}  # each with the engine version at its start
+    def __init__(self) -> None:
+        self.running: dict[Draw, int] = {}  # each with the engines' version at its start
         self.ready: list[Sample] = []
-        self._batch_size, self._max_staleness, self._total_steps = batch_size, max_staleness, total_steps
-        self._drop_late = drop_late
 
-    def room(self) -> int:
-        """How many more groups may start now."""
-        last_version = min(self.engine_version + self._max_staleness, self._total_steps - 1)
-        return max(0, self._quota(last_version - self.train_version + 1) - len(self.running) - len(self.ready))
+    def room(self, quotas: list[int], acceptance: float) -> int:
+        """How many more groups may start, given the quotas of the batches that could still train them.
 
-    def start(self, draw: Draw) -> None:
-        self.running[draw] = self.engine_version
+        Either all that run have a place, or those that are likely to be accepted have one before the last batch.
+        With one batch to go only the first holds, so a synchronous step takes exactly its quota.
+        """
+        places, early_places = sum(quotas) - len(self.ready), sum(quotas[:-1]) - len(self.ready)
+        if early_places > 0:  # the n for which n·r + z·√(n·r·(1 − r)) fills them
+            spread = _DEVIATIONS * math.sqrt(acceptance * (1 - acceptance))
+            root = (math.sqrt(spread**2 + 4 * acceptance * early_places) - spread) / (2 * acceptance)
+            places = max(places, math.floor(root**2))
+        return max(0, places - len(self.running))
 
-    def accept(self, sample: Sample) -> None:
-        del self.running[sample.draw]
-        self.ready.append(sample)
+    def is_running(self, version: float) -> bool:
+        """Whether a group that started under `version` or before is not finished."""
+        # Insertion order is the order of versions, so the first running group is the oldest.
+        return bool(self.running) and next(iter(self.running.values())) <= version
 
-    def reject(self, draw: Draw) -> None:
-        del self.running[draw]
-
-    def take(self) -> list[Sample] | None:
-        """The next batch in the order of drawing, or None while it has to wait."""
-        count = self._quota(1)
-        if len(self.ready) < count:
-            return None
-        if not self._drop_late:
-            due = self.train_version - self._max_staleness
-            # Insertion order is the order of versions, so the first running group is the oldest.
-            if self.running and next(iter(self.running.values())) <= due:
-                return None
-            count = max(count, sum(sample.oldest_version <= due for sample in self.ready))
+    def take(self, count: int, due: float) -> list[Sample]:
+        """The oldest `count` groups and all that version `due` or one before it sampled, in the order of drawing."""
+        count = max(count, sum(sample.oldest_version <= due for sample in self.ready))
         self.ready.sort(key=lambda sample: (sample.oldest_version, sample.draw.id))
         batch, self.ready = self.ready[:count], self.ready[count:]
-        self.surplus += count - self._batch_size
-        self.train_version += 1
         return sorted(batch, key=lambda sample: sample.draw.id)
 
-    def expire(self) -> list[Draw]:
-        """Removes the groups that are too old for the next batch. There are none unless `drop_late` is set."""
-        oldest = self.train_version - self._max_staleness
+    def expire(self, oldest: float) -> list[Draw]:
+        """Removes the groups of versions before `oldest`."""
         late = [draw for draw, version in self.running.items() if version < oldest]
         for draw in late:
             del self.running[draw]
@@ -70,8 +52,4 @@ class StalenessBuffer:
         return late
 
     def pending(self) -> list[Draw]:
-        return sorted([*self.running, *(sample.draw for sample in self.ready)], key=lambda draw: draw.id)
-
-    def _quota(self, batches: int) -> int:
-        """Groups in the next `batches` batches. A surplus shrinks each by half at most: tiny batches are noisy."""
-        return batches * self._batch_size - min(self.surplus, batches * (self._batch_size // 2))
+        return [*self.running, *(sample.draw for sample in self.ready)]

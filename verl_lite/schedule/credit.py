@@ -29,9 +29,9 @@ def credit(sample: Sample, config: Config) -> Credit:
         if (penalties := length_penalties(lengths, passed, penalty)) is not None:
             rewards = np.maximum(rewards - penalties, np.minimum(rewards, 0))  # a poor rubric must not sink a pass
     advantages = group_advantages(rewards.tolist(), divide_by_std=config.algorithm.norm_adv_by_std_in_grpo)
-    if config.reward.gar.enable:
+    if (gar := (config.data.sources.get(sample.draw.source) or config).reward.gar).enable:
         quality = np.array([episode.grade.quality for episode in episodes])
-        advantages = redistribute(advantages, passed, quality, config.reward.gar.max_scale)
+        advantages = redistribute(advantages, passed, quality, gar.max_scale)
     advantages = np.where([episode.trained_length > 0 for episode in episodes], advantages, 0.0)
     return Credit(rewards.tolist(), advantages.tolist(), penalty.enable and penalties is None)
 

@@ -1,7 +1,7 @@
-"""The order in which tasks are drawn."""
+"""The order in which a source's tasks are drawn."""
 
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Container, Iterable, Sequence
 
 import numpy as np
 
@@ -9,21 +9,34 @@ from verl_lite.seeds import derive_seed
 
 
 class TaskCursor:
-    """Endless epochs over the tasks. Tasks that were queued again come first."""
+    """Endless epochs over `tasks`. Those that were `queued` again come first, and those `used` out of turn miss one."""
 
-    def __init__(self, n_tasks: int, shuffle: bool, seed: int, position: int = 0, queued: Iterable[int] = ()) -> None:
-        self.position = position
-        self.queued = deque(queued)
-        self._n_tasks, self._shuffle, self._seed = n_tasks, shuffle, seed
+    def __init__(
+        self,
+        tasks: Sequence[int],
+        shuffle: bool,
+        seed: int,
+        position: int = 0,
+        queued: Iterable[int] = (),
+        used: Iterable[int] = (),
+    ) -> None:
+        self.tasks, self.position, self.queued, self.used = tasks, position, deque(queued), set(used)
+        self._shuffle, self._seed = shuffle, seed
         self._epoch = -1
-        self._order = np.arange(n_tasks)
+        self._order = np.arange(len(tasks))
 
-    def next(self) -> int:
+    def next(self, retired: Container[int] = ()) -> int:
+        """At least one task must not be `retired`."""
         if self.queued:
             return self.queued.popleft()
-        epoch, offset = divmod(self.position, self._n_tasks)
+        while (task := self._advance()) in retired or task in self.used:
+            self.used.discard(task)
+        return task
+
+    def _advance(self) -> int:
+        epoch, offset = divmod(self.position, len(self.tasks))
         if self._shuffle and epoch != self._epoch:
-            self._order = np.random.default_rng(derive_seed(self._seed, "epoch", epoch)).permutation(self._n_tasks)
+            self._order = np.random.default_rng(derive_seed(self._seed, "epoch", epoch)).permutation(len(self.tasks))
             self._epoch = epoch
         self.position += 1
-        return int(self._order[offset])
+        return self.tasks[int(self._order[offset])]

@@ -1,133 +1,255 @@
-"""The dynamic sampler: draws tasks, replaces rejected groups, and accounts for every draw."""
+"""The dynamic sampler: draws each source's tasks, replaces rejected groups, and accounts for every draw."""
 
-from collections import Counter
-from dataclasses import dataclass, field
+import logging
+import math
+from collections import Counter, deque
+from dataclasses import dataclass, field, replace
 
 from verl_lite.config.schema import Config
 from verl_lite.errors import RunError
 from verl_lite.schedule.buffer import StalenessBuffer
 from verl_lite.schedule.credit import rejection
+from verl_lite.schedule.curriculum import Curriculum
 from verl_lite.schedule.cursor import TaskCursor
+from verl_lite.schedule.diagnosis import diagnose
+from verl_lite.schedule.mixer import Mixer
+from verl_lite.schedule.quotas import Quotas
+from verl_lite.schedule.state import SamplerState, SourceState
+from verl_lite.seeds import derive_seed
 from verl_lite.trajectory import Draw, Sample
 
+log = logging.getLogger(__name__)
 _OUTCOMES = ("drawn", "trained", "filtered", "failed", "dropped")
 
 
-@dataclass(frozen=True)
-class SamplerState:
-    """What a checkpoint keeps. `pending` has the id and task of each draw that was not trained yet."""
+@dataclass
+class Source:
+    cursor: TaskCursor
+    next_draw: int  # each source counts in its own residue class, so an id does not depend on the others' timing
+    unstarted: deque[Draw]
+    buffer: StalenessBuffer = field(default_factory=StalenessBuffer)
+    rejected_in_a_row: list[Sample] = field(default_factory=list)
+    replayed: int = 0
 
-    position: int = 0
-    next_draw: int = 0
-    surplus: int = 0
-    queued: list[int] = field(default_factory=list)
-    pending: list[tuple[int, int]] = field(default_factory=list)
-    ledger: dict[str, dict[str, int]] = field(default_factory=dict)
-
-    def for_other_tasks(self) -> "SamplerState":
-        """Positions in the old tasks mean nothing in the new ones, so the order and the ledger start afresh."""
-        return SamplerState(next_draw=self.next_draw)
+    def pending(self) -> list[Draw]:
+        return sorted([*self.buffer.pending(), *self.unstarted], key=lambda draw: draw.id)
 
 
 class Sampler:
     """For each source, drawn = trained + filtered + failed + dropped + pending."""
 
-    def __init__(self, config: Config, sources: list[str], total_steps: int, step: int, state: SamplerState) -> None:
-        """`sources[i]` is the source of task i."""
-        batch_size = config.data.train_batch_size
-        self.buffer = StalenessBuffer(
-            batch_size,
-            config.rollout.max_staleness,
-            total_steps,
-            drop_late=config.rollout.late_policy == "drop",
-            version=step,
-            surplus=state.surplus,
-        )
-        self._cursor = TaskCursor(len(sources), config.data.shuffle, config.trainer.seed, state.position, state.queued)
-        self._sources = sources
-        self._next_draw = state.next_draw
-        self._to_restart = [Draw(draw_id, task, sources[task]) for draw_id, task in state.pending]
-        self._ledger = {source: Counter(state.ledger.get(source, {})) for source in sorted({*sources, *state.ledger})}
-        self._config = config
-        self._max_rejected = config.algorithm.max_rejected_groups or max(128, 8 * batch_size)
-        self._rejected_in_a_row: list[Sample] = []
+    def __init__(self, config: Config, labels: list[str], total_steps: int, step: int, state: SamplerState) -> None:
+        """`labels[i]` is the source of task i."""
+        self.engine_version = step  # no token sampled from now on is older
+        self.train_version = step  # the version that the next batch trains
+        self.abandoned: list[Draw] = []  # dropped, and for the caller to cancel if they run
+        self.skipped: list[str] = []  # the sources that starved
+        self.curriculum = Curriculum(config.mixer.retire_after, state.tasks)
+        self._config, self._labels, self._total_steps = config, labels, total_steps
+        self._ledger = {label: Counter(state.ledger.get(label, {})) for label in sorted({*labels, *state.ledger})}
 
-    def draw(self) -> list[Draw]:
-        """Every draw that may start now."""
-        draws = [self._to_restart.pop(0) if self._to_restart else self._new_draw() for _ in range(self.buffer.room())]
-        for draw in draws:
-            self.buffer.start(draw)
-        return draws
+        tasks: dict[str, list[int]] = {}
+        for index, label in enumerate(labels):
+            tasks.setdefault(config.mixed_as(label), []).append(index)
+        saved = {name: state.sources.get(name, SourceState(state.next_draw + i)) for i, name in enumerate(tasks)}
+        self.sources = {name: self._restore(name, tasks[name], saved[name]) for name in tasks}
+        carry, surplus = {name: s.carry for name, s in saved.items()}, {name: s.surplus for name, s in saved.items()}
+        staleness = config.rollout.max_staleness
+        self.quotas = Quotas(config.data.train_batch_size, config.weights, staleness + 1, carry, surplus)
+        self.mixer = Mixer(config.mixer, staleness, {name: replace(own.pace) for name, own in saved.items()})
+        self._open: dict[str, float] = {}  # the sources that may start a group, with their weights
+        self._turn: str | None = None
+        self._replan()
+        for name in tasks:
+            self._check_retired(name) if name in config.weights else self._drop_pending(name)
+
+    def advance(self, version: int) -> None:
+        """The engines now have `version`, which makes room for more groups."""
+        self.engine_version = version
+        self._replan()
+
+    def peek(self) -> Draw | None:
+        """The draw whose turn it is. The turn waits for `start`, so small episodes cannot overtake large ones."""
+        if self._turn not in self._open:
+            self._turn = self.mixer.pick(self._open) if self._open else None
+        if self._turn is None:
+            return None
+        source = self.sources[self._turn]
+        if not source.unstarted:
+            source.unstarted.append(self._new_draw(source, source.cursor.next(self.curriculum.retired)))
+        return source.unstarted[0]
+
+    def start(self) -> None:
+        """Of the draw that `peek` gave."""
+        assert self._turn
+        name, self._turn = self._turn, None
+        source = self.sources[name]
+        source.buffer.running[source.unstarted.popleft()] = self.engine_version
+        self._review(name)
 
     def finish(self, sample: Sample) -> bool:
-        """Whether the group is accepted. Raises RunError once too many in a row were not."""
-        reason = rejection(sample, self._config)
-        if reason is None:
-            self.buffer.accept(sample)
-            self._rejected_in_a_row.clear()
-            return True
-        self.buffer.reject(sample.draw)
-        self._ledger[sample.draw.source][reason] += 1
-        self._rejected_in_a_row.append(sample)
-        if len(self._rejected_in_a_row) >= self._max_rejected:
-            raise RunError(_diagnose(self._rejected_in_a_row))
-        return False
+        """Whether the group is accepted. A source starves once too many in a row were not."""
+        source = self.sources[name := self._config.mixed_as(sample.draw.source)]
+        del source.buffer.running[sample.draw]
+        self.curriculum.record(sample)
+        if reason := rejection(sample, self._config):
+            self._ledger[sample.draw.source][reason] += 1
+            source.rejected_in_a_row.append(sample)
+        else:
+            source.buffer.ready.append(sample)
+            source.rejected_in_a_row.clear()
+        changes_all = self.mixer.observe(name, not reason, sample.rollout_s + sample.grading.seconds)
+        self._review(*(self.quotas.shares if changes_all else [name]))
+        most = self._config.algorithm.max_rejected_groups or max(128, 8 * self.quotas.shares[name])
+        if len(source.rejected_in_a_row) >= most:
+            self.starve(name, diagnose(source.rejected_in_a_row))
+        elif sample.draw.task_index in self.curriculum.retired:
+            self._check_retired(name)
+        return not reason
 
-    def take(self) -> tuple[list[Sample], list[Draw]] | None:
-        """The next batch and the draws that it made too late, or None while it has to wait."""
-        batch = self.buffer.take()
-        if batch is None:
+    def replay(self, samples: list[Sample]) -> None:
+        """Before any group starts, takes the stored ones that still meet the filter and the staleness bound.
+
+        After a restart they stand for their pending draws. At the start they top up the first batch, as new draws.
+        """
+        for sample in samples:
+            name, draw = self._config.mixed_as(sample.draw.source), sample.draw
+            is_stale = sample.oldest_version < self._oldest()
+            if name not in self.quotas.shares or is_stale or rejection(sample, self._config):
+                continue
+            source = self.sources[name]
+            if draw in source.unstarted:
+                source.unstarted.remove(draw)
+            elif self.train_version == 0 and len(source.buffer.ready) < self.quotas.coming[name][0]:
+                source.cursor.used.add(draw.task_index)
+                draw = self._new_draw(source, draw.task_index)
+            else:
+                continue
+            source.buffer.ready.append(replace(sample, draw=draw))
+            source.replayed += 1
+        self._replan()
+
+    def awaited(self) -> list[str]:
+        """The sources that the next batch waits for."""
+        coming, due = self.quotas.coming, self._due()
+        buffers = {name: self.sources[name].buffer for name in coming}
+        return [name for name, own in buffers.items() if len(own.ready) < coming[name][0] or own.is_running(due)]
+
+    def take(self) -> list[Sample] | None:
+        """The next batch, with the sources evenly interleaved, or None while it has to wait."""
+        if self.awaited():
             return None
-        for sample in batch:
-            self._ledger[sample.draw.source]["trained"] += 1
-        late = self.buffer.expire()
-        for draw in late:
-            self._ledger[draw.source]["dropped"] += 1
-            self._cursor.queued.append(draw.task_index)
-        return batch, late
+        due = self._due()
+        parts = {name: self.sources[name].buffer.take(coming[0], due) for name, coming in self.quotas.coming.items()}
+        self.quotas.settle({name: len(part) for name, part in parts.items()})
+        self.train_version += 1
+        for name, part in parts.items():
+            for sample in part:
+                self._ledger[sample.draw.source]["trained"] += 1
+            self._drop(name, self.sources[name].buffer.expire(self._oldest()))
+        self._replan()
+        places = [((i + 0.5) / len(part), sample) for part in parts.values() for i, sample in enumerate(part)]
+        return [sample for _, sample in sorted(places, key=lambda pair: pair[0])]
+
+    def starve(self, name: str, reason: str) -> None:
+        """Raises RunError, unless the run is to go on without the source."""
+        if not self._config.data.sources:
+            raise RunError(reason)
+        message = f"the source {name} yields nothing: {reason}"
+        if len(self.quotas.shares) == 1:
+            raise RunError(message)
+        if self._config.mixer.on_starved == "stop":
+            raise RunError(f"{message} mixer.on_starved=skip would go on without it.")
+        log.warning("%s The run goes on without it, and the others fill its share.", message)
+        self.skipped.append(name)
+        self.quotas.remove(name)
+        self._drop_pending(name)
+        self._replan()
+
+    def is_running(self, draw: Draw) -> bool:
+        return draw in self.sources[self._config.mixed_as(draw.source)].buffer.running
+
+    def labels(self) -> list[str]:
+        return list(self._ledger)
+
+    def ready(self) -> list[Sample]:
+        return [sample for source in self.sources.values() for sample in source.buffer.ready]
 
     def ledger(self) -> dict[str, dict[str, int]]:
-        pending = Counter(draw.source for draw in self._pending())
+        pending = Counter(draw.source for source in self.sources.values() for draw in source.pending())
         return {
-            source: {outcome: counts[outcome] for outcome in _OUTCOMES} | {"pending": pending[source]}
-            for source, counts in self._ledger.items()
+            label: {outcome: counts[outcome] for outcome in _OUTCOMES} | {"pending": pending[label]}
+            for label, counts in self._ledger.items()
         }
 
     def state(self) -> SamplerState:
-        return SamplerState(
-            position=self._cursor.position,
-            next_draw=self._next_draw,
-            surplus=self.buffer.surplus,
-            queued=list(self._cursor.queued),
-            pending=[(draw.id, draw.task_index) for draw in self._pending()],
-            ledger={source: dict(counts) for source, counts in self._ledger.items()},
-        )
+        sources = {
+            name: SourceState(
+                next_draw=source.next_draw,
+                pending=[(draw.id, draw.task_index) for draw in source.pending()],
+                position=source.cursor.position,
+                queued=list(source.cursor.queued),
+                used=sorted(source.cursor.used),
+                carry=self.quotas.carry.get(name, 0.0),
+                surplus=self.quotas.surplus.get(name, 0),
+                pace=replace(self.mixer.paces[name]),
+            )
+            for name, source in self.sources.items()
+        }
+        ledger = {label: dict(counts) for label, counts in self._ledger.items()}
+        next_draw = max(source.next_draw for source in sources.values())
+        return SamplerState(next_draw, sources, ledger, list(self.curriculum.records.values()))
 
-    def _pending(self) -> list[Draw]:
-        return self.buffer.pending() + self._to_restart
+    def _restore(self, name: str, tasks: list[int], state: SourceState) -> Source:
+        data, seed = self._config.data, self._config.trainer.seed
+        seed = derive_seed(seed, name) if data.sources else seed
+        cursor = TaskCursor(tasks, data.shuffle, seed, state.position, state.queued, state.used)
+        return Source(cursor, state.next_draw, deque(Draw(i, task, self._labels[task]) for i, task in state.pending))
 
-    def _new_draw(self) -> Draw:
-        task = self._cursor.next()
-        draw = Draw(self._next_draw, task, self._sources[task])
-        self._next_draw += 1
+    def _oldest(self) -> int:
+        """The oldest version that the next batch may train."""
+        return self.train_version - self._config.rollout.max_staleness
+
+    def _due(self) -> float:
+        """The next batch waits for the groups of this version."""
+        return self._oldest() if self._config.rollout.late_policy == "wait" else -math.inf
+
+    def _replan(self) -> None:
+        self.mixer.plan(self.quotas.shares)
+        self._open.clear()
+        self._review(*self.quotas.shares)
+
+    def _review(self, *names: str) -> None:
+        last_version = min(self.engine_version + self._config.rollout.max_staleness, self._total_steps - 1)
+        for name in names:
+            buffer, quotas = (
+                self.sources[name].buffer,
+                self.quotas.coming[name][: last_version - self.train_version + 1],
+            )
+            own = self._config.data.sources.get(name)
+            budget = min(self.mixer.budget(name), (own and own.max_groups) or math.inf)
+            if len(buffer.running) < budget and buffer.room(quotas, self.mixer.acceptance(name)):
+                self._open[name] = self.mixer.weight(name, len(buffer.ready))
+            else:
+                self._open.pop(name, None)
+
+    def _new_draw(self, source: Source, task: int) -> Draw:
+        draw = Draw(source.next_draw, task, self._labels[task])
+        source.next_draw += len(self.sources)
         self._ledger[draw.source]["drawn"] += 1
         return draw
 
+    def _check_retired(self, name: str) -> None:
+        if all(task in self.curriculum.retired for task in self.sources[name].cursor.tasks):
+            self.starve(name, "every task is solved and retired (mixer.retire_after).")
 
-def _diagnose(rejected: list[Sample]) -> str:
-    lines = [f"{len(rejected)} groups in a row were rejected (algorithm.max_rejected_groups)."]
-    episodes = [episode for sample in rejected for episode in sample.episodes]
-    if errors := [episode.verdict.error for episode in episodes if episode.verdict.score is None]:
-        lines.append(f"{len(errors)} of their {len(episodes)} episodes got no score, last with {errors[-1]}.")
-    if masked := sum(episode.turns > 0 and not episode.trained_length for episode in episodes):
-        lines.append(f"algorithm.penalties masked every turn of {masked} episodes.")
-    rewards = [set(sample.rewards) for sample in rejected if len(sample.scored) > 1]
-    if equal := Counter(own.pop() for own in rewards if len(own) == 1):
-        common = ", ".join(f"{score:g} in {count} groups" for score, count in equal.most_common(3))
-        truncated = sum(episode.truncated for episode in episodes) / len(episodes)
-        lines.append(
-            f"All rewards of a group were equal: {common}. {truncated:.0%} of the episodes reached "
-            "data.max_response_length. Check the reward with `verl-lite score`, use easier or harder tasks, "
-            "raise rollout.n, or set algorithm.filter_groups.enable=false."
-        )
-    return " ".join(lines)
+    def _drop_pending(self, name: str) -> None:
+        source = self.sources[name]
+        self._drop(name, [*source.buffer.expire(math.inf), *source.unstarted])
+        source.unstarted.clear()
+
+    def _drop(self, name: str, draws: list[Draw]) -> None:
+        for draw in draws:
+            self._ledger[draw.source]["dropped"] += 1
+            self.sources[name].cursor.queued.append(draw.task_index)
+        self.abandoned += draws

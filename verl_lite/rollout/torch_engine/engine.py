@@ -68,6 +68,9 @@ class TorchEngine:
         )
         self._batcher = self._new_batcher()
 
+    async def kv_tokens(self) -> int:
+        return self._limits.kv_tokens + self._limits.kept_tokens
+
     async def generate(self, request: Request) -> Completion:
         job = Job(request)
         future = self._futures[job] = asyncio.Future[Completion]()

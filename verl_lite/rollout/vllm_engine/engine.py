@@ -44,6 +44,10 @@ class VllmEngine:
             disable_log_stats=self._arguments.disable_log_stats,
         )
 
+    async def kv_tokens(self) -> int | None:
+        tokens: int | None = self._llm.vllm_config.cache_config.kv_cache_size_tokens
+        return tokens
+
     async def generate(self, request: Request) -> Completion:
         while not self._resumed.is_set():
             await self._resumed.wait()

@@ -1,0 +1,79 @@
+"""A workload: the sources of a mix and the cluster that serves them. docs/mixing.md describes each key."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from verl_lite.config.defaults import default_config
+from verl_lite.config.parse import parse
+from verl_lite.config.schema import BelowOne, Config, Count, Fraction, NonNegative, Positive, Share
+from verl_lite.errors import UsageError
+
+_DEFAULTS = {
+    "steps": 30,
+    "seeds": 1,
+    "settings": {},
+    "graders": 64,
+    "grading_s": 0,
+    "tick_s": 1,
+    "sigma": 0.8,
+    "task_share": 0.5,
+    "failure_rate": 0,
+    "prompt_share": 0,
+    "harnesses": [1],
+}
+
+
+@dataclass(frozen=True)
+class Source:
+    weight: Positive
+    acceptance: Share
+    seconds: Positive  # medians of an episode
+    tokens: Positive
+
+
+@dataclass(frozen=True)
+class Workload:
+    steps: Count
+    seeds: Count
+    settings: dict[str, Any]
+    train_s: Positive | None
+    replicas: Count
+    slots: Count
+    kv_tokens: Count
+    graders: Count
+    grading_s: NonNegative
+    tick_s: Positive
+    sigma: NonNegative
+    task_share: Fraction
+    failure_rate: BelowOne
+    context: Count
+    prompt_share: Fraction
+    harnesses: list[Positive]
+    sources: dict[str, Source]
+
+    def config(self, overrides: dict[str, Any]) -> Config:
+        mix = {name: {"files": "simulated", "weight": source.weight} for name, source in self.sources.items()}
+        fixed = {"agent.env": "simulated", "data.sources": mix, "rollout.dispatch.max_episodes": self.slots}
+        return default_config({"trainer.stall_timeout_s": 1e12} | self.settings | fixed | overrides)
+
+
+def load_workload(path: Path, overrides: list[str]) -> Workload:
+    """An override is KEY=VALUE: a key of the file, or a dotted one of the training config."""
+    try:
+        values = yaml.safe_load(path.read_bytes())
+        changes = {key: yaml.safe_load(text) for key, _, text in (override.partition("=") for override in overrides)}
+    except (OSError, yaml.YAMLError) as error:
+        raise UsageError(f"cannot read {path} with these overrides: {error}") from error
+    if not isinstance(values, dict):
+        raise UsageError(f"{path} must be a mapping, like mimo.yaml beside this program")
+    workload = parse(Workload, _DEFAULTS | values | {key: value for key, value in changes.items() if "." not in key})
+    if not (workload.sources and workload.harnesses):
+        raise UsageError(f"{path} needs at least one source and one harness")
+    workload = Workload(
+        **vars(workload) | {"settings": workload.settings | {k: v for k, v in changes.items() if "." in k}}
+    )
+    workload.config({})
+    return workload

@@ -1,0 +1,62 @@
+"""A finished group as a file: a NumPy archive whose entry `group` is JSON that refers to the other entries.
+
+A JSON object has one key, which says what it stands for: a class of trajectory.py, `dict`, `tuple`, `frozenset`,
+`array` or `bytes`. Nothing is pickled, and a field that a class gains later takes its default.
+"""
+
+import dataclasses
+import io
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from verl_lite import trajectory
+from verl_lite.trajectory import Sample
+
+_CLASSES: dict[str, Any] = {name: value for name, value in vars(trajectory).items() if dataclasses.is_dataclass(value)}
+_COLLECTIONS = {"tuple": tuple, "frozenset": frozenset}
+
+
+def pack_group(sample: Sample) -> bytes:
+    """Each episode's `payload` must be its Sequence."""
+    arrays: dict[str, Any] = {}
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, np.ndarray | bytes):
+            kind, name = "bytes" if isinstance(value, bytes) else "array", str(len(arrays))
+            arrays[name] = np.frombuffer(value, np.uint8) if kind == "bytes" else value
+            return {kind: name}
+        if (kind := type(value).__name__) in _CLASSES:
+            return {kind: {field.name: plain(getattr(value, field.name)) for field in dataclasses.fields(value)}}
+        if isinstance(value, Mapping):
+            return {"dict": {name: plain(item) for name, item in value.items()}}
+        if isinstance(value, list | tuple | frozenset):
+            items = [plain(item) for item in value]
+            return {kind: items} if kind in _COLLECTIONS else items
+        return value.item() if isinstance(value, np.generic) else value
+
+    text = json.dumps(plain(sample), default=str)  # a message may hold whatever a task's file did
+    np.savez(file := io.BytesIO(), group=np.frombuffer(text.encode(), np.uint8), **arrays)
+    return file.getvalue()
+
+
+def unpack_group(data: bytes) -> Sample:
+    archive = np.load(io.BytesIO(data), allow_pickle=False)
+
+    def restored(value: Any) -> Any:
+        if isinstance(value, list):
+            return [restored(item) for item in value]
+        if not isinstance(value, dict):
+            return value
+        [(kind, body)] = value.items()
+        if kind in ("array", "bytes"):
+            return archive[body] if kind == "array" else archive[body].tobytes()
+        if kind in _COLLECTIONS:
+            return _COLLECTIONS[kind](restored(body))
+        fields = {name: restored(item) for name, item in body.items()}
+        return fields if kind == "dict" else _CLASSES[kind](**fields)
+
+    sample: Sample = restored(json.loads(archive["group"].tobytes()))
+    return sample

@@ -1,0 +1,38 @@
+"""The reward functions of a run's sources. Sources with the same function and settings share its processes."""
+
+import asyncio
+from dataclasses import replace
+
+from verl_lite.config.schema import Config
+from verl_lite.config.sources import naming
+from verl_lite.data.task import Task
+from verl_lite.reward.pool import RewardPool
+from verl_lite.trajectory import Sequence, Verdict
+
+
+class Scorers:
+    def __init__(self, config: Config) -> None:
+        self._config = config
+        self._pools: dict[str | None, RewardPool] = {}
+        self._owners: dict[str, str | None] = {}  # the first part that has each set of settings
+        for name, part in config.parts().items():
+            if part.reward.fn:
+                settings = repr(replace(part.reward, grs=config.reward.grs, gar=config.reward.gar))
+                owner = self._owners.setdefault(settings, name)
+                self._pools[name] = self._pools.get(owner) or RewardPool(part.reward)
+
+    async def start(self) -> None:
+        """Raises UsageError if a function cannot be loaded or called."""
+        starts = (self._pools[owner].start() for owner in self._owners.values())
+        for owner, error in zip(
+            self._owners.values(), await asyncio.gather(*starts, return_exceptions=True), strict=True
+        ):
+            if error:
+                with naming(self._config, owner):
+                    raise error
+
+    async def score(self, task: Task, sequence: Sequence) -> Verdict:
+        return await self._pools[self._config.part_of(task.source)].score(task, sequence)
+
+    async def close(self) -> None:
+        await asyncio.gather(*(self._pools[owner].close() for owner in self._owners.values()))
