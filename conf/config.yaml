@@ -56,7 +56,7 @@ rollout:
   engine_kwargs: {}  # vllm: any AsyncEngineArgs field; torch: kv_cache_memory_bytes, max_num_batched_tokens
   dispatch:  # read only if there is an agent; lone replies queue in the engines
     max_episodes: null  # that one replica serves, those in a tool call included; null is max_num_seqs
-    kv_margin: 1.2  # an episode starts where this many times its expected length fits the KV cache; null is off
+    kv_margin: 1.1  # an episode starts where this many times its expected length fits the KV cache; null is off
   val_kwargs:
     n: 1  # episodes for each validation task
     temperature: 0.0  # 0 is greedy

@@ -23,7 +23,7 @@ def test_a_slow_source_that_is_mostly_rejected_keeps_its_half_and_its_groups_are
     fast = {"files": str(tmp_path / "tasks.jsonl"), "val_fraction": 0.2}
     slow = {"files": str(tmp_path / "hard.jsonl"), "val_fraction": 0.1, "prompt_key": "question"}
     slow |= {"max_response_length": 3, "reward": {"fn": None}}
-    slow["agent"] = {"env": f"{environments.__file__}:SlowAndHard", "env_kwargs": {"seconds": 2.5}}
+    slow["agent"] = {"env": f"{environments.__file__}:SlowAndHard", "env_kwargs": {"seconds": 1.1}}
     overrides = {
         "data.train_files": None,
         "data.sources": {"fast": fast, "slow": slow},
@@ -44,7 +44,10 @@ def test_a_slow_source_that_is_mostly_rejected_keeps_its_half_and_its_groups_are
     groups = {episode["sample_id"]: episode["source"] for episodes in logged.values() for episode in episodes}
     share, last = sum(source == "slow" for source in groups.values()) / len(groups), lines[-1]
     slowness = last["mixer/slow/duration_s"] / last["mixer/fast/duration_s"]
-    print(f"slow: {share:.1%} of {len(groups)} groups, {slowness:.1f}× slower, {last['ledger/slow/filtered']} filtered")
+    with capfd.disabled():
+        print(
+            f"slow: {share:.1%} of {len(groups)} groups, {slowness:.1f}× slower, {last['ledger/slow/filtered']} filtered"
+        )
     assert share == pytest.approx(0.5, abs=0.03) and slowness > 2  # it is 10 on an idle machine
     assert last["ledger/slow/filtered"] > 2 * last["ledger/slow/trained"] and not last["ledger/slow/dropped"]
     assert all(line["partial/max_staleness"] <= 4 and line.get("train_infer_diff/max_abs", 0) < 1e-4 for line in lines)
@@ -67,12 +70,12 @@ def test_a_slow_source_that_is_mostly_rejected_keeps_its_half_and_its_groups_are
     resumed = metrics_of(run)[-1]
     assert resumed["mixer/fast/replayed"] + resumed["mixer/slow/replayed"] == len(stored) - 1 > 0
     assert "1 stored groups are damaged" in capfd.readouterr().err
-    replayed = [e for e in episodes_of(run, 21) if e["oldest_version"] < 20]
-    assert replayed and all(episode in logged[21] for episode in replayed if episode["sample_id"] in ids(logged[21]))
+    replayed = [e for e in episodes_of(run, 21) if e["sample_id"] in {int(path.stem) for path in stored[1:]}]
+    assert replayed and {e["response"] for e in replayed} <= {episode["response"] for episode in episodes}
     assert not ids(episodes_of(run, 21)) & set().union(*(ids(logged[step]) for step in range(1, 21)))
 
     # Another run from the same model takes the slow source's first groups from the first run.
-    other = {"trainer.run_dir": str(tmp_path / "other"), "trainer.total_training_steps": 1, "trainer.seed": 0}
+    other = {"trainer.run_dir": str(tmp_path / "other"), "trainer.total_training_steps": 1}
     [line] = metrics_of(second := train(values | other | {"trainer.val_before_train": False}))
     responses = [[e["response"] for e in own if e["source"] == "slow"] for own in (logged[1], episodes_of(second, 1))]
     assert (line["mixer/fast/replayed"], line["mixer/slow/replayed"] * 2) == (0, len(responses[0]))

@@ -5,6 +5,7 @@ import dataclasses
 
 import numpy as np
 import pytest
+from transformers import AutoConfig
 
 from tests.support.config import make_config
 from tests.support.engines import perturb, request, running_engine, sync
@@ -53,6 +54,14 @@ async def started(request, model_path, one_rank):
 async def pair(started):
     await started.renew()
     return started
+
+
+async def test_an_engine_says_how_many_tokens_its_cache_holds(started):
+    config = AutoConfig.from_pretrained(started.path)
+    heads = getattr(config, "num_key_value_heads", config.num_attention_heads)
+    width = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    expected = 2**25 / (2 * config.num_hidden_layers * heads * width * 4)
+    assert await started.engine.kv_tokens() == pytest.approx(expected, rel=0.02)
 
 
 async def interrupt(pair, work, action):

@@ -67,6 +67,6 @@ def test_a_group_that_the_cluster_cannot_hold_still_runs_alone(capacity):
 
 def test_only_agents_are_held_back():
     assert capacity_of(config_for(), 2, 1200) == Capacity(2)
-    assert capacity_of(config_for({"agent.tools": "bash"}), 2, 1200) == Capacity(2, 256, 1000)
+    assert capacity_of(config_for({"agent.tools": "bash"}), 2, 1200) == Capacity(2, 256, 1200 / 1.1)
     off = {"agent.tools": "bash", "rollout.dispatch.kv_margin": None, "rollout.dispatch.max_episodes": 9}
     assert capacity_of(config_for(off), 2, 1200) == Capacity(2, 9)

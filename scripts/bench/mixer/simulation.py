@@ -46,7 +46,7 @@ class Simulation:
         labels = [n for n, source in workload.sources.items() for _ in range(math.ceil(_TASKS * source.weight / total))]
         # Unless its length is set, the run goes on after the simulated steps, and so does not run dry in them.
         sampler = Sampler(config, labels, config.trainer.total_training_steps or 10**9, 0, SamplerState())
-        limits = dict.fromkeys(config.weights, [workload.context] * len(workload.harnesses))
+        limits = {name: [workload.context] * len(workload.harnesses) for name in config.weights}
         capacity = capacity_of(config, workload.replicas, workload.kv_tokens)
         self._scheduler = Scheduler(config, sampler, capacity, limits, estimator=estimator)
         self._cluster = Cluster(workload, config.rollout.n, seed)
