@@ -33,7 +33,7 @@ mixer:
   min_acceptance: 0.05  # a lower rate counts as this, which bounds what a barren source takes of the cluster
   retire_after: null  # stop drawing a task after this many groups in a row that all passed with equal rewards
   on_starved: stop  # or skip: go on without a source that yields nothing
-  starved_after_s: null  # a step waits this long for a source to yield a group; null is trainer.stall_timeout_s
+  starved_after_s: null  # a source that a step lacks starves if none of its groups is accepted for this long
   replay: true  # checkpoints keep the groups that are finished and not yet trained
   replay_dir: null  # keeps the first groups of slow sources, for later runs that start from the same model
 

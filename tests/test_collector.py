@@ -77,6 +77,8 @@ async def test_episodes_that_have_ended_make_room_before_their_group_is_scored(m
 
     overrides = {"agent.tools": "bash", "data.train_batch_size": 6, "trainer.stall_timeout_s": 5}
     collector = collector_for(run_group, overrides, slots=2, progress=progress)
+    await asyncio.sleep(0.05)
+    assert not started  # stored groups may still be loading
     collector.advance(0)
     await asyncio.sleep(0)
     assert started == [0, 1]

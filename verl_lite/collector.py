@@ -31,10 +31,11 @@ class Collector:
         self._watcher = asyncio.create_task(self._watch(progress)) if config.has_agents else None
         self._progress = asyncio.Event()
         self._failure: BaseException | None = None
-        self._open = True
+        self._open = False  # until the first `advance`, so that stored groups are replayed before any starts
 
     def advance(self, version: int) -> None:
         """The engines now have `version`, which makes room for more groups."""
+        self._open = True
         self.sampler.advance(version)
         self._admit()
 

@@ -20,9 +20,9 @@ from verl_lite.config.checks import for_dense_model
 from verl_lite.config.schema import Config
 from verl_lite.controller import Controller
 from verl_lite.data.dataset import Dataset
-from verl_lite.data.task import Task
+from verl_lite.data.task import Task, task_key
 from verl_lite.errors import UsageError
-from verl_lite.grading.rubrics import read_rubrics, task_key
+from verl_lite.grading.rubrics import read_rubrics
 from verl_lite.modeling.experts import count_experts
 from verl_lite.modeling.loading import read_architecture
 from verl_lite.observe.checkpoints import Checkpoints
@@ -90,13 +90,13 @@ def _prepare(config: Config, chat: Chat) -> _Run | None:
     assert trainer.run_dir is not None
     folder = RunFolder(trainer.run_dir)
     folder.create()
-    checkpoints = Checkpoints(folder, config, fingerprint := dataset.fingerprint())
+    checkpoints = Checkpoints(folder, config, dataset.fingerprint())
     step, state = checkpoints.restore()
     if step >= total_steps:
         log.info("%s is at step %d already. Raise trainer.total_training_steps to go on.", folder.url, step)
         return None
     sampler = Sampler(config, labels, total_steps, step, state)
-    replay = Replay(config, checkpoints, fingerprints(config, set(labels), fingerprint))
+    replay = Replay(config, checkpoints, fingerprints(config, dataset.train) if config.mixer.replay else {})
     prompt = np.array(chat.render((first := dataset.train[0]).prompt)[-_PROBE_PROMPT_TOKENS:], np.int32)
     budget = min(_PROBE_TOKENS, config.of_source(first.source).data.max_response_length)
     probe = Request(prompt, budget, (), Sampling.for_training(config), seed=0)

@@ -80,8 +80,8 @@ async def _local_model(config: Config, chat: Chat, work: Work, stack: contextlib
     await engine.resume(0)
     sampling = Sampling.for_validation(config)
     generators = {
-        name: Generator(chat, engine.generate, sampling, part.data.max_response_length, work.limits[name])
-        for name, part in config.parts().items()
+        name: Generator(chat, engine.generate, sampling, config.parts()[name].data.max_response_length, limit)
+        for name, limit in work.limits.items()
     }
     return lambda task, seed: TokenModel(generators[config.part_of(task.source)], seed)
 

@@ -27,7 +27,7 @@ class Replay:
         shelf = self._checkpoints.shelf(step, self._fingerprints) if step else self._first
         if shelf and self._config.mixer.replay and (names := shelf.names()):
             results = await pools.load_groups(shelf, names)
-            sampler.replay(sorted((r for r in results if isinstance(r, Sample)), key=lambda sample: sample.draw.id))
+            sampler.replay([result for result in results if isinstance(result, Sample)])
             if errors := [result for result in results if isinstance(result, str)]:
                 log.warning("%d stored groups are damaged and are not replayed. %s", len(errors), errors[0])
         replayed, pending = len(sampler.ready()), sum(counts["pending"] for counts in sampler.ledger().values())

@@ -1,5 +1,6 @@
 """The keys of a mix, from the command line to each source's tasks."""
 
+import dataclasses
 import json
 import re
 from pathlib import Path
@@ -7,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests.support import environments
+from tests.support.agents import TASK
 from tests.support.runs import command, reward
 from verl_lite.agent.blueprint import Blueprints
 from verl_lite.agent.chat import Chat
@@ -68,6 +70,9 @@ def test_evaluation_reads_only_the_validation_tasks_if_any_source_has_them(value
     ).dataset
     assert not dataset.train and [(task.source, task.answer) for task in dataset.validation] == [("b", 3), ("b", 4)]
     assert len(work_of(evaluation_config(values())).dataset.train) == 6
+    assert len(work_of(evaluation_config(values("data.val_files=val.jsonl"))).dataset.validation) == 2
+    with pytest.raises(UsageError, match="a source with keys of its own"):
+        work_of(evaluation_config(values("data.val_files=val.jsonl", "+data.sources.a.reward.fn=mine.py:score")))
 
 
 @pytest.mark.parametrize(
@@ -89,6 +94,7 @@ def test_evaluation_reads_only_the_validation_tasks_if_any_source_has_them(value
         (["+data.sources.b.prompt_key=q"], "in data.sources.b: "),
         (["+data.sources.b.val_files=a.jsonl", "+data.sources.b.val_fraction=0.5"], "in data.sources.b: set"),
         ([f"+data.sources.b.agent.env={environments.__file__}:Judged"], "in data.sources.b: agent.env has a verify"),
+        (["data.val_files=val.jsonl", "+data.sources.a.reward.timeout_s=1"], "move them to data.sources.a.val_files"),
         (["mixer.replay=false", "mixer.replay_dir=first"], "mixer.replay is off"),
     ],
 )
@@ -98,9 +104,9 @@ def test_mistakes_name_the_source(overrides, message, values):
 
 
 def test_stored_groups_are_found_only_under_the_settings_and_code_that_made_them(values):
-    def found(*overrides, tasks="tasks"):
+    def found(*overrides, **fields):
         config = training_config(values("+data.sources.b.reward.fn=mine.py:score", *overrides))
-        return fingerprints(config, {"a", "b"}, tasks)
+        return fingerprints(config, [dataclasses.replace(TASK, source=name, **fields) for name in "ab"])
 
     first = found()
     assert found("actor.optim.lr=1", "data.sources.a.weight=5", "reward.num_workers=9", "trainer.seed=1") == first
@@ -108,7 +114,8 @@ def test_stored_groups_are_found_only_under_the_settings_and_code_that_made_them
         found("rollout.temperature=0.5"),
         found("rollout.n=4"),
         found("data.max_response_length=9"),
-        found(tasks="x"),
+        found(extra_info={"tests": "other"}),
+        found(data_source="x"),
     ):
         assert not set(other.values()) & set(first.values())
     Path("mine.py").write_text("def score(scale): return -scale")
@@ -118,5 +125,6 @@ def test_stored_groups_are_found_only_under_the_settings_and_code_that_made_them
 def test_score_uses_the_reward_of_each_rows_source(values):
     rows = [{"data_source": name, "answer": "2", "response": "2"} for name in "ab"]
     Path("rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    result = command("score", "rows.jsonl", *MIX, f"+data.sources.b.reward.fn={reward('constant')}")
+    unused = "+data.sources.c.files=c.jsonl", "+data.sources.c.reward.fn=null"
+    result = command("score", "rows.jsonl", *MIX, *unused, f"+data.sources.b.reward.fn={reward('constant')}")
     assert [json.loads(line)["score"] for line in result.stdout.splitlines()] == [1, 0.7], result.stderr

@@ -12,8 +12,8 @@ from tests.support.judges import findings, review, scripted_judge
 from verl_lite import Sequence, UsageError
 from verl_lite.cluster.reward_host import RewardHost
 from verl_lite.config.reward_checks import locate_graders, refuse_idle_judge
+from verl_lite.data.task import task_key
 from verl_lite.grading.judge import as_data
-from verl_lite.grading.rubrics import task_key
 from verl_lite.grading.transcript import quotes, transcript
 from verl_lite.trajectory import Activity, Grade
 

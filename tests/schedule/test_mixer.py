@@ -102,7 +102,7 @@ def barren(how):
     ("play", "reason"),
     [
         (barren((1, FAILED)), "128 groups in a row were rejected.*boom"),
-        (barren((math.inf, GOOD)), r"step 1 has waited 500 s .*\(mixer.starved_after_s\)"),
+        (barren((math.inf, GOOD)), r"no group was accepted in 500 s \(mixer.starved_after_s\)"),
         (barren((1, SOLVED)), "every task is solved and retired"),
     ],
 )
@@ -119,6 +119,24 @@ def test_a_source_that_yields_nothing_is_named_and_stops_the_run_or_is_skipped(
     slow = run.sampler.ledger()["slow"]
     assert slow.pop("drawn") == sum(slow.values()) and not slow["pending"] and slow["dropped"] >= len(run.cancelled)
     assert "the source slow yields nothing" in caplog.text and not run.scheduler.dispatcher.episodes.any()
+
+
+def test_a_source_that_only_waits_for_its_turn_or_its_wave_does_not_starve():
+    def play(draw, rng):
+        return rng.uniform(200, 400) * (1 + draw.id % 40 * is_wave), GOOD
+
+    for is_wave in (False, True):
+        overrides = mix(fast=63, slow=1) | {"data.train_batch_size": 64, "trainer.stall_timeout_s": 3600}
+        overrides |= {"mixer.on_starved": "skip", "rollout.max_staleness": 0 if is_wave else 4}
+        run = Run(overrides, play, slots=2**40 if is_wave else 2, lockstep=is_wave)
+        assert len(list(run.batches(3))) == 3 and not run.sampler.skipped
+
+
+def test_one_straggler_stalls_the_run_and_never_removes_its_source():
+    overrides = EVEN | {"mixer.on_starved": "skip", "trainer.stall_timeout_s": 500}
+    run = Run(overrides, lambda draw, rng: (math.inf if draw.id == 1 else 1, GOOD))
+    with pytest.raises(RunError, match=r"no group finished in 500 s .* step 5 waits for the source slow"):
+        list(run.batches(9))
 
 
 def test_the_last_source_is_never_skipped():

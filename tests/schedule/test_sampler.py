@@ -108,6 +108,15 @@ def test_after_a_restart_only_groups_that_meet_the_filter_and_the_bound_are_repl
     assert start_all(resumed)[:3] == [flat, old, running] and resumed.ledger() == sampler.ledger()
 
 
+def test_a_restart_with_a_smaller_batch_replays_only_what_its_batches_hold():
+    sampler = sampler_for({"data.train_batch_size": 32}, step=1)
+    for draw in start_all(sampler):
+        sampler.finish(sample(GOOD, draw, 1))
+    resumed = sampler_for(step=1, state=saved(sampler))
+    resumed.replay(sampler.ready())
+    assert [len(resumed.take()) for _ in range(5)] == [4] * 5 and not resumed.ready()
+
+
 def test_stored_groups_top_up_the_first_batch_and_their_tasks_miss_one_turn():
     overrides = mix(fast=1, slow=1) | {"data.shuffle": False}
     sampler = sampler_for(overrides)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from verl_lite.agent.blueprint import Blueprint, Blueprints
 from verl_lite.agent.chat import Chat
 from verl_lite.agent.harness import Harness
+from verl_lite.config.schema import Config
 from verl_lite.config.sources import naming
 from verl_lite.data.dataset import Dataset, Reader
 from verl_lite.data.task import Task
@@ -31,16 +32,29 @@ def load_work(blueprints: Blueprints, chat: Chat | None, *, training: bool) -> W
     """Prompts are measured with the harness that makes them longest, tools included. Without `chat` they are not."""
     datasets, limits = [], {}
     for name, blueprint in blueprints.parts.items():
+        if not (blueprint.config.data.train_files or blueprint.config.data.val_files):
+            continue
         with naming(blueprints.config, name):
             dataset, limits[name] = _load_part(
                 name, blueprint, blueprint.training * training + blueprint.validation, chat
             )
         datasets.append(dataset)
-    if None in limits:  # a top-level validation task may name a source, and is then played with that source's keys
-        for name in {task.source for task in datasets[-1].validation} & limits.keys():
-            limits[name] = max(limits[name], limits[None])
+    if None in limits:
+        for name in sorted({task.source for task in datasets[-1].validation} & blueprints.parts.keys()):
+            _require_top_level_keys(blueprints.config, name)
+            limits[name] = max(limits.get(name, 0), limits[None])
     train, validation = [t for own in datasets for t in own.train], [t for own in datasets for t in own.validation]
     return Work(Dataset(train, validation, max(own.longest_prompt for own in datasets)), limits)
+
+
+def _require_top_level_keys(config: Config, source: str) -> None:
+    """Top-level validation rows were read and measured under those, and are played under the source that they name."""
+    own, top = ((c.agent, c.sandbox, c.reward, c.data.max_response_length) for c in (config.of_source(source), config))
+    if own != top:
+        raise UsageError(
+            f"data.val_files has rows whose data_source is {source}, a source with keys of its own: "
+            f"move them to data.sources.{source}.val_files"
+        )
 
 
 def _load_part(

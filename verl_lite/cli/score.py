@@ -31,8 +31,10 @@ def run(arguments: list[str]) -> None:
     values["model"]["path"] = values["model"]["path"] or "unused"
     config = parse_config(values)
     config = replace(config, data=replace(config.data, val_files=[]))
-    config = map_parts(config, lambda part: replace(part, reward=locate_reward(part.reward)))
-    asyncio.run(_score(_read(options.file, config), config))
+    episodes = _read(options.file, config)
+    named = {task.source: own for task, _ in episodes if (own := config.data.sources.get(task.source))}
+    config = replace(config, data=replace(config.data, sources=named))
+    asyncio.run(_score(episodes, map_parts(config, lambda part: replace(part, reward=locate_reward(part.reward)))))
 
 
 def _read(file: str, config: Config) -> list[tuple[Task, Sequence]]:

@@ -39,9 +39,11 @@ def evaluation_config(values: dict[str, Any]) -> Config:
         log.warning("rollout.val_kwargs.temperature is 0, so a task's %d episodes will hardly differ.", sampling.n)
     if data.val_files or any(source.val_files for source in data.sources.values()):
         sources = {
-            name: replace(source, files=[], val_fraction=0.0) if source.val_files else source
+            name: source
+            if source.val_fraction and not source.val_files
+            else replace(source, files=[], val_fraction=0.0)
             for name, source in data.sources.items()
-            if source.val_files or source.val_fraction
+            if source.val_files or source.val_fraction or data.val_files  # whose rows may name any source
         }
         data = replace(data, train_files=[], val_fraction=0.0, sources=sources)
     rollout = replace(config.rollout, candidate_replay=False, enable_rollout_routing_replay=False)

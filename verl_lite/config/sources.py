@@ -14,7 +14,10 @@ _NAME = re.compile(r"[A-Za-z0-9][\w-]*", re.ASCII)  # it is a part of keys, metr
 _SECTIONS = ("agent", "sandbox", "reward")
 _RUN_WIDE = {"agent": ("max_concurrent", "num_workers"), "reward": ("judge",)}
 # A source that names its own plug-in does not get the arguments of the top-level one.
-_ARGUMENTS = {"agent": ("env", "env_kwargs"), "reward": ("fn", "kwargs")}
+_ARGUMENTS: dict[str, tuple[str, dict[str, Any]]] = {
+    "agent": ("env", {"env_kwargs": {}}),
+    "reward": ("fn", {"kwargs": {}, "model": {"path": None, "device": "cpu"}}),
+}
 
 
 def parse_config(values: dict[str, Any]) -> Config:
@@ -75,9 +78,9 @@ def _fill(name: str, own: object, values: dict[str, Any]) -> dict[str, Any]:
         for setting in _RUN_WIDE.get(section, ()):
             if given.get(setting, top[setting]) != top[setting]:
                 raise UsageError(f"{key}.{section}.{setting} holds for the whole run: set {section}.{setting}")
-        plugin, arguments = _ARGUMENTS.get(section, (None, None))
+        plugin, arguments = _ARGUMENTS.get(section, (None, {}))
         if plugin and given.get(plugin, top[plugin]) != top[plugin]:
-            top = top | {arguments: {}}
+            top = top | arguments
         filled[section] = _merge(top, given)
     return filled
 

@@ -1,5 +1,7 @@
 """A task, and how a row becomes one."""
 
+import hashlib
+import json
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,6 +21,11 @@ class Task:
     source: str  # its name in data.sources, or else the row's data_source
     extra_info: dict[str, Any]
     data_source: str | None = None  # the row's, where a mix gives `source` another name
+
+
+def task_key(task: Task) -> str:
+    fields = json.dumps([task.prompt, task.answer, task.extra_info], sort_keys=True, default=str)
+    return hashlib.sha256(fields.encode()).hexdigest()[:24]
 
 
 def parse_task(row: Row, place: str, config: DataConfig, *, needs_answer: bool, needs_prompt: bool = True) -> Task:

@@ -12,11 +12,11 @@ from pydantic import BaseModel
 
 from verl_lite.agent.caller import Caller
 from verl_lite.config.schema import JudgeConfig, RewardConfig
-from verl_lite.data.task import Task
+from verl_lite.data.task import Task, task_key
 from verl_lite.errors import InfraError, UsageError
 from verl_lite.grading import ranking
 from verl_lite.grading.judge import Judge, JudgeError
-from verl_lite.grading.rubrics import Rubrics, read_rubrics, rubric_factor, task_key
+from verl_lite.grading.rubrics import Rubrics, read_rubrics, rubric_factor
 from verl_lite.grading.transcript import transcript
 from verl_lite.plugins import describe_error, load_plugin
 from verl_lite.trajectory import PASS_SCORE, Grade, Grading, Sequence

@@ -1,7 +1,5 @@
 """Rubric rewards (GRS): writing a task's rubrics from its rollouts, and scoring an episode by them."""
 
-import hashlib
-import json
 from collections import Counter
 from typing import Annotated, Any
 
@@ -40,11 +38,6 @@ class _Finding(BaseModel):
 class _Findings(BaseModel):
     solution: list[_Finding]
     behaviour: list[_Finding]
-
-
-def task_key(task: Task) -> str:
-    fields = json.dumps([task.prompt, task.answer, task.extra_info], sort_keys=True, default=str)
-    return hashlib.sha256(fields.encode()).hexdigest()[:24]
 
 
 def read_rubrics(url: str) -> dict[str, Rubrics]:

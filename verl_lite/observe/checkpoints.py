@@ -23,7 +23,7 @@ _PASS_RATES = "pass_rates.jsonl"
 class Checkpoints:
     def __init__(self, folder: RunFolder, config: Config, tasks_fingerprint: str) -> None:
         self._folder, self._trainer = folder, config.trainer
-        self._identity = {"model.path": config.model.path, "tasks": tasks_fingerprint}
+        self._identity = {"model.path": config.model.path, "tasks": [tasks_fingerprint, bool(config.data.sources)]}
 
     def latest_step(self) -> int:
         """0 if there is no checkpoint."""

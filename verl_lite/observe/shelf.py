@@ -8,12 +8,14 @@ import dataclasses
 import hashlib
 import json
 import os
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from verl_lite.config.schema import SAMPLING_KEYS, Config
+from verl_lite.data.task import Task, task_key
 from verl_lite.observe.group_files import pack_group, unpack_group
 from verl_lite.observe.run_folder import RunFolder
 from verl_lite.plugins import is_plugin
@@ -50,14 +52,20 @@ class Shelf:
             return f"{self.folder.url}/{name} cannot be read: {error!r}"
 
 
-def fingerprints(config: Config, sources: set[str], tasks_fingerprint: str) -> dict[str, str]:
+def fingerprints(config: Config, tasks: list[Task]) -> dict[str, str]:
+    """For each source of the training `tasks`."""
     model = Path(config.model.path)
     files = sorted((f.name, f.stat().st_size, f.stat().st_mtime_ns) for f in model.glob("*") if f.is_file())
-    common: list[object] = [tasks_fingerprint, config.model.path, files, config.data.apply_chat_template_kwargs]
+    common: list[object] = [config.model.path, files, config.data.apply_chat_template_kwargs]
     common += [getattr(config.rollout, key) for key in _ROLLOUT_KEYS]
     common += [config.actor.expert_format, dataclasses.asdict(config.algorithm.penalties)]
-    by_name = {name: _fingerprint(config.of_source(name), [name, common]) for name in map(config.mixed_as, sources)}
-    return {source: by_name[config.mixed_as(source)] for source in sources}
+    digests = defaultdict[str, Any](hashlib.sha256)
+    for index, task in enumerate(tasks):
+        digests[config.mixed_as(task.source)].update(
+            f"{index} {task.source} {task.data_source} {task_key(task)}".encode()
+        )
+    by_name = {name: _fingerprint(config.of_source(name), [own.hexdigest(), common]) for name, own in digests.items()}
+    return {source: by_name[config.mixed_as(source)] for source in {task.source for task in tasks}}
 
 
 def _fingerprint(config: Config, common: object) -> str:

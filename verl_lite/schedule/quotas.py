@@ -15,7 +15,8 @@ class Quotas:
     ) -> None:
         self.carry = {name: carry.get(name, 0.0) for name in weights}
         self.surplus = {name: surplus.get(name, 0) for name in weights}
-        self._batch_size, self._weights, self._horizon = batch_size, dict(weights), horizon
+        self._weights = {name: weight / max(weights.values()) for name, weight in weights.items()}
+        self._batch_size, self._horizon = batch_size, horizon
         self._plan()
 
     def settle(self, taken: dict[str, int]) -> None:

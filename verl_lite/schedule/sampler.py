@@ -108,21 +108,21 @@ class Sampler:
         return not reason
 
     def replay(self, samples: list[Sample]) -> None:
-        """Before any group starts, takes the stored ones that still meet the filter and the staleness bound.
+        """Before any group starts, takes the stored ones that meet the filter and have a batch within the bound.
 
         After a restart they stand for their pending draws. At the start they top up the first batch, as new draws.
         """
-        for sample in samples:
+        for sample in sorted(samples, key=lambda sample: (sample.oldest_version, sample.draw.id)):
             name, draw = self._config.mixed_as(sample.draw.source), sample.draw
-            is_stale = sample.oldest_version < self._oldest()
-            if name not in self.quotas.shares or is_stale or rejection(sample, self._config):
+            batches = max(0, sample.oldest_version - self._oldest() + 1) if self.train_version else 1
+            source, places = self.sources[name], sum(self.quotas.coming.get(name, [])[:batches])
+            if len(source.buffer.ready) >= places or rejection(sample, self._config):
                 continue
-            source = self.sources[name]
-            if draw in source.unstarted:
-                source.unstarted.remove(draw)
-            elif self.train_version == 0 and len(source.buffer.ready) < self.quotas.coming[name][0]:
+            if not self.train_version:
                 source.cursor.used.add(draw.task_index)
                 draw = self._new_draw(source, draw.task_index)
+            elif draw in source.unstarted:
+                source.unstarted.remove(draw)
             else:
                 continue
             source.buffer.ready.append(replace(sample, draw=draw))
@@ -131,9 +131,12 @@ class Sampler:
 
     def awaited(self) -> list[str]:
         """The sources that the next batch waits for."""
-        coming, due = self.quotas.coming, self._due()
-        buffers = {name: self.sources[name].buffer for name in coming}
-        return [name for name, own in buffers.items() if len(own.ready) < coming[name][0] or own.is_running(due)]
+        short, due = self.short(), self._due()
+        return [name for name in self.quotas.coming if name in short or self.sources[name].buffer.is_running(due)]
+
+    def short(self) -> list[str]:
+        """Those among them that do not have their quota."""
+        return [name for name, own in self.quotas.coming.items() if len(self.sources[name].buffer.ready) < own[0]]
 
     def take(self) -> list[Sample] | None:
         """The next batch, with the sources evenly interleaved, or None while it has to wait."""

@@ -6,6 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from verl_lite.config.schema import Config
+from verl_lite.errors import RunError
+from verl_lite.schedule.credit import rejection
 from verl_lite.schedule.dispatch import Capacity, Dispatcher, Order
 from verl_lite.schedule.lengths import Lengths
 from verl_lite.schedule.sampler import Sampler
@@ -55,7 +57,9 @@ class Scheduler:
         self._finished: list[Sample] = []
         self._cancelled: list[Draw] = []
         self._rejected: list[Sample] = []
-        self._awaited_since: dict[str, float] = {}
+        self._busy = Counter[str]()  # running groups, by source
+        self._silent_since: dict[str, float] = {}  # of each source that the step lacks groups of
+        self._stalled_since = math.inf
 
     def admit(self) -> list[Order]:
         """Every group that may start now."""
@@ -65,6 +69,7 @@ class Scheduler:
         while (draw := self.sampler.peek()) and (order := self._place(draw)):
             self.sampler.start()
             self._running.add(draw)
+            self._busy[self._config.mixed_as(draw.source)] += 1
             orders.append(order)
         self.dispatcher.counts["waited_groups"] += draw is not None and draw != self.waiting
         self.waiting = draw
@@ -74,32 +79,32 @@ class Scheduler:
         return orders
 
     def finish(self, sample: Sample) -> None:
-        self._running.remove(sample.draw)
-        self.dispatcher.release(sample.draw.id, [episode.longest_context for episode in sample.episodes])
+        self._end(sample.draw, [episode.longest_context for episode in sample.episodes])
+        self._stalled_since = math.inf
+        if not (self._config.mixer.starved_after_s and rejection(sample, self._config)):
+            self._silent_since.pop(self._config.mixed_as(sample.draw.source), None)
         self._finished.append(sample)
         self._settle()
 
     def take(self, now: float) -> Batch | None:
-        """The next batch, or None while it has to wait. A source that it has waited for too long starves."""
-        self._awaited_since = {name: self._awaited_since.get(name, now) for name in self.sampler.awaited()}
-        if now >= self.deadline():
-            # One with no group running is only kept out by those that have, which fill the replicas or hold up a wave.
-            running = {self._config.mixed_as(draw.source) for draw in self._running}
-            name = min(self._awaited_since, key=lambda name: (name not in running, self._awaited_since[name]))
-            self.sampler.starve(name, self._describe_wait(name, now - self._awaited_since[name]))
-            self._settle()
-            self._awaited_since = dict.fromkeys(self.sampler.awaited(), now)  # the others have more to give now
-        if (samples := self.sampler.take()) is None:
-            return None
+        """The next batch, or None while it has to wait. Raises RunError if it has waited too long."""
+        while (samples := self.sampler.take()) is None:
+            # A source with no group running is only kept out by others, which fill the replicas or hold up a wave.
+            short = [name for name in self.sampler.short() if self._busy[name]]
+            self._silent_since = {name: self._silent_since.get(name, now) for name in short}
+            self._stalled_since = min(self._stalled_since, now)
+            if now < self.deadline():
+                return None
+            self._give_up(now)
         self._stop_abandoned()
-        self._awaited_since.clear()
+        self._silent_since, self._stalled_since = {}, math.inf
         rejected, self._rejected = self._rejected, []
         return Batch(samples, rejected)
 
     def deadline(self) -> float:
         """When `take` has to be called again at the latest."""
-        patience = self._config.mixer.starved_after_s or self._config.trainer.stall_timeout_s
-        return min(self._awaited_since.values(), default=math.inf) + patience
+        stall_s, silent_since = self._config.trainer.stall_timeout_s, min(self._silent_since.values(), default=math.inf)
+        return min(self._stalled_since + stall_s, silent_since + (self._config.mixer.starved_after_s or stall_s))
 
     def cancelled(self) -> list[Draw]:
         """The running groups that were dropped since the last call. Their results must not come back."""
@@ -112,17 +117,14 @@ class Scheduler:
         if not (self._lockstep and self._running):
             finished, self._finished = sorted(self._finished, key=lambda sample: sample.draw.id), []
             for sample in filter(lambda sample: self.sampler.is_running(sample.draw), finished):
-                if self.sampler.finish(sample):
-                    self._awaited_since.pop(self._config.mixed_as(sample.draw.source), None)
-                else:
+                if not self.sampler.finish(sample):
                     self._rejected.append(sample)
         self._stop_abandoned()
 
     def _stop_abandoned(self) -> None:
         while self.sampler.abandoned:
             if (draw := self.sampler.abandoned.pop()) in self._running:
-                self._running.remove(draw)
-                self.dispatcher.release(draw.id, None)
+                self._end(draw, None)
                 self._cancelled.append(draw)
 
     def _place(self, draw: Draw) -> Order | None:
@@ -131,10 +133,20 @@ class Scheduler:
         replicas = self.dispatcher.place(draw.id, self._kinds[name, harness])
         return Order(draw, replicas, seed, harness) if replicas else None
 
-    def _describe_wait(self, name: str, seconds: float) -> str:
-        source = self.sampler.sources[name]
-        key = "mixer.starved_after_s" if self._config.mixer.starved_after_s else "trainer.stall_timeout_s"
-        return (
-            f"step {self.sampler.train_version + 1} has waited {seconds:.0f} s for a group to be accepted ({key}). "
-            f"{len(source.buffer.running)} are running, and {len(source.rejected_in_a_row)} in a row were rejected."
-        )
+    def _give_up(self, now: float) -> None:
+        """On the source that has been silent longest. If none is short of groups, a straggler holds the step up."""
+        step, patience = self.sampler.train_version + 1, self._config.mixer.starved_after_s
+        stall = f"no group finished in {self._config.trainer.stall_timeout_s:g} s (trainer.stall_timeout_s)"
+        if not self._silent_since:
+            raise RunError(f"{stall}, and step {step} waits for the source {', '.join(self.sampler.awaited())}")
+        name = min(self._silent_since, key=self._silent_since.__getitem__)
+        if patience and now >= self._silent_since[name] + patience:
+            stall = f"no group was accepted in {patience:g} s (mixer.starved_after_s)"
+        self.sampler.starve(name, f"{stall}. Step {step} waits for it, and {self._busy[name]} are running.")
+        self._settle()
+        self._stalled_since = math.inf
+
+    def _end(self, draw: Draw, tokens: list[int] | None) -> None:
+        self._running.remove(draw)
+        self._busy[self._config.mixed_as(draw.source)] -= 1
+        self.dispatcher.release(draw.id, tokens)

@@ -30,7 +30,8 @@ def table(workload: Workload, results: Results, train_s: float | None) -> str:
     update = "" if train_s is None else f" An update takes {train_s / 3600:.3g} h."
     lines = [
         f"Simulated: {workload.steps} steps on {workload.seeds} seed(s); ranges are over seeds.{update}\n",
-        "| | Off quota | Largest miss | Dropped | Busy | Wait a step | Staleness | KV mean | KV peak | KV overflow |",
+        "| | Off quota | Largest miss | Dropped | Busy while generating | Wait a step | Staleness "
+        "| KV mean | KV peak | KV overflow |",
         "|---" * 10 + "|",
     ]
     for side, runs in results.items():

@@ -57,6 +57,7 @@ class Workload:
     def config(self, overrides: dict[str, Any]) -> Config:
         mix = {name: {"files": "simulated", "weight": source.weight} for name, source in self.sources.items()}
         fixed = {"agent.env": "simulated", "data.sources": mix, "rollout.dispatch.max_episodes": self.slots}
+        # Modelled episodes have no deadline, so unless the settings say otherwise the run has none either.
         return default_config({"trainer.stall_timeout_s": 1e12} | self.settings | fixed | overrides)
 
 
