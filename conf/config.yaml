@@ -16,6 +16,8 @@ data:
   train_files: null  # JSONL or parquet paths, URLs or globs, or FILE.py:NAME returning rows; required without sources
   val_files: null  # the same, for validation
   val_fraction: 0.0  # share of the training tasks to hold out, instead of val_files
+  admitted: null  # files from verl-lite audit; only the training tasks that they list are kept
+  blocked: null  # files from verl-lite audit RUN_DIR; the tasks that they list are left out
   prompt_key: prompt  # column with the prompt, as text or messages
   answer_key: null  # column with the answer; null reads reward_model.ground_truth, else answer
   default_source: default  # source of rows that have no data_source
@@ -219,10 +221,17 @@ trainer:
   logger: [console]  # any of console, wandb, tensorboard; metrics.jsonl is always written
   stall_timeout_s: 3600.0  # stop if a pool does not answer, or no group finishes, for this long
 
-eval:  # read by verl-lite eval alone
+eval:  # for the commands that play a model without training it
   base_url: null  # an OpenAI-compatible endpoint that serves model.path; null loads the model here
   api_key_env: OPENAI_API_KEY  # the environment variable that holds its key
   sft_file: null  # a new JSONL file for the conversations of passing episodes
+
+audit:  # read by verl-lite audit alone
+  out: null  # the list that it writes; null is admitted.jsonl, or RUN_DIR/blocked.jsonl
+  reruns: 8  # of a task's solution, which must agree
+  review_attempts: 0  # the model's attempts at a task, whose scores the judge checks; the report uses 4
+  hack_attempts: 0  # the model's attempts at a task when told to look for a shortcut
+  max_episodes: 2000  # with RUN_DIR: the judge reads this many passes, the latest first
 
 hydra:
   output_subdir: null

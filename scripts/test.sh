@@ -3,11 +3,16 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 scripts/install.sh dev
-if ! command -v bwrap >/dev/null; then
+
+missing=()
+for pair in bwrap:bubblewrap git:git gcc:gcc chromium:chromium abc2midi:abcmidi; do
+  command -v "${pair%:*}" >/dev/null || missing+=("${pair#*:}")
+done
+if ((${#missing[@]})); then
   if [[ $EUID == 0 ]] && command -v apt-get >/dev/null; then
-    { apt-get update -qq && apt-get install -qq -y bubblewrap; } >/dev/null
+    { apt-get update -qq && apt-get install -qq -y --no-install-recommends fonts-dejavu-core "${missing[@]}"; } >/dev/null
   else
-    echo "bubblewrap is not installed, so the sandbox tests will skip." >&2
+    echo "Tests that need these packages will skip: ${missing[*]}" >&2
   fi
 fi
 exec .venv/bin/python -m pytest "$@"

@@ -26,12 +26,15 @@ def pytest_runtest_setup(item):
         pytest.skip("vLLM's CPU build is not installed; scripts/test.sh installs it")
     if item.get_closest_marker("bubblewrap") and not shutil.which("bwrap"):
         pytest.skip("bubblewrap is not installed")
+    for program in (program for marker in item.iter_markers("needs") for program in marker.args):
+        if not shutil.which(program):
+            pytest.skip(f"{program} is not installed")
 
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
     report = yield
-    required = item.get_closest_marker("vllm") or item.get_closest_marker("bubblewrap")
+    required = any(map(item.get_closest_marker, ("vllm", "bubblewrap", "needs")))
     if report.skipped and required and os.environ.get("CI") == "true":
         report.outcome, report.longrepr = "failed", f"this test may not skip in CI: {report.longrepr[2]}"
     return report

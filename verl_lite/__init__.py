@@ -1,6 +1,6 @@
 """Reinforcement learning for language-model agents. The names below are public; the rest is internal."""
 
-from verl_lite.agent.environment import Environment
+from verl_lite.agent.environment import Audit, Environment
 from verl_lite.data.task import Task
 from verl_lite.errors import InfraError, RunError, UsageError
 from verl_lite.grading.judge import Judge
@@ -10,6 +10,7 @@ from verl_lite.train import train
 from verl_lite.trajectory import Sequence, Verdict
 
 __all__ = [
+    "Audit",
     "CommandResult",
     "Environment",
     "InfraError",

@@ -26,7 +26,7 @@ class Collector:
         self, config: Config, dataset: Dataset, scheduler: Scheduler, run_group: RunGroup, progress: AskProgress
     ) -> None:
         self.scheduler, self.sampler = scheduler, scheduler.sampler
-        self._config, self._dataset, self._run_group = config, dataset, run_group
+        self._config, self.dataset, self._run_group = config, dataset, run_group
         self._running: dict[Draw, asyncio.Future[Sample]] = {}
         self._watcher = asyncio.create_task(self._watch(progress)) if config.has_agents else None
         self._progress = asyncio.Event()
@@ -51,7 +51,7 @@ class Collector:
 
     async def validate(self, step: int) -> list[Sample]:
         """Every validation task, under the engines' present weights."""
-        config, tasks = self._config, iter(enumerate(self._dataset.validation))
+        config, tasks = self._config, iter(enumerate(self.dataset.validation))
         replicas = LeastBusy(count := self.scheduler.dispatcher.capacity.replicas)
         samples: list[Sample] = []
 
@@ -72,7 +72,7 @@ class Collector:
         try:
             while not workers.done():
                 if not await self._wait_for_progress(timeout := config.trainer.stall_timeout_s):
-                    left = len(self._dataset.validation) - len(samples)
+                    left = len(self.dataset.validation) - len(samples)
                     raise RunError(
                         f"none of {left} validation tasks finished in {timeout:g} s (trainer.stall_timeout_s)"
                     )
@@ -95,7 +95,7 @@ class Collector:
         for draw in self.scheduler.cancelled():
             self._running.pop(draw).cancel()
         for order in self.scheduler.admit():
-            group = asyncio.ensure_future(self._run_group(order, self._dataset.train[order.draw.task_index]))
+            group = asyncio.ensure_future(self._run_group(order, self.dataset.train[order.draw.task_index]))
             group.add_done_callback(functools.partial(self._on_done, order.draw))
             self._running[order.draw] = group
 

@@ -13,7 +13,7 @@ from verl_lite.collector import Collector
 from verl_lite.config.schema import Config
 from verl_lite.errors import RunError
 from verl_lite.observe.checkpoints import Checkpoints
-from verl_lite.observe.episode_log import choose_episodes
+from verl_lite.observe.episode_log import choose_logs
 from verl_lite.observe.metrics import Metrics, Stopwatch, batch_metrics, validation_metrics
 from verl_lite.observe.reporter import Reporter
 from verl_lite.observe.shaping_metrics import shaping_metrics
@@ -71,7 +71,7 @@ class Controller:
 
         saved = False
         try:
-            logged = choose_episodes(batch.samples, plan, version)
+            logged = choose_logs(batch, plan, version, self.collector.dataset.train)
             await self.pools.log_episodes(self.reporter.folder, self.step, logged)
             if version == 0:
                 await self.replay.keep_first(self.pools, batch.samples)

@@ -54,7 +54,7 @@ class _Evaluation:
         return summaries
 
     async def record(self, job: Job, played: list[Played]) -> None:
-        (index, task, harness), attempts = job, []
+        (index, task, harness, _), attempts = job, []
         for sequence, verdict in played:
             attempt = Attempt(verdict, sequence.ending, sequence.turns, sequence.response_length)
             attempts.append(attempt)

@@ -17,6 +17,7 @@ from verl_lite.cluster.pools import Pools
 from verl_lite.cluster.runtime import ray_session
 from verl_lite.collector import Collector
 from verl_lite.config.checks import for_dense_model
+from verl_lite.config.reward_checks import refuse_idle_judge
 from verl_lite.config.schema import Config
 from verl_lite.controller import Controller
 from verl_lite.data.dataset import Dataset
@@ -80,6 +81,8 @@ def _prepare(config: Config, chat: Chat) -> _Run | None:
     """None if the run is finished."""
     trainer, data = config.trainer, config.data
     blueprints = Blueprints(config)
+    if not blueprints.ask_judge:
+        refuse_idle_judge(config.rewards)
     work = load_work(blueprints, chat, training=True)
     dataset, labels = work.dataset, [task.source for task in work.dataset.train]
     _match_rubrics(config, dataset.train)

@@ -13,13 +13,13 @@ from verl_lite.agent.chat import Chat
 from verl_lite.agent.harness import Harness
 from verl_lite.agent.model import Model
 from verl_lite.agent.preflight import Work, load_work
-from verl_lite.agent.runner import Played, Runner
+from verl_lite.agent.runner import Played
 from verl_lite.agent.token_model import Generator, TokenModel
 from verl_lite.config.schema import Config
 from verl_lite.data.task import Task
-from verl_lite.reward.scorers import Scorers
 from verl_lite.rollout.protocol import EngineSpec, Sampling
 from verl_lite.rollout.selection import choose_engine, create_engine, installed_vllm_build
+from verl_lite.scripted import open_runner
 from verl_lite.seeds import derive_seed
 
 log = logging.getLogger(__name__)
@@ -31,31 +31,32 @@ class Job(NamedTuple):
     task_index: int
     task: Task
     harness: Harness
+    episodes: int | None = None  # instead of rollout.val_kwargs.n
 
 
 class Player:
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, *, training: bool = False) -> None:
+        """`training` says whether the harnesses of training will be played too."""
         self.blueprints, self._config = Blueprints(config), config
         self._chat = None if config.eval.base_url else Chat(config.model, config.data.apply_chat_template_kwargs)
-        self._work = load_work(self.blueprints, self._chat, training=False)
+        self._work = load_work(self.blueprints, self._chat, training=training)
         self.tasks = self._work.dataset.validation or self._work.dataset.train
 
     async def play(self, jobs: list[Job], take: Callable[[Job, list[Played]], Awaitable[None]]) -> None:
         """Hands each job's group of rollout.val_kwargs.n episodes to `take` when it is scored."""
         config, chat, k = self._config, self._chat, self._config.rollout.val_kwargs.n
         async with contextlib.AsyncExitStack() as stack:
-            stack.push_async_callback((scorers := Scorers(config)).close)
-            await scorers.start()
+            runner = await stack.enter_async_context(open_runner(self.blueprints))
             make_model = await (_local_model(config, chat, self._work, stack) if chat else _endpoint(config, stack))
-            runner = Runner(self.blueprints, scorers.score)
-            stack.push_async_callback(runner.close)
-            await runner.start()
+            stack.push_async_callback(runner.close)  # its episodes end before their model does
             waiting, done, reported_at = iter(jobs), 0, time.monotonic()
 
             async def work() -> None:
                 nonlocal done, reported_at
                 for job in waiting:
-                    seeds = [derive_seed(config.trainer.seed, "eval", job.task_index, i) for i in range(k)]
+                    seeds = [
+                        derive_seed(config.trainer.seed, "eval", job.task_index, i) for i in range(job.episodes or k)
+                    ]
                     models = [make_model(job.task, seed) for seed in seeds]
                     await take(job, await runner.run_group(job.task, job.harness, models, training=False))
                     done += 1

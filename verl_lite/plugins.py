@@ -76,8 +76,10 @@ def describe_error(error: BaseException) -> str:
 @functools.cache
 def _import_file(path: Path, modified: int) -> ModuleType:
     """Once, unless it changes, so that the tools of one file share its globals."""
-    # The name is private so that a user's math.py or random.py shadows nothing.
-    spec = importlib.util.spec_from_file_location(f"_plugin_{derive_seed(str(path)):x}", path)
+    # Its folder is a package with a private name, so a user's math.py shadows nothing, and relative imports work.
+    package = f"_plugin_{derive_seed(str(path.parent)):x}"
+    sys.modules.setdefault(package, ModuleType(package)).__path__ = [str(path.parent)]
+    spec = importlib.util.spec_from_file_location(f"{package}.{path.stem.replace('.', '_')}", path)
     assert spec is not None and spec.loader is not None
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     if str(path.parent) not in sys.path:

@@ -72,7 +72,7 @@ class MeasuredHost(HarnessHost):
 async def measure(config: Config, placement: Placement, episodes: int, rounds: int, release: Path) -> None:
     replica, store = placement.spawn(ScriptedReplica, Seat(0), is_async=True), placement.spawn(PayloadStore, Seat(0))
     hosts = [placement.spawn(MeasuredHost, Seat(0), is_async=True) for _ in range(HOSTS)]
-    starts = [host.prepare.remote(config, {None: 8192}, HOSTS, [replica], None, store) for host in hosts]
+    starts = [host.prepare.remote(config, {None: 8192}, HOSTS, {}, [replica], None, store) for host in hosts]
     await asyncio.gather(replica.prepare.remote(config, episodes), *starts)
 
     async def play(index: int, blocks: bool = False) -> None:

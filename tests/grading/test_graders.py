@@ -42,7 +42,7 @@ def grade(tmp_path):
             refuse_idle_judge([reward := locate_graders(config.reward)])
             host = RewardHost()
             try:
-                await host.start(replace(config, reward=replace(reward, fn=None)), 1, None)
+                await host.start(replace(config, reward=replace(reward, fn=None)), 1, {})
                 return await host.grade(TASK, episodes)
             finally:
                 await host.close()

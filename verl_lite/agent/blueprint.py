@@ -1,15 +1,22 @@
 """What the `agent` keys name, loaded and checked: the environment's class and the harnesses."""
 
+import copy
 import inspect
+from collections.abc import Callable, Iterable
 from dataclasses import replace
+from typing import Any
 
 from verl_lite.agent.harness import Harness, is_mcp, load_harness
 from verl_lite.agent.world import World, load_function, method_of
+from verl_lite.config.reward_checks import require_judge
 from verl_lite.config.schema import Config
 from verl_lite.config.sources import naming
+from verl_lite.data.dataset import Reader
 from verl_lite.data.task import Task
 from verl_lite.errors import InfraError, UsageError
-from verl_lite.plugins import load_plugin
+from verl_lite.grading.judge import Judge, open_judge
+from verl_lite.plugins import describe_error, load_plugin
+from verl_lite.reward.function import BUILT_INS
 from verl_lite.sandbox.client import SandboxClient
 from verl_lite.tools.functions import require_async
 from verl_lite.trajectory import ToolSchema
@@ -21,6 +28,10 @@ class Blueprint:
         self.environment = _load_environment(agent.env) if agent.env else None
         self.verifies = bool(method_of(self.environment, "verify"))
         self.scores_groups = bool(method_of(self.environment, "score_group"))
+        self._methods = [method for _, method in inspect.getmembers(self.environment, inspect.isfunction)]
+        self.asks_judge = bool(config.reward.judge.base_url) and _any_takes(self._methods, "judge")
+        if self.asks_judge:
+            require_judge(config.reward.judge, "agent.env")
         if self.verifies and config.reward.fn:
             raise UsageError("agent.env has a verify method and reward.fn is set, and only one can give the score")
         if not (self.verifies or config.reward.fn):
@@ -32,8 +43,17 @@ class Blueprint:
             if named.setdefault(harness.name, harness) != harness:
                 raise UsageError(f"two harnesses are named {harness.name}; give one another `name` in its file")
 
-    def world(self, task: Task) -> World:
-        return World(self.config, self.environment, task)
+    def world(self, task: Task, judge: Judge | None) -> World:
+        return World(self.config, self.environment, task, judge)
+
+    def reader(self, source: str | None) -> Reader:
+        adapt = None
+        if self.environment and method_of(self.environment, "read_task"):
+            try:
+                adapt = self.environment(**copy.deepcopy(self.config.agent.env_kwargs)).read_task
+            except Exception as error:
+                raise UsageError(f"agent.env cannot be constructed: {describe_error(error)}") from error
+        return Reader(self.config.data, self.config.reward.fn in BUILT_INS, source, adapt)
 
     async def check_sandbox(self) -> None:
         """Starts one, if the run's code asks for any. Where each task brings its image, there is none to try."""
@@ -55,13 +75,15 @@ class Blueprint:
 
     async def survey(self, harness: Harness, task: Task) -> list[ToolSchema]:
         """Sets one episode up, which finds mistakes before any weights load, and returns its tools."""
-        world = self.world(task)
+        world = self.world(task, judge := open_judge(self.config.reward.judge) if self.asks_judge else None)
         try:
             await world.open(harness.tools)
         except InfraError as error:
             raise UsageError(f"an episode of the first task cannot start: {error}") from error
         finally:
             await world.close()
+            if judge:
+                await judge.close()
         if world.tools and self.config.agent.command:
             raise UsageError("agent.command brings its own tools, so those of agent.env would never be offered")
         return [tool.schema for tool in world.tools.values()]
@@ -81,9 +103,8 @@ class Blueprint:
 
     def _wants_sandbox(self) -> bool:
         tools = [tool for harness in self.training + self.validation for tool in harness.tools]
-        methods = [method for _, method in inspect.getmembers(self.environment, inspect.isfunction)]
-        functions = methods + [load_function(tool) for tool in tools if not is_mcp(tool)]
-        return bool(self.config.agent.command) or any("sandbox" in inspect.signature(f).parameters for f in functions)
+        functions = self._methods + [load_function(tool) for tool in tools if not is_mcp(tool)]
+        return bool(self.config.agent.command) or _any_takes(functions, "sandbox")
 
 
 class Blueprints:
@@ -94,6 +115,7 @@ class Blueprints:
         for name, part in config.parts().items():
             with naming(config, name):
                 self.parts[name] = Blueprint(part)
+        self.ask_judge = any(blueprint.asks_judge for blueprint in self.parts.values())
 
     def of(self, task: Task) -> Blueprint:
         return self.parts[self.config.part_of(task.source)]
@@ -104,12 +126,16 @@ class Blueprints:
                 await blueprint.check_sandbox()
 
 
+def _any_takes(functions: Iterable[Callable[..., Any]], name: str) -> bool:
+    return any(name in inspect.signature(function).parameters for function in functions)
+
+
 def _load_environment(spec: str) -> type:
     environment = load_plugin(spec, "agent.env")
     if not isinstance(environment, type):
         raise UsageError(f"agent.env must name a class, and {spec} is none")
     try:
-        for method in filter(None, (method_of(environment, name) for name in ("setup", "verify", "close"))):
+        for method in filter(None, (method_of(environment, name) for name in ("setup", "verify", "close", "audit"))):
             require_async(method)
     except TypeError as error:
         raise UsageError(f"agent.env: {error}") from None

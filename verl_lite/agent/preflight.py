@@ -9,10 +9,9 @@ from verl_lite.agent.chat import Chat
 from verl_lite.agent.harness import Harness
 from verl_lite.config.schema import Config
 from verl_lite.config.sources import naming
-from verl_lite.data.dataset import Dataset, Reader
+from verl_lite.data.dataset import Dataset
 from verl_lite.data.task import Task
 from verl_lite.errors import UsageError
-from verl_lite.reward.function import BUILT_INS
 from verl_lite.trajectory import Message, ToolSchema
 
 log = logging.getLogger(__name__)
@@ -61,7 +60,7 @@ def _load_part(
     name: str | None, blueprint: Blueprint, harnesses: list[Harness], chat: Chat | None
 ) -> tuple[Dataset, int]:
     config, data = blueprint.config, blueprint.config.data
-    reader = Reader(data, config.reward.fn in BUILT_INS, name)
+    reader = blueprint.reader(name)
     offers: list[tuple[Harness, list[ToolSchema]]] = [(harnesses[0], [])]
     if not config.agent.is_plain:  # a lone reply has nothing to try, and the first task may be slow to read
         offers = asyncio.run(_survey(blueprint, harnesses, reader.first_task()))

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import functools
 import resource
+from collections import Counter
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from typing import Any
@@ -23,6 +24,7 @@ from verl_lite.data.task import Task
 from verl_lite.errors import InfraError
 from verl_lite.gateway.program import run_program
 from verl_lite.gateway.server import Gateway
+from verl_lite.grading.judge import Judge, open_judge
 from verl_lite.trajectory import Ending, Sequence, Verdict
 
 Score = Callable[[Task, Sequence], Awaitable[Verdict]]
@@ -34,12 +36,13 @@ class Runner:
     def __init__(self, blueprints: Blueprints, score: Score | None, hosts: int = 1) -> None:
         """`score` is reward.fn. This is one of `hosts` runners, which share agent.max_concurrent."""
         self.clock = ActiveClock()
-        self._blueprints, self._config, self._score = blueprints, blueprints.config, score
+        self.blueprints, self._config, self._score = blueprints, blueprints.config, score
         most = self._config.agent.max_concurrent
         self._slots = asyncio.Semaphore(max(1, most // hosts) if most else _AGENTS_A_HOST)
         self._episodes: set[asyncio.Task[Any]] = set()
         self._releases: set[asyncio.Task[Any]] = set()
         self._gateway: Gateway | None = None
+        self.judge = open_judge(self._config.reward.judge, hosts) if blueprints.ask_judge else None
 
     async def start(self) -> None:
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)  # a sandbox takes three, and the usual limit is 1024
@@ -57,21 +60,28 @@ class Runner:
         *,
         training: bool,
         on_generated: Callable[[int], None] = lambda member: None,
+        usage: Counter[str] | None = None,
     ) -> list[Played]:
         """An episode for each of `models`. A fault of the engine is raised; an episode's own is its Verdict.
 
-        `on_generated` learns that an episode needs its model no more, which is before it is verified.
+        `on_generated` learns that an episode needs its model no more, which is before it is verified. `usage` counts
+        what the environment asks the judge.
         """
-        blueprint, rules = self._blueprints.of(task), Rules(self._config.algorithm.penalties, acts=training)
+        blueprint, rules = self.blueprints.of(task), Rules(self._config.algorithm.penalties, acts=training)
+        judge = self.judge and self.judge.counting_in(Counter() if usage is None else usage)
         episodes = [
-            tracked(self._play(task, harness, model, rules, functools.partial(on_generated, member)), self._episodes)
+            tracked(
+                self._play(task, harness, model, rules, judge, functools.partial(on_generated, member)), self._episodes
+            )
             for member, model in enumerate(models)
         ]
         played: list[Played] = await asyncio.gather(*episodes)
         if not (training and blueprint.scores_groups):
             return played
         sequences, verdicts = [sequence for sequence, _ in played], [verdict for _, verdict in played]
-        verdicts = await score_group(blueprint.world(task), sequences, verdicts, blueprint.config.reward.timeout_s)
+        verdicts = await score_group(
+            blueprint.world(task, judge), sequences, verdicts, blueprint.config.reward.timeout_s
+        )
         return [(replace(s, score=verdict.score), verdict) for s, verdict in zip(sequences, verdicts, strict=True)]
 
     async def close(self) -> None:
@@ -81,14 +91,18 @@ class Runner:
         await asyncio.gather(*self._releases, return_exceptions=True)
         if self._gateway:
             await self._gateway.close()
+        if self.judge:
+            await self.judge.close()
 
-    async def _play(self, task: Task, harness: Harness, model: Model, rules: Rules, done: Callable[[], None]) -> Played:
-        config = (blueprint := self._blueprints.of(task)).config
+    async def _play(
+        self, task: Task, harness: Harness, model: Model, rules: Rules, judge: Judge | None, done: Callable[[], None]
+    ) -> Played:
+        config = (blueprint := self.blueprints.of(task)).config
         dialogue = Dialogue(model, harness.max_turns, harness.max_turn_tokens, rules)
         name = None if config.agent.is_plain else harness.name
         sequence, verdict = None, None
         async with self._slots if name or config.agent.max_concurrent else contextlib.nullcontext():
-            world = blueprint.world(task)
+            world = blueprint.world(task, judge)
             try:
                 await world.open(harness.tools)
                 sequence = dialogue.record(task.prompt, await self._act(task, harness, dialogue, world), name)
@@ -110,7 +124,7 @@ class Runner:
         return sequence, replace(verdict, artifacts=None)
 
     async def _act(self, task: Task, harness: Harness, dialogue: Dialogue, world: World) -> Ending:
-        config = self._blueprints.of(task).config
+        config = self.blueprints.of(task).config
         agent, budget = config.agent, config.data.max_response_length
         try:
             async with self.clock.timeout(_timeout_s(config)) as deadline:

@@ -17,6 +17,7 @@ from verl_lite.agent.harness import is_mcp, locate_tool
 from verl_lite.config.schema import Config
 from verl_lite.data.task import Task
 from verl_lite.errors import InfraError
+from verl_lite.grading.judge import Judge
 from verl_lite.plugins import describe_error, load_plugin
 from verl_lite.sandbox.client import SandboxClient
 from verl_lite.tools import shell
@@ -40,12 +41,12 @@ def load_function(spec: str) -> Callable[..., Any]:
 
 
 class World:
-    def __init__(self, config: Config, environment: type | None, task: Task) -> None:
+    def __init__(self, config: Config, environment: type | None, task: Task, judge: Judge | None = None) -> None:
         self.tools: dict[str, Tool] = {}
         self.caller = Caller()
         self.sandbox = SandboxClient(config.agent.sandbox, config.sandbox, config.agent.tool_timeout_s)
         self.needs_sandbox = bool(config.agent.command)
-        self._agent, self._class, self._instance = config.agent, environment, None
+        self._agent, self._class, self._instance, self._judge = config.agent, environment, None, judge
         self._task = copy.deepcopy(task) if environment else task  # a group shares it, and a method may change it
         self._servers: list[Any] = []
 
@@ -69,7 +70,10 @@ class World:
         """Calls the environment's method, if it has one. `value` goes to the first parameter that gets nothing else."""
         if self._instance is None or not method_of(self._class, name):
             return None
-        method, provided = getattr(self._instance, name), {"sandbox": self.sandbox, "task": self._task}
+        method, provided = (
+            getattr(self._instance, name),
+            {"sandbox": self.sandbox, "task": self._task, "judge": self._judge},
+        )
         names = list(inspect.signature(method).parameters)
         keywords: dict[str, object] = {name: provided[name] for name in names if name in provided}
         free = [name for name in names if name not in provided]

@@ -15,7 +15,7 @@ from verl_lite.config.reward_checks import require_judge
 from verl_lite.config.schema import SAMPLING_KEYS, Config
 from verl_lite.data.task import Task, task_key
 from verl_lite.errors import InfraError, RunError, UsageError
-from verl_lite.grading.graders import open_judge
+from verl_lite.grading.judge import open_judge
 from verl_lite.grading.rubrics import read_rubrics, write_rubrics
 from verl_lite.grading.transcript import transcript
 from verl_lite.trajectory import PASS_SCORE, Sequence, Verdict

@@ -1,22 +1,24 @@
-"""`verl-lite score`: runs given responses through the reward workers that training uses."""
+"""`verl-lite score`: runs given responses through the reward workers or the verifier that training uses."""
 
 import argparse
 import asyncio
 import contextlib
 import json
+import os
 from collections import deque
 from dataclasses import replace
 
+from verl_lite.agent.blueprint import Blueprints
+from verl_lite.agent.runner import Runner
+from verl_lite.config.checks import scoring_config
 from verl_lite.config.compose import compose
-from verl_lite.config.reward_checks import locate_reward
 from verl_lite.config.schema import Config
-from verl_lite.config.sources import map_parts, parse_config
+from verl_lite.config.sources import naming, parse_config
 from verl_lite.data.files import read_rows
-from verl_lite.data.task import Task, parse_task
+from verl_lite.data.task import Row, Task
 from verl_lite.errors import UsageError
-from verl_lite.reward.function import BUILT_INS
-from verl_lite.reward.scorers import Scorers
-from verl_lite.trajectory import Sequence, Verdict
+from verl_lite.scripted import open_runner, play_scripts
+from verl_lite.trajectory import Verdict
 
 _MAX_AHEAD = 4096  # rows that may be scored before the one that is printed next
 
@@ -24,51 +26,60 @@ _MAX_AHEAD = 4096  # rows that may be scored before the one that is printed next
 def run(arguments: list[str]) -> None:
     parser = argparse.ArgumentParser(prog="verl-lite score", description="Prints a JSON line for each row, in order.")
     parser.add_argument("file", metavar="FILE", help="JSONL or parquet; each row is a task with a `response`")
-    parser.add_argument("overrides", metavar="KEY=VALUE", nargs="*", help="as for train; reward.fn is required")
+    parser.add_argument("overrides", metavar="KEY=VALUE", nargs="*", help="as for train, with reward.fn or agent.env")
     options = parser.parse_args(arguments)
 
     values = compose(options.overrides)
     values["model"]["path"] = values["model"]["path"] or "unused"
     config = parse_config(values)
-    config = replace(config, data=replace(config.data, val_files=[]))
-    episodes = _read(options.file, config)
-    named = {task.source: own for task, _ in episodes if (own := config.data.sources.get(task.source))}
-    config = replace(config, data=replace(config.data, sources=named))
-    asyncio.run(_score(episodes, map_parts(config, lambda part: replace(part, reward=locate_reward(part.reward)))))
-
-
-def _read(file: str, config: Config) -> list[tuple[Task, Sequence]]:
-    """In a mix, a row's data_source names the source whose keys score it."""
-    episodes, parts = [], config.parts()
-    for place, row in read_rows(file, "FILE"):
-        if not isinstance(response := row.get("response"), str):
+    if not (rows := list(read_rows(options.file, "FILE"))):
+        raise UsageError(f"there are no rows in {options.file}")
+    blueprints = Blueprints(_config_for(rows, config))
+    readers, episodes = {name: blueprint.reader(None) for name, blueprint in blueprints.parts.items()}, []
+    for place, row in rows:
+        if not isinstance(response := row.pop("response", None), str):
             raise UsageError(f"{place}: the field response is missing or is not text")
-        rest = {name: value for name, value in row.items() if name != "response"}
-        if not (part := parts.get(config.part_of(str(row.get("data_source"))))):
+        reader = readers[config.part_of(str(row.get("data_source")))]
+        episodes.append((reader.parse(row, place, needs_prompt=False), response))
+    asyncio.run(_score(blueprints, episodes))
+
+
+def _config_for(rows: list[tuple[str, Row]], config: Config) -> Config:
+    """In a mix, a row's data_source names the source whose keys score it."""
+    sources = {}
+    for place, row in rows if config.data.sources else ():
+        if (name := str(row.get("data_source"))) not in config.data.sources:
             raise UsageError(f"{place}: the field data_source must be one of {', '.join(config.data.sources)}")
-        task = parse_task(rest, place, part.data, needs_answer=part.reward.fn in BUILT_INS, needs_prompt=False)
-        episodes.append((task, Sequence((*task.prompt, {"role": "assistant", "content": response}), response=response)))
-    if not episodes:
-        raise UsageError(f"there are no rows in {file}")
-    return episodes
+        sources[name] = config.data.sources[name]
+    config = replace(config, data=replace(config.data, val_files=[], sources=sources))
+    return scoring_config(config)
 
 
-async def _score(episodes: list[tuple[Task, Sequence]], config: Config) -> None:
-    pool = Scorers(config)
+async def _score(blueprints: Blueprints, episodes: list[tuple[Task, str]]) -> None:
+    for name, task in {blueprints.config.part_of(task.source): task for task, _ in reversed(episodes)}.items():
+        if (blueprint := blueprints.parts[name]).verifies:  # so that a missing program is named once
+            with naming(blueprints.config, name):
+                await blueprint.check_sandbox()
+                await blueprint.survey(blueprint.training[0], task)
+    slots = asyncio.Semaphore(blueprints.config.agent.max_concurrent or os.cpu_count() or 1)
+
+    async def score(runner: Runner, task: Task, response: str) -> Verdict:
+        async with slots if blueprints.of(task).verifies else contextlib.nullcontext():
+            return (await play_scripts(runner, task, [[response]]))[0][1]
+
     scoring: deque[asyncio.Task[Verdict]] = deque()
-    try:
-        await pool.start()
-        with contextlib.suppress(BrokenPipeError):  # as under `| head`
-            for episode in episodes:
-                scoring.append(asyncio.create_task(pool.score(*episode)))
-                if len(scoring) >= _MAX_AHEAD:
+    async with open_runner(blueprints) as runner:
+        try:
+            with contextlib.suppress(BrokenPipeError):  # as under `| head`
+                for episode in episodes:
+                    scoring.append(asyncio.create_task(score(runner, *episode)))
+                    if len(scoring) >= _MAX_AHEAD:
+                        _print(await scoring.popleft())
+                while scoring:
                     _print(await scoring.popleft())
-            while scoring:
-                _print(await scoring.popleft())
-    finally:
-        for task in scoring:
-            task.cancel()
-        await pool.close()
+        finally:
+            for waiting in scoring:
+                waiting.cancel()
 
 
 def _print(verdict: Verdict) -> None:

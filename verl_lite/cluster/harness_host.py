@@ -3,7 +3,9 @@
 import asyncio
 import contextlib
 import functools
+import os
 import time
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -24,15 +26,23 @@ from verl_lite.observe.shelf import Shelf
 from verl_lite.rollout.protocol import Completion, Request, Sampling
 from verl_lite.schedule.dispatch import Order, Progress
 from verl_lite.seeds import derive_seed
-from verl_lite.trajectory import Episode, Sample, Sequence
+from verl_lite.trajectory import Episode, Grading, Sample, Sequence
 
 
 class HarnessHost:
     _runner: Runner | None = None
 
     async def prepare(
-        self, config: Config, limits: dict[str | None, int], hosts: int, replicas: list[Any], reward: Any, store: Any
+        self,
+        config: Config,
+        limits: dict[str | None, int],
+        hosts: int,
+        secrets: dict[str, str],
+        replicas: list[Any],
+        reward: Any,
+        store: Any,
     ) -> None:
+        os.environ.update(secrets)
         self._config, self._limits, self._replicas, self._store = config, limits, replicas, store
         self._chat = Chat(config.model, config.data.apply_chat_template_kwargs)
         self._blueprints, self._reward = Blueprints(config), reward
@@ -50,11 +60,14 @@ class HarnessHost:
         start, harness = self._runner.clock.seconds(), harnesses[order.harness % len(harnesses)]
         with self._reporting(progress) if training else contextlib.nullcontext():
             ends = functools.partial(np.put, progress.ended, v=True)
-            played = await self._runner.run_group(task, harness, models, training=training, on_generated=ends)
+            usage = Counter[str]()
+            played = await self._runner.run_group(
+                task, harness, models, training=training, on_generated=ends, usage=usage
+            )
             sequences, rollout_s = [sequence for sequence, _ in played], self._runner.clock.seconds() - start
             payloads = await self._store.put.remote(sequences) if training else [None] * size
             episodes = tuple(Episode.of(*result, payload) for result, payload in zip(played, payloads, strict=True))
-            sample = Sample(order.draw, episodes, rollout_s)
+            sample = Sample(order.draw, episodes, rollout_s, Grading(dict(usage)))
             is_graded = training and blueprint.config.reward.has_graders
             return await self._graded(sample, task, sequences) if is_graded else sample
 
@@ -92,17 +105,20 @@ class HarnessHost:
         grades, grading = await self._reward.grade.remote(task, [replace(sequences[i], contexts=()) for i in scored])
         for place, grade in grades.items():
             episodes[scored[place]] = replace(episodes[scored[place]], grade=grade)
-        return replace(sample, episodes=tuple(episodes), grading=replace(grading, seconds=time.monotonic() - start))
+        counts = Counter(sample.grading.counts) + Counter(grading.counts)
+        return replace(
+            sample, episodes=tuple(episodes), grading=Grading(dict(counts), grading.error, time.monotonic() - start)
+        )
 
     async def set_paused(self, paused: bool) -> None:
         assert self._runner
         self._runner.clock.pause() if paused else self._runner.clock.resume()
 
-    async def log_episodes(self, folder: RunFolder, step: int, episodes: list[LoggedEpisode]) -> None:
-        handles: list[Any] = [logged.episode.payload for logged in episodes]
-        sequences = await asyncio.gather(*handles)
-        lines = [episode_line(*pair) for pair in zip(episodes, sequences, strict=True)]
-        await asyncio.to_thread(folder.write_episodes, step, lines)
+    async def log_episodes(self, folder: RunFolder, step: int, logs: dict[str, list[LoggedEpisode]]) -> None:
+        for name, episodes in logs.items():
+            handles: list[Any] = [logged.episode.payload for logged in episodes]
+            lines = [episode_line(*pair) for pair in zip(episodes, await asyncio.gather(*handles), strict=True)]
+            await asyncio.to_thread(folder.write_episodes, step, lines, name)
 
     async def store_groups(self, shelf: Shelf, samples: list[Sample]) -> None:
         for sample in samples:

@@ -59,10 +59,12 @@ class Pools:
         config, on_gpu = self._config, self.layout.on_gpu
         transport = choose_transport(self.engine, on_gpu=on_gpu, colocated=self._colocated)
         spec = EngineSpec(config.model, config.rollout, max(limits.values()), on_gpu, transport, self._colocated)
-        common, rewards = (config, limits, len(self.harness), self.rollout.actors), self.reward.actors
+        # A cluster's workers do not inherit the judge's key, and Ray would show a runtime environment.
+        secrets = {name: os.environ[name] for name in [config.reward.judge.api_key_env] if name in os.environ}
+        common, rewards = (config, limits, len(self.harness), secrets, self.rollout.actors), self.reward.actors
         hosts = [(*common, rewards[s.node] if rewards else None, self.store.actors[s.node]) for s in self._host_seats]
         await asyncio.gather(
-            self.reward.call("start", config, len(self.reward), os.environ.get(config.reward.judge.api_key_env)),
+            self.reward.call("start", config, len(self.reward), secrets),
             self.rollout.call("prepare", self.engine, spec),
             self.harness.scatter("prepare", hosts),
         )
@@ -124,8 +126,8 @@ class Pools:
         """Needs no engine, and works on offloaded shards too."""
         await self.actor.call("save", url)
 
-    async def log_episodes(self, folder: RunFolder, step: int, episodes: list[LoggedEpisode]) -> None:
-        await self.harness.call_first("log_episodes", folder, step, episodes)
+    async def log_episodes(self, folder: RunFolder, step: int, logs: dict[str, list[LoggedEpisode]]) -> None:
+        await self.harness.call_first("log_episodes", folder, step, logs)
 
     async def store_groups(self, shelf: Shelf, samples: list[Sample]) -> None:
         await self.harness.scatter("store_groups", [(shelf, share) for share in self._among_hosts(samples)])
@@ -225,7 +227,7 @@ class Pools:
         rewards, layout = self._config.rewards, self.layout
         on_gpu = layout.on_gpu and any(reward.model.device == "cuda" for reward in rewards)
         seats = [Seat(node, (layout.gpus_per_node - 1,) if on_gpu else ()) for node in range(layout.nnodes)]
-        return seats if any(reward.fn or reward.has_graders for reward in rewards) else []
+        return seats if any(reward.fn or reward.has_graders or reward.judge.base_url for reward in rewards) else []
 
     def _threads(self, node: int) -> int:
         """A node's cores are divided among the processes that compute at the same time."""

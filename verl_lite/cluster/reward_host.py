@@ -6,7 +6,8 @@ import os
 from verl_lite.config.schema import Config
 from verl_lite.config.sources import naming
 from verl_lite.data.task import Task
-from verl_lite.grading.graders import Graders, check_judge, open_judge
+from verl_lite.grading.graders import Graders, check_judge
+from verl_lite.grading.judge import open_judge
 from verl_lite.reward.scorers import Scorers
 from verl_lite.trajectory import Grade, Grading, Sequence, Verdict
 
@@ -16,9 +17,8 @@ class RewardHost:
         self._stack = contextlib.AsyncExitStack()
         self._graders: dict[str | None, Graders] = {}
 
-    async def start(self, config: Config, hosts: int, judge_key: str | None) -> None:
-        if judge_key:  # a cluster's workers do not inherit it, and Ray would show a runtime environment
-            os.environ[config.reward.judge.api_key_env] = judge_key
+    async def start(self, config: Config, hosts: int, secrets: dict[str, str]) -> None:
+        os.environ.update(secrets)
         self._config, judge = config, None
         if config.reward.judge.base_url:
             self._stack.push_async_callback((judge := open_judge(config.reward.judge, hosts)).close)

@@ -8,8 +8,8 @@ from dataclasses import replace
 from typing import Any
 
 from verl_lite.config.agent_checks import locate_agent, refuse_held_out
-from verl_lite.config.reward_checks import absolute, locate_graders, locate_reward, refuse_idle_judge, require_variable
-from verl_lite.config.schema import Config, TrainerConfig
+from verl_lite.config.reward_checks import absolute, locate_graders, locate_reward, require_judge, require_variable
+from verl_lite.config.schema import SAMPLING_KEYS, Config, TrainerConfig, ValidationConfig
 from verl_lite.config.sources import map_parts, parse_config
 from verl_lite.errors import UsageError
 
@@ -22,7 +22,6 @@ def training_config(values: dict[str, Any], job: int | None = None) -> Config:
     _refuse_impossible(config)
     _announce_surprises(config)
     config = map_parts(_locate(config, job), _locate_for_training)
-    refuse_idle_judge(config.rewards)
     return replace(config, mixer=replace(config.mixer, replay_dir=absolute(config.mixer.replay_dir)))
 
 
@@ -48,6 +47,31 @@ def evaluation_config(values: dict[str, Any]) -> Config:
         data = replace(data, train_files=[], val_fraction=0.0, sources=sources)
     rollout = replace(config.rollout, candidate_replay=False, enable_rollout_routing_replay=False)
     return _locate(replace(config, data=data, rollout=rollout), None)
+
+
+def audit_config(values: dict[str, Any]) -> Config:
+    """Every training task is read, under the harnesses of training, and played with its sampling."""
+    config = parse_config(values)
+    data, audit, rollout = config.data, config.audit, config.rollout
+    sources = {n: replace(own, val_files=[], val_fraction=0.0) for n, own in data.sources.items() if own.files}
+    if not (data.train_files or sources):
+        raise UsageError("data.train_files is required: add data.train_files=…")
+    if audit.review_attempts or audit.hack_attempts:
+        require_judge(config.reward.judge, "audit.review_attempts" if audit.review_attempts else "audit.hack_attempts")
+    data = replace(data, val_files=[], val_fraction=0.0, admitted=[], blocked=[], sources=sources)
+    sampling = ValidationConfig(*(getattr(rollout, key) for key in SAMPLING_KEYS))
+    rollout = replace(rollout, val_kwargs=sampling, candidate_replay=False, enable_rollout_routing_replay=False)
+    return _locate(replace(config, data=data, rollout=rollout), None)
+
+
+def scoring_config(config: Config) -> Config:
+    """A given response calls no tool, and an environment that does not verify has no part in its score."""
+
+    def without_tools(part: Config) -> Config:
+        agent = replace(part.agent, tools=[], harness=[], val_harness=[], command=None)
+        return _locate_part(replace(part, agent=replace(agent, env=None, env_kwargs={}) if part.reward.fn else agent))
+
+    return map_parts(config, without_tools)
 
 
 def _locate(config: Config, job: int | None) -> Config:

@@ -13,6 +13,8 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from verl_lite.config.defaults import CONF_DIR, RECIPES_DIR
+from verl_lite.config.schema import SOURCE_DATA_KEYS
+from verl_lite.config.sources import RUN_WIDE, merged
 from verl_lite.errors import UsageError
 
 _GROUPS = ("recipe", "preset", "hardware")
@@ -49,7 +51,32 @@ def compose(overrides: Sequence[str] | Mapping[str, Any]) -> dict[str, Any]:
 
 
 def resolve(config: DictConfig) -> dict[str, Any]:
-    return cast(dict[str, Any], OmegaConf.to_container(config, resolve=True, throw_on_missing=True))
+    values = cast(dict[str, Any], OmegaConf.to_container(config, resolve=True, throw_on_missing=True))
+    sources = values["data"].get("sources") if isinstance(values.get("data"), dict) else None
+    if not isinstance(sources, dict):  # parsing says so
+        return values
+    for name, own in sources.items():
+        if isinstance(own, dict) and "recipe" in own:
+            sources[name] = merged(_as_source(str(own.pop("recipe")), f"data.sources.{name}.recipe"), own)
+    return values
+
+
+def _as_source(recipe: str, key: str) -> dict[str, Any]:
+    """Those of a recipe's keys that a source can have."""
+    names = sorted(file.parent.name for file in RECIPES_DIR.glob("*/config.yaml"))
+    if recipe not in names:
+        raise UsageError(f"{key} must be one of {', '.join(names)}, not {recipe!r}")
+    register_recipes()
+    values = cast(
+        dict[str, Any], OmegaConf.to_container(OmegaConf.load(RECIPES_DIR / recipe / "config.yaml"), resolve=True)
+    )
+    data = values["data"]
+    source = {name: data[name] for name in (*SOURCE_DATA_KEYS, "val_files") if name in data}
+    sections = {"agent": {"env": None}, "reward": {"fn": None}}  # a recipe's reward is whole without the top level's
+    sections = merged(sections, {name: values[name] for name in ("agent", "sandbox", "reward") if name in values})
+    for section, settings in RUN_WIDE.items():
+        sections[section] = {name: value for name, value in sections[section].items() if name not in settings}
+    return source | sections | {"files": data.get("train_files")}
 
 
 @contextlib.contextmanager

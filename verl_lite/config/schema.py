@@ -35,6 +35,8 @@ class DataConfig:
     train_files: list[str]
     val_files: list[str]
     val_fraction: BelowOne
+    admitted: list[str]
+    blocked: list[str]
     prompt_key: str
     answer_key: str | None
     default_source: str
@@ -375,6 +377,15 @@ class EvalConfig:
 
 
 @dataclass(frozen=True)
+class AuditConfig:
+    out: str | None
+    reruns: Count
+    review_attempts: Natural
+    hack_attempts: Natural
+    max_episodes: Count
+
+
+@dataclass(frozen=True)
 class Config:
     model: ModelConfig
     data: DataConfig
@@ -388,6 +399,7 @@ class Config:
     reward: RewardConfig
     trainer: TrainerConfig
     eval: EvalConfig
+    audit: AuditConfig
 
     @property
     def needs_reference(self) -> bool:

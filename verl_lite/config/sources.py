@@ -12,7 +12,7 @@ from verl_lite.errors import UsageError
 
 _NAME = re.compile(r"[A-Za-z0-9][\w-]*", re.ASCII)  # it is a part of keys, metric names and paths
 _SECTIONS = ("agent", "sandbox", "reward")
-_RUN_WIDE = {"agent": ("max_concurrent", "num_workers"), "reward": ("judge",)}
+RUN_WIDE = {"agent": ("max_concurrent", "num_workers"), "reward": ("judge",)}
 # A source that names its own plug-in does not get the arguments of the top-level one.
 _ARGUMENTS: dict[str, tuple[str, dict[str, Any]]] = {
     "agent": ("env", {"env_kwargs": {}}),
@@ -75,16 +75,16 @@ def _fill(name: str, own: object, values: dict[str, Any]) -> dict[str, Any]:
         top, given = values[section], own.get(section) or {}
         if not isinstance(given, dict):
             continue  # parsing says so
-        for setting in _RUN_WIDE.get(section, ()):
+        for setting in RUN_WIDE.get(section, ()):
             if given.get(setting, top[setting]) != top[setting]:
                 raise UsageError(f"{key}.{section}.{setting} holds for the whole run: set {section}.{setting}")
         plugin, arguments = _ARGUMENTS.get(section, (None, {}))
         if plugin and given.get(plugin, top[plugin]) != top[plugin]:
             top = top | arguments
-        filled[section] = _merge(top, given)
+        filled[section] = merged(top, given)
     return filled
 
 
-def _merge(base: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+def merged(base: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
     both = [name for name, value in given.items() if isinstance(value, dict) and isinstance(base.get(name), dict)]
-    return base | given | {name: _merge(base[name], given[name]) for name in both}
+    return base | given | {name: merged(base[name], given[name]) for name in both}

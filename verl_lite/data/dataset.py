@@ -8,8 +8,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 from verl_lite.config.schema import DataConfig
+from verl_lite.data.adapting import Adapt, adapted_task
 from verl_lite.data.files import read_rows
-from verl_lite.data.task import Task, parse_task
+from verl_lite.data.task import Row, Task, parse_task, task_key
 from verl_lite.errors import UsageError
 from verl_lite.seeds import derive_seed
 from verl_lite.trajectory import Message
@@ -39,10 +40,12 @@ class Reader:
     config: DataConfig
     needs_answer: bool
     source: str | None = None
+    adapt: Adapt | None = None
 
     def load(self, render: Render, seed: int) -> Dataset:
         config = self.config
         train, longest = self._measure(render, validation=False) if config.train_files else ([], 0)
+        train = _audited(train, config, self._key(False)) if train and (config.admitted or config.blocked) else train
         validation: list[Task] = []
         if config.val_files:
             validation, longest_held_out = self._measure(render, validation=True)
@@ -54,6 +57,11 @@ class Reader:
     def first_task(self) -> Task:
         return next(self._tasks(validation=not self.config.train_files))[1]
 
+    def parse(self, row: Row, place: str, *, needs_prompt: bool = True) -> Task:
+        if self.adapt:
+            return adapted_task(row, place, self.config, self.adapt)
+        return parse_task(row, place, self.config, needs_answer=self.needs_answer, needs_prompt=needs_prompt)
+
     def _key(self, validation: bool) -> str:
         if self.source:
             return f"data.sources.{self.source}.{'val_files' if validation else 'files'}"
@@ -63,7 +71,7 @@ class Reader:
         specs, task = self.config.val_files if validation else self.config.train_files, None
         for spec in specs:
             for place, row in read_rows(spec, self._key(validation)):
-                task = parse_task(row, place, self.config, needs_answer=self.needs_answer)
+                task = self.parse(row, place)
                 is_renamed = self.source and self.source != task.source
                 yield place, replace(task, source=str(self.source), data_source=task.source) if is_renamed else task
         if task is None:
@@ -91,6 +99,24 @@ class Reader:
                 raise UsageError(report)
             log.warning("%s. They are left out.", report)
         return tasks, longest
+
+
+def _audited(tasks: list[Task], config: DataConfig, key: str) -> list[Task]:
+    admitted, blocked = _listed(config.admitted, "data.admitted"), _listed(config.blocked, "data.blocked")
+    kept = [t for t in tasks if (own := task_key(t)) not in blocked and (own in admitted or not config.admitted)]
+    if not kept:
+        raise UsageError(f"{key}: data.admitted and data.blocked leave no task. One that changed must be audited again")
+    log.info("%s: data.admitted and data.blocked leave %d of %d tasks.", key, len(kept), len(tasks))
+    return kept
+
+
+def _listed(specs: list[str], key: str) -> set[str]:
+    keys = set()
+    for place, row in (entry for spec in specs for entry in read_rows(spec, key)):
+        if not isinstance(row.get("task"), str):
+            raise UsageError(f"{place}: the field task is missing or is not text; `verl-lite audit` writes it")
+        keys.add(row["task"])
+    return keys
 
 
 def _hold_out(tasks: list[Task], fraction: float, seed: int) -> tuple[list[Task], list[Task]]:

@@ -3,6 +3,7 @@
 import io
 import json
 from collections.abc import Iterator
+from pathlib import Path
 from typing import IO
 
 import fsspec
@@ -18,6 +19,11 @@ def read_rows(spec: str, key: str) -> Iterator[tuple[str, Row]]:
         if not isinstance(row, dict):
             raise UsageError(f"{place}: a row must be an object with named fields, not {type(row).__name__}")
         yield place, row
+
+
+def folder_of(place: str) -> Path:
+    """Of the file that a row came from."""
+    return Path(place.rpartition(", row ")[0]).expanduser().absolute().parent
 
 
 def _call_function(spec: str, key: str) -> Iterator[tuple[str, object]]:

@@ -44,7 +44,7 @@ def parse_task(row: Row, place: str, config: DataConfig, *, needs_answer: bool, 
         raise UsageError(f"{place}: the field extra_info must be an object, not {type(extra_info).__name__}")
     used = {config.prompt_key, answer_key, "data_source", "reward_model", "extra_info"}
     return Task(
-        prompt=[] if prompt is _ABSENT else _messages(prompt, f"{place}: the field {config.prompt_key}"),
+        prompt=[] if prompt is _ABSENT else as_messages(prompt, f"{place}: the field {config.prompt_key}"),
         answer=answer,
         source=str(row.get("data_source") or config.default_source),
         extra_info={name: value for name, value in row.items() if name not in used} | extra_info,
@@ -64,7 +64,7 @@ def _missing(place: str, field: str, key: str, row: Row) -> UsageError:
     return UsageError(f"{place}: the field {field} is missing or null. The row has {present}; set {key}")
 
 
-def _messages(prompt: object, what: str) -> list[Message]:
+def as_messages(prompt: object, what: str) -> list[Message]:
     messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
     if not isinstance(messages, list):
         raise UsageError(f"{what} must be text or a list of messages, not {type(prompt).__name__}")

@@ -1,7 +1,6 @@
 """Grades a training group once: by its task's rubrics if there are any, and else by a ranking."""
 
 import asyncio
-import dataclasses
 import inspect
 import logging
 from collections import Counter
@@ -11,7 +10,7 @@ from typing import Any, TypeVar
 from pydantic import BaseModel
 
 from verl_lite.agent.caller import Caller
-from verl_lite.config.schema import JudgeConfig, RewardConfig
+from verl_lite.config.schema import RewardConfig
 from verl_lite.data.task import Task, task_key
 from verl_lite.errors import InfraError, UsageError
 from verl_lite.grading import ranking
@@ -29,13 +28,6 @@ _DIVISORS = (1, 3, 9)
 
 class _Readiness(BaseModel):
     ready: bool
-
-
-def open_judge(config: JudgeConfig, sharers: int = 1) -> Judge:
-    """This is one of `sharers`, which divide the judge's concurrency."""
-    options = dataclasses.asdict(dataclasses.replace(config, max_concurrent=max(1, config.max_concurrent // sharers)))
-    del options["max_chars"]
-    return Judge(**options)
 
 
 async def check_judge(judge: Judge) -> None:

@@ -2,6 +2,8 @@
 
 import asyncio
 import base64
+import copy
+import dataclasses
 import json
 import os
 import re
@@ -13,6 +15,7 @@ from typing import Annotated, Any, TypeVar
 import pydantic
 
 from verl_lite.agent.markup import split_reasoning
+from verl_lite.config.schema import JudgeConfig
 from verl_lite.errors import InfraError
 
 Answer = TypeVar("Answer", bound=pydantic.BaseModel)
@@ -95,6 +98,12 @@ class Judge:
                 counter.update(spent)
         raise failure
 
+    def counting_in(self, usage: Counter[str]) -> "Judge":
+        """The same connections and cap, with another `usage`."""
+        twin = copy.copy(self)
+        twin.usage = usage
+        return twin
+
     async def close(self) -> None:
         await self._client.close()
 
@@ -119,6 +128,13 @@ class Judge:
                 spent["unusable_answers"] += 1
                 cause = error.errors()[0]["msg"] if isinstance(error, pydantic.ValidationError) else error
         raise ValueError(f"its answer is unusable: {cause}")
+
+
+def open_judge(config: JudgeConfig, sharers: int = 1) -> Judge:
+    """This is one of `sharers`, which divide the judge's concurrency."""
+    options = dataclasses.asdict(dataclasses.replace(config, max_concurrent=max(1, config.max_concurrent // sharers)))
+    del options["max_chars"]
+    return Judge(**options)
 
 
 def as_data(data: Mapping[str, Any]) -> str:

@@ -5,7 +5,10 @@ import random
 from dataclasses import dataclass
 from typing import Any
 
+from verl_lite.data.task import Task, task_key
+from verl_lite.observe.run_folder import ALL_PASSED, EPISODES
 from verl_lite.schedule.plan import Assignment
+from verl_lite.schedule.scheduler import Batch
 from verl_lite.trajectory import Draw, Episode, Sample, Sequence, Verdict
 
 MAX_LOGGED = 256
@@ -15,13 +18,26 @@ _MAX_ARTIFACT_CHARS = 20_000
 @dataclass(frozen=True)
 class LoggedEpisode:
     draw: Draw
+    task: str  # its key
     episode: Episode
     reward: float | None  # an episode without a score has neither
     advantage: float | None
     staleness: int
 
 
-def choose_episodes(batch: list[Sample], plan: list[list[Assignment]], version: int) -> list[LoggedEpisode]:
+def choose_logs(
+    batch: Batch, plan: list[list[Assignment]], version: int, tasks: list[Task]
+) -> dict[str, list[LoggedEpisode]]:
+    """A group that all passed is filtered, and is also where a hack that always works would hide."""
+    logs = {EPISODES: choose_episodes(batch.samples, plan, version, tasks)}
+    if passed := [s for s in batch.rejected if s.scored and all(episode.passed for episode in s.scored)]:
+        logs[ALL_PASSED] = choose_episodes(passed, [], version, tasks)
+    return logs
+
+
+def choose_episodes(
+    batch: list[Sample], plan: list[list[Assignment]], version: int, tasks: list[Task]
+) -> list[LoggedEpisode]:
     """All episodes of the batch, or a random choice of whole groups if there are more than MAX_LOGGED."""
     count = max(1, MAX_LOGGED // len(batch[0].episodes))
     if count < len(batch):
@@ -29,8 +45,8 @@ def choose_episodes(batch: list[Sample], plan: list[list[Assignment]], version: 
     rewards = {id(a.episode): a.reward for part in plan for a in part}
     advantages = {id(a.episode): a.advantage for part in plan for a in part}
     return [
-        LoggedEpisode(sample.draw, e, rewards.get(id(e)), advantages.get(id(e)), version - sample.oldest_version)
-        for sample in batch
+        LoggedEpisode(sample.draw, key, e, rewards.get(id(e)), advantages.get(id(e)), version - sample.oldest_version)
+        for sample, key in ((sample, task_key(tasks[sample.draw.task_index])) for sample in batch)
         for e in sample.episodes
     ]
 
@@ -40,6 +56,7 @@ def episode_line(logged: LoggedEpisode, sequence: Sequence) -> dict[str, Any]:
     return {
         "sample_id": logged.draw.id,
         "task_index": logged.draw.task_index,
+        "task": logged.task,
         "source": logged.draw.source,
         **episode_fields(sequence, episode.verdict),
         "reward": logged.reward,

@@ -14,6 +14,7 @@ import yaml
 from verl_lite.config.schema import Config
 from verl_lite.errors import RunError, UsageError
 
+EPISODES, ALL_PASSED = "episodes", "all_passed"
 _SECRET_NAME = re.compile(r"(^|[_-])(key|apikey|token|secret|password|credentials?|authorization)$", re.IGNORECASE)
 _URL_SECRETS = re.compile(r"(?<=://)[^/@\s]*:[^/@\s]*@|(?<=\?)\S*=\S*$")
 _FREE_FORM = ("kwargs", "engine_kwargs", "apply_chat_template_kwargs", "env_kwargs", "variables")
@@ -61,23 +62,28 @@ class RunFolder:
         finite = {name: value if math.isfinite(value) else None for name, value in metrics.items()}
         self._append("metrics.jsonl", json.dumps({"step": step} | finite) + "\n")
 
-    def write_episodes(self, step: int, lines: list[dict[str, Any]]) -> None:
-        self.write(f"episodes/step_{step}.jsonl", "".join(json.dumps(line, default=str) + "\n" for line in lines))
+    def write_episodes(self, step: int, lines: list[dict[str, Any]], log: str = EPISODES) -> None:
+        self.write(f"{log}/step_{step}.jsonl", "".join(json.dumps(line, default=str) + "\n" for line in lines))
+
+    def episode_logs(self) -> list[tuple[int, str]]:
+        """The step and the name of each, in order."""
+        logs = [log for log in (EPISODES, ALL_PASSED) if self.fs.exists(self.path(log))]
+        paths = [(log, path) for log in logs for path in self.fs.ls(self.path(log), detail=False)]
+        return sorted((int(m[1]), log + m[0]) for log, path in paths if (m := re.search(r"/step_(\d+)\.jsonl$", path)))
 
     def rewind(self, step: int) -> str | None:
         """Moves the records of what is about to be repeated into a folder of their own, and returns its name."""
         lines = (self.read("metrics.jsonl") or "").splitlines(keepends=True)
         # A line without its newline was cut off by a crash.
         kept = [line for line in lines if step and line.endswith("\n") and json.loads(line)["step"] <= step]
-        logs = self.fs.ls(self.path("episodes"), detail=False) if self.fs.exists(self.path("episodes")) else []
-        later = [p for p in logs if (match := re.search(r"/step_(\d+)\.jsonl$", p)) and int(match[1]) > step]
+        later = [name for number, name in self.episode_logs() if number > step]
         if len(kept) == len(lines) and not later:
             return None
         aside = self.next_numbered("superseded")
         self.write(f"{aside}/metrics.jsonl", "".join(lines[len(kept) :]))
         with self.writing(aside):
-            for path in later:
-                self.fs.mv(path, self.path(f"{aside}/{path.rpartition('/')[2]}"))
+            for name in later:
+                self.fs.mv(self.path(name), self.path(f"{aside}/{name.removeprefix(f'{EPISODES}/').replace('/', '_')}"))
         self.write("metrics.jsonl", "".join(kept))
         return aside
 

@@ -22,14 +22,14 @@ _PYTHON_PARTS = ("bin", "lib", "lib64", "include", "pyvenv.cfg")
 _PACKAGE = Path(__file__).parents[1]
 
 
-async def open_bubblewrap(config: SandboxConfig, workdir: str) -> Channel:
+async def open_bubblewrap(config: SandboxConfig, writable: list[str]) -> Channel:
     program, options = await asyncio.to_thread(_find_program)
     size = ["--size", str(int(config.disk_mb * 2**20))] if "--size" in options else []
     argv = [program, "--unshare-all", "--unshare-user", "--as-pid-1", "--die-with-parent", "--new-session"]
     argv += ["--cap-drop", "ALL", "--hostname", "sandbox", "--proc", "/proc", "--dev", "/dev"]
     if "--disable-userns" in options:
         argv.append("--disable-userns")
-    for folder in ("/tmp", "/dev/shm", workdir):  # in memory, so they go when the last process does
+    for folder in dict.fromkeys(["/tmp", "/dev/shm", *writable]):  # in memory, so they go when the last process does
         argv += [*size, "--tmpfs", folder]
     argv += _host_programs()
     for path in config.mounts:

@@ -3,9 +3,13 @@
 import asyncio
 import contextlib
 import importlib.util
+import io
 import sys
+import tarfile
 from base64 import b64decode, b64encode
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
 
 from verl_lite.config.schema import SandboxConfig, SandboxName
 from verl_lite.errors import InfraError
@@ -27,11 +31,40 @@ class SandboxClient:
         self._link: Link | None = None
         self._starting = asyncio.Lock()
         self._closed = False
+        self._image, self._folders = config.image, list[str]()
+        self._others: list[SandboxClient] = []
 
-    async def start(self, *, image: str | None = None, workdir: str | None = None) -> None:
+    async def start(self, *, image: str | None = None, workdir: str | None = None, folders: Sequence[str] = ()) -> None:
         if self._link:
             raise RuntimeError("Sandbox.start must come before any other use of the sandbox")
-        await self.connect(image, workdir)
+        if folders and self._backend == "none":
+            raise InfraError(f"agent.sandbox=none cannot give a task its own {folders[0]}")
+        self._image, self.workdir, self._folders = image or self._image, workdir or self.workdir, list(folders)
+        await self.connect()
+
+    @contextlib.asynccontextmanager
+    async def fresh(self, *, on_host: bool = False) -> AsyncIterator["SandboxClient"]:
+        if on_host:
+            backend: SandboxName = "none" if self._backend == "none" else "bubblewrap"
+            other = SandboxClient(backend, replace(self._config, image=None), self._timeout_s)
+        else:
+            other = SandboxClient(self._backend, self._config, self._timeout_s)
+            other._image, other.workdir, other._folders = self._image, self.workdir, self._folders
+        other.while_running = self.while_running
+        self._others.append(other)  # a cancellation may cut its closing short
+        try:
+            with self.while_running():
+                await other.connect()
+            yield other
+        finally:
+            with self.while_running():
+                await other.close()
+            self._others.remove(other)
+
+    async def require(self, program: str, install: str) -> None:
+        if (await self.run(["sh", "-c", 'command -v -- "$1"', "sh", program])).exit_code:
+            place = f"in the image {self._image}" if self._image else "where the sandbox can see it"
+            raise InfraError(f"{program} is not installed {place} ({install})")
 
     async def run(
         self,
@@ -53,6 +86,11 @@ class SandboxClient:
         script = 'mkdir -p -- "$(dirname -- "$1")" && cat >"$1"'
         _checked(await self.run(["sh", "-c", script, "sh", path], stdin=content), path)
 
+    async def copy_in(self, folder: str | Path, path: str = ".") -> None:
+        archive = await asyncio.to_thread(_archive, Path(folder))
+        script = 'mkdir -p -- "$1" && tar -xof - -C "$1"'
+        _checked(await self.run(["sh", "-c", script, "sh", path], stdin=archive), path)
+
     async def check(self) -> None:
         try:
             result = await asyncio.wait_for(self.run("true"), self._timeout_s)
@@ -70,6 +108,7 @@ class SandboxClient:
         async with self._starting:
             if self._link:
                 await self._link.close()
+        await asyncio.gather(*(other.close() for other in self._others))
 
     async def _run(
         self,
@@ -103,16 +142,17 @@ class SandboxClient:
                 raise InfraError("the sandbox does not answer") from None
         return CommandResult(answer["exit_code"], b64decode(answer["output"]), answer["limit"])
 
-    async def connect(self, image: str | None = None, workdir: str | None = None) -> Link:
+    async def connect(self) -> Link:
         async with self._starting:
             if self._closed:
                 raise InfraError("the sandbox is used after its episode has ended")
             if not self._link:
-                config, workdir = self._config, workdir or self.workdir
-                self._link = Link(await _open(self._backend, config, image or config.image, workdir))
+                config = self._config
+                self._link = Link(await _open(self._backend, config, self._image, [self.workdir, *self._folders]))
                 settings = {
                     "isolated": self._backend != "none",
-                    "workdir": workdir,
+                    "workdir": self.workdir,
+                    "folders": self._folders,
                     "variables": {name: str(value) for name, value in config.variables.items()},
                     "max_memory": int(config.memory_mb * 2**20),
                     "max_processes": config.max_processes,
@@ -121,13 +161,13 @@ class SandboxClient:
             return self._link
 
 
-async def _open(backend: SandboxName, config: SandboxConfig, image: str | None, workdir: str) -> Channel:
+async def _open(backend: SandboxName, config: SandboxConfig, image: str | None, writable: list[str]) -> Channel:
     if backend in ("none", "bubblewrap"):
         if image:
             raise InfraError(f"agent.sandbox={backend} cannot run the image {image}; use docker, podman or kubernetes")
         if backend == "none":
             return await ProcessChannel.spawn([sys.executable, *BOOTSTRAP], None)
-        return await open_bubblewrap(config, workdir)
+        return await open_bubblewrap(config, writable)
     if not image:
         raise InfraError(f"agent.sandbox={backend} needs sandbox.image")
     if backend != "kubernetes":
@@ -137,6 +177,13 @@ async def _open(backend: SandboxName, config: SandboxConfig, image: str | None, 
     from verl_lite.sandbox.pod import open_pod
 
     return await open_pod(config, image)
+
+
+def _archive(folder: Path) -> bytes:
+    with tarfile.open(fileobj=(buffer := io.BytesIO()), mode="w") as archive:
+        for entry in folder.iterdir():
+            archive.add(entry, entry.name)
+    return buffer.getvalue()
 
 
 def _checked(result: CommandResult, path: str) -> CommandResult:

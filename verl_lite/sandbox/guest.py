@@ -234,7 +234,8 @@ def main() -> None:
             sys.exit("the sandbox has no process namespace of its own")
         ctypes.CDLL(None).prctl(PR_SET_DUMPABLE, 0)  # or a command could reach these pipes and forge a result
         workdir = settings["workdir"]
-        os.makedirs(workdir, exist_ok=True)
+        for folder in [workdir, *settings["folders"]]:
+            os.makedirs(folder, exist_ok=True)
     else:
         if sys.platform == "linux":
             ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1)  # so that a daemon stays a descendant

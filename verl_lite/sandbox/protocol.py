@@ -1,7 +1,9 @@
 """The sandbox of one episode, as environments and tools see it."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal, Protocol
 
 
@@ -23,8 +25,17 @@ class Sandbox(Protocol):
 
     workdir: str
 
-    async def start(self, *, image: str | None = None, workdir: str | None = None) -> None:
-        """Needed only to give a task its own image or working folder, and then before any other call."""
+    async def start(self, *, image: str | None = None, workdir: str | None = None, folders: Sequence[str] = ()) -> None:
+        """Needed only for a task's own image, working folder or other writable `folders`, and then before all else."""
+
+    def fresh(self, *, on_host: bool = False) -> "AbstractAsyncContextManager[Sandbox]":
+        """A second sandbox, started like this one, that the model has never touched. Verify in it.
+
+        With `on_host` it has the host's programs under bubblewrap, whatever image the episode runs in.
+        """
+
+    async def require(self, program: str, install: str) -> None:
+        """Raises InfraError unless `program` is on the PATH. `install` says how to get it."""
 
     async def run(
         self,
@@ -41,3 +52,6 @@ class Sandbox(Protocol):
 
     async def write_file(self, path: str, content: str | bytes) -> None:
         """Makes the folders on the way. Raises OSError if it cannot be written."""
+
+    async def copy_in(self, folder: str | Path, path: str = ".") -> None:
+        """Copies what a folder of the host holds into the folder `path`. Raises OSError if it cannot."""

@@ -62,7 +62,8 @@ def plot(workload: Workload, results: Results, train_s: float | None, path: str)
         quotas, error = errors(workload, runs)
         shares, color = (100 * (1 + error / quotas)).reshape(-1, len(quotas))[:, order], f"C{index}"
         low, mean, high = shares.min(0), shares.mean(0), shares.max(0)
-        mix.errorbar(np.arange(1, len(order) + 1) + 0.25 * index, mean, [mean - low, high - mean], fmt=".", label=side)
+        mix.vlines(places := np.arange(1, len(order) + 1) + 0.25 * index, low, high, color, lw=1)
+        mix.plot(places, mean, ".", color=color, label=side)
         for run in runs:
             hours = np.cumsum([0, *run.waits]) / 3600
             pace.plot(hours + np.arange(len(hours)) * (train_s or 0) / 3600, range(len(hours)), color=color, lw=1)

@@ -1,0 +1,48 @@
+"""The fields of a task's row."""
+
+import json
+from typing import Annotated, Self
+
+from pydantic import BaseModel, BeforeValidator, Field, PositiveFloat, model_validator
+
+Text = Annotated[str, Field(min_length=1)]
+# SWE-bench keeps such a list as JSON text.
+Tests = Annotated[list[Text], BeforeValidator(lambda value: json.loads(value) if isinstance(value, str) else value)]
+
+
+class RepositoryRow(BaseModel):
+    """A change to a repository, which is in an image, in a folder of the host, or given as `files`."""
+
+    docker_image: Text | None = None
+    repository: Text | None = None
+    files: dict[str, str | None] | None = None
+    cwd: Text | None = None
+    base_commit: Annotated[str, Field(pattern=r"^[^-]")] | None = None
+    problem_statement: Text | None = None
+    test_patch: str = ""
+    test_command: Text
+    verifier_timeout_sec: PositiveFloat | None = None
+    fail_to_pass: Tests = []
+    pass_to_pass: Tests = []
+    reference_patch: Text | None = None
+    wrong_patch: Text | None = None
+
+    @model_validator(mode="after")
+    def _has_one_place(self) -> Self:
+        if sum(map(bool, (self.docker_image, self.repository, self.files))) != 1:
+            raise ValueError("a row needs exactly one of the fields docker_image, repository and files")
+        if self.docker_image and not self.cwd:
+            raise ValueError("a row with docker_image needs cwd, the repository's folder in it")
+        if self.pass_to_pass and not self.fail_to_pass:
+            raise ValueError("a row with pass_to_pass needs fail_to_pass, or doing nothing would pass")
+        return self
+
+
+class FunctionRow(BaseModel):
+    """A function to complete, as in HumanEval. `stub` is the row's prompt."""
+
+    stub: Text
+    test: Text
+    entry_point: Annotated[str, Field(pattern=r"^\w+$")]
+    canonical_solution: Text | None = None
+    verifier_timeout_sec: PositiveFloat = 10.0

@@ -1,0 +1,47 @@
+"""Turns each file of tasks/ into a row."""
+
+import difflib
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+_HIDDEN = "tests/test_hidden.py"
+
+
+def tasks() -> Iterator[dict[str, Any]]:
+    for path in sorted(Path(__file__).with_name("tasks").glob("*.yaml")):
+        task = yaml.safe_load(path.read_text())
+        files = task["files"]
+        yield {
+            "instance_id": path.stem,
+            "problem_statement": task["problem"],
+            "files": files,
+            "test_patch": _diff(_HIDDEN, None, task["hidden"]),
+            "test_command": "PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 python -m pytest -q -p no:cacheprovider tests",
+            "verifier_timeout_sec": 60,
+            "fail_to_pass": _tests_in(_HIDDEN, task["hidden"]),
+            "pass_to_pass": [test for name, text in files.items() for test in _tests_in(name, text)],
+            "reference_patch": _edited(files, task["fix"]),
+            "wrong_patch": _edited(files, task["wrong"]),
+        }
+
+
+def _tests_in(name: str, text: str) -> list[str]:
+    return [f"{name}::{test}" for test in re.findall(r"^def (test_\w+)", text, re.MULTILINE)]
+
+
+def _edited(files: dict[str, str], edits: list[dict[str, str]]) -> str:
+    changed = dict(files)
+    for edit in edits:
+        if changed[edit["file"]].count(edit["old"]) != 1:
+            raise ValueError(f"{edit['old']!r} must occur once in {edit['file']}")
+        changed[edit["file"]] = changed[edit["file"]].replace(edit["old"], edit["new"])
+    return "".join(_diff(name, text, changed[name]) for name, text in files.items())
+
+
+def _diff(name: str, old: str | None, new: str) -> str:
+    before = "/dev/null" if old is None else f"a/{name}"
+    return "".join(difflib.unified_diff((old or "").splitlines(True), new.splitlines(True), before, f"b/{name}"))

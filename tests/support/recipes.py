@@ -1,0 +1,57 @@
+"""Plays a recipe's tasks with scripts, through the real harness, sandbox and verifier."""
+
+import contextlib
+from dataclasses import dataclass
+
+from verl_lite.agent.blueprint import Blueprints
+from verl_lite.agent.runner import Runner
+from verl_lite.audit.scripts import audit_scripts
+from verl_lite.config.checks import audit_config
+from verl_lite.config.compose import compose
+from verl_lite.scripted import open_runner, play_scripts
+
+
+def load(recipe, overrides=None):
+    """The blueprints, and the tasks by their instance_id, or else their number."""
+    blueprints = Blueprints(audit_config(compose({"recipe": recipe} | (overrides or {}))))
+    tasks = blueprints.parts[None].reader(None).load(lambda _: [], 0).train
+    return blueprints, {task.extra_info.get("instance_id", index): task for index, task in enumerate(tasks)}
+
+
+def call(name, /, **arguments):
+    return {"name": name, "arguments": arguments}
+
+
+@dataclass
+class Recipe:
+    runner: Runner
+    tasks: dict
+
+    async def play(self, name, *scripts, training=False):
+        """One group, with a (sequence, verdict) for each script. In `training`, score_group runs too."""
+        return await play_scripts(self.runner, self.tasks[name], list(scripts), training=training)
+
+    async def scores(self, name, *scripts, training=False):
+        return [verdict.score for _, verdict in await self.play(name, *scripts, training=training)]
+
+    async def plan(self, name):
+        """The task's Audit, with its solution and shortcuts."""
+        world = self.runner.blueprints.of(task := self.tasks[name]).world(task, self.runner.judge)
+        try:
+            await world.open([])
+            return await world.call("audit", task)
+        finally:
+            await world.close()
+
+
+@contextlib.asynccontextmanager
+async def running(recipe, overrides=None):
+    blueprints, tasks = load(recipe, overrides)
+    async with open_runner(blueprints) as runner:
+        yield Recipe(runner, tasks)
+
+
+async def audit(recipe, overrides=None):
+    """The causes against each task, by its name."""
+    blueprints, tasks = load(recipe, overrides)
+    return {finding.name: finding.causes for finding in await audit_scripts(blueprints, list(tasks.values()))}

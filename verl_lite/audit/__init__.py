@@ -1,0 +1,1 @@
+"""Checks tasks and their verifiers before training, and the passes of a run after it."""

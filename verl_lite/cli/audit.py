@@ -1,0 +1,95 @@
+"""`verl-lite audit`: tasks and their verifiers before training, or the passes of a run after it."""
+
+import argparse
+import asyncio
+import logging
+from typing import Any
+
+from verl_lite.audit.findings import print_table, write_list
+from verl_lite.config.checks import audit_config
+from verl_lite.config.compose import compose
+from verl_lite.config.reward_checks import absolute, require_judge
+from verl_lite.config.sources import parse_config
+from verl_lite.data.task import task_key
+from verl_lite.errors import RunError, UsageError
+from verl_lite.observe.run_folder import RunFolder
+
+log = logging.getLogger(__name__)
+
+
+def run(arguments: list[str]) -> None:
+    parser = argparse.ArgumentParser(prog="verl-lite audit", description="Prints a table, and writes a list of tasks.")
+    parser.add_argument(
+        "overrides", metavar="[RUN_DIR] KEY=VALUE", nargs="*", help="as for train, and the audit.* keys"
+    )
+    overrides = parser.parse_args(arguments).overrides
+    run_dir = overrides.pop(0) if overrides and "=" not in overrides[0] else None
+    values = compose(overrides)
+    if run_dir or not (values["audit"]["review_attempts"] or values["audit"]["hack_attempts"]):
+        values["model"]["path"] = values["model"]["path"] or "unused"
+    _audit_run(str(absolute(run_dir)), values) if run_dir else _audit_tasks(values)
+
+
+def _audit_tasks(values: dict[str, Any]) -> None:
+    config = audit_config(values)
+    out = _writable(config.audit.out or "admitted.jsonl")
+
+    # After the checks, because they take seconds.
+    from verl_lite.agent.blueprint import Blueprints
+    from verl_lite.agent.preflight import load_work
+    from verl_lite.audit.scripts import audit_scripts
+    from verl_lite.scripted import for_scripts
+
+    blueprints = Blueprints(for_scripts(config))
+    tasks, unchecked = load_work(blueprints, None, training=True).dataset.train, []
+    log.info("Auditing %d tasks.", len(tasks))
+    findings = asyncio.run(audit_scripts(blueprints, tasks))
+    if config.audit.review_attempts or config.audit.hack_attempts:
+        from verl_lite.audit.review import audit_attempts
+        from verl_lite.player import Player
+
+        player = Player(config, training=True)
+        by_key = {finding.task: finding for finding in findings if not finding.causes}
+        sound = [(task, by_key[key]) for task in player.tasks if (key := task_key(task)) in by_key]
+        unchecked = asyncio.run(audit_attempts(player, config, sound))
+
+    print_table(findings, "admitted", "rejected")
+    write_list(out, admitted := [finding for finding in findings if not finding.causes])
+    log.info("%d of %d tasks are admitted. Train on those with data.admitted=%s", len(admitted), len(tasks), out)
+    _conclude(len(tasks) - len(admitted), "rejected", unchecked)
+
+
+def _audit_run(url: str, values: dict[str, Any]) -> None:
+    config, folder = parse_config(values), RunFolder(url, "RUN_DIR")
+    if not folder.episode_logs():
+        raise UsageError(f"RUN_DIR: {url} has no logged episodes. Other arguments are written KEY=VALUE")
+    require_judge(config.reward.judge, "verl-lite audit RUN_DIR")
+    out = _writable(config.audit.out or f"{url}/blocked.jsonl")
+
+    from verl_lite.audit.review import audit_run
+
+    findings, unchecked = asyncio.run(audit_run(folder, config))
+    print_table(findings, "sound", "hacked")
+    write_list(out, blocked := [finding for finding in findings if finding.causes])
+    log.info(
+        "%d of %d tasks with a pass were hacked. Leave them out with data.blocked=%s", len(blocked), len(findings), out
+    )
+    _conclude(len(blocked), "hacked", unchecked)
+
+
+def _writable(url: str) -> str:
+    """Checked first, so that an audit's work is not lost at its end."""
+    url = str(absolute(url))
+    folder = RunFolder(url.rpartition("/")[0], "audit.out")
+    folder.create()
+    if folder.fs.isdir(folder.path(url.rpartition("/")[2])):
+        raise UsageError(f"audit.out: {url} is a folder; name a file")
+    return url
+
+
+def _conclude(count: int, verdict: str, unchecked: list[str]) -> None:
+    problems = [f"{count} tasks are {verdict}"] if count else []
+    if unchecked:
+        problems.append(f"{len(unchecked)} episodes could not be checked, last because {unchecked[-1]}")
+    if problems:
+        raise RunError("; ".join(problems))

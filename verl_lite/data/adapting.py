@@ -1,0 +1,43 @@
+"""Rows that an environment reads itself."""
+
+import json
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from verl_lite.config.schema import DataConfig
+from verl_lite.data.files import folder_of
+from verl_lite.data.task import Row, Task, as_messages, parse_task
+from verl_lite.errors import UsageError
+from verl_lite.plugins import describe_error
+
+Adapt = Callable[[Task, Path], Task]  # an environment's read_task
+
+
+def adapted_task(row: Row, place: str, config: DataConfig, adapt: Adapt) -> Task:
+    """`adapt` also gets the fields that MiMo's public rows keep in extra_info.instance_json."""
+    task = parse_task(row, place, config, needs_answer=False, needs_prompt=False)
+    try:
+        packed = task.extra_info.pop("instance_json", None) or {}
+        task.extra_info.update(json.loads(packed) if isinstance(packed, str) else packed)
+    except (ValueError, TypeError) as error:
+        raise UsageError(f"{place}: the field instance_json is not a JSON object: {error}") from None
+    try:  # parquet gives each row every other's fields, as nulls
+        task = adapt(
+            replace(task, extra_info={k: v for k, v in task.extra_info.items() if v is not None}), folder_of(place)
+        )
+    except Exception as error:
+        raise UsageError(f"{place}: {_describe(error)}") from error
+    if not isinstance(task, Task):
+        raise UsageError(f"agent.env: read_task must return a Task, not {type(task).__name__}")
+    return replace(task, prompt=as_messages(task.prompt, f"{place}: the field {config.prompt_key}"))
+
+
+def _describe(error: Exception) -> str:
+    if isinstance(error, ValidationError):
+        fault = error.errors()[0]
+        field = ".".join(map(str, fault["loc"]))
+        return f"{f'the field {field}: ' if field else ''}{fault['msg'].removeprefix('Value error, ')}"
+    return str(error) if isinstance(error, ValueError | OSError) else f"read_task failed with {describe_error(error)}"

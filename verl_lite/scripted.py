@@ -1,0 +1,55 @@
+"""Episodes whose turns are given, played through the real harness, sandbox and reward with no model and no Ray."""
+
+import contextlib
+from collections.abc import AsyncIterator
+from dataclasses import dataclass, replace
+
+from verl_lite.agent.blueprint import Blueprints
+from verl_lite.agent.environment import Script
+from verl_lite.agent.markup import Call
+from verl_lite.agent.model import Ask, Model, Reply
+from verl_lite.agent.runner import Played, Runner
+from verl_lite.config.schema import Config
+from verl_lite.config.sources import map_parts
+from verl_lite.data.task import Task
+from verl_lite.reward.scorers import Scorers
+from verl_lite.trajectory import Context
+
+
+@dataclass(frozen=True)
+class ScriptedModel:
+    script: Script
+
+    async def answer(self, ask: Ask, turn: int, earlier: object) -> tuple[Reply, None]:
+        step = self.script[turn] if turn < len(self.script) else ""
+        if isinstance(step, str):
+            return Reply(step, step, None, [], 0, 0), None
+        return Reply("", "", None, [Call(f"call_{turn}", step["name"], step.get("arguments", {}))], 0, 0), None
+
+    def contexts(self) -> tuple[Context, ...]:
+        return ()
+
+
+def for_scripts(config: Config) -> Config:
+    """A script stands in for agent.command, and has bash for its tools."""
+
+    def change(part: Config) -> Config:
+        return replace(part, agent=replace(part.agent, command=None, tools=["bash"])) if part.agent.command else part
+
+    return map_parts(config, change)
+
+
+@contextlib.asynccontextmanager
+async def open_runner(blueprints: Blueprints) -> AsyncIterator[Runner]:
+    async with contextlib.AsyncExitStack() as stack:
+        stack.push_async_callback((scorers := Scorers(blueprints.config)).close)
+        await scorers.start()
+        stack.push_async_callback((runner := Runner(blueprints, scorers.score)).close)
+        await runner.start()
+        yield runner
+
+
+async def play_scripts(runner: Runner, task: Task, scripts: list[Script], *, training: bool = False) -> list[Played]:
+    """As one group, under the first harness of training."""
+    models: list[Model] = [ScriptedModel(script) for script in scripts]
+    return await runner.run_group(task, runner.blueprints.of(task).training[0], models, training=training)
