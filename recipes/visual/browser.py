@@ -1,0 +1,106 @@
+"""Runs in the sandbox, and takes a screenshot of the files that it gets on stdin.
+
+It prints STARTED once the browser works, so that what fails later is known to be the page's fault, and then DRAWN or
+FAILED with a reason.
+"""
+
+import asyncio
+import base64
+import json
+import mimetypes
+import shutil
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+from urllib.parse import unquote, urlsplit
+
+if TYPE_CHECKING:
+    from playwright.async_api import Page, Route
+
+STARTED, DRAWN, FAILED, SCREENSHOT = "browser started", "page drawn", "page failed: ", "screenshot"
+# Served from memory. Unlike a file: page, it can read no other file.
+_SITE = "https://dist.invalid/"
+_SETTLE_S, _MAX_SCREENS = 0.25, 4
+_FLAGS = [
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-sync",
+    "--disable-quic",
+    "--no-first-run",
+    "--disable-gpu",
+    # These stop what no route sees: WebSockets, preconnections and WebRTC.
+    "--host-resolver-rules=MAP * ~NOTFOUND",
+    "--no-proxy-server",
+    "--webrtc-ip-handling-policy=disable_non_proxied_udp",
+    "--force-webrtc-ip-handling-policy=disable_non_proxied_udp",
+]
+
+
+def binary_of(program: str) -> Path:
+    """Debian's chromium is a script that needs /etc/chromium.d, which the sandbox lacks."""
+    path = Path(shutil.which(program) or program).resolve()
+    binary = path.parent.parent / "lib" / path.name / path.name
+    return binary if binary.is_file() else path
+
+
+async def draw(page: "Page", job: dict[str, Any]) -> str | None:
+    """Why the page earns nothing, if so."""
+    from playwright.async_api import Error
+
+    async def serve(route: "Route") -> None:
+        name = unquote(urlsplit(route.request.url).path)[1:] or "index.html"
+        if not (route.request.url.startswith(_SITE) and name in job["files"]):
+            return await route.abort()
+        kind = mimetypes.guess_type(name)[0] or "application/octet-stream"
+        charset = "; charset=utf-8" if kind.startswith("text/") else ""
+        await route.fulfill(body=base64.b64decode(job["files"][name]), content_type=kind + charset)
+
+    failures: list[str] = []
+    page.on("pageerror", lambda error: failures.append(f"a script error: {error.message}"))
+    page.set_default_timeout(0)
+    await page.context.route("**/*", serve)
+    try:
+        async with asyncio.timeout(job["timeout_s"]):
+            await page.goto(_SITE + "index.html")
+            await asyncio.sleep(_SETTLE_S)
+            if job["whole_page"]:  # as JPEG, or a page of noise would be too large for a judge
+                await page.screenshot(
+                    path=SCREENSHOT,
+                    type="jpeg",
+                    animations="disabled",
+                    full_page=True,
+                    clip={"x": 0, "y": 0, "width": job["width"], "height": _MAX_SCREENS * job["height"]},
+                )
+            else:
+                await page.screenshot(path=SCREENSHOT, type="png", animations="disabled")
+    except TimeoutError:
+        failures.append(f"the page hung for {job['timeout_s']:g} s")
+    except Error as error:
+        failures.append(f"the page cannot be drawn: {error.message}")
+    if not (failures or page.url.startswith(_SITE)):
+        failures.append("the page navigates out of dist/")
+    return failures[0] if failures else None
+
+
+async def main(job: dict[str, Any]) -> None:
+    try:
+        from playwright.async_api import async_playwright
+    except ImportError:
+        sys.exit('playwright is not installed where the sandbox can see it (pip install ".[visual]")')
+
+    async with async_playwright() as playwright:
+        browser = await playwright.chromium.launch(executable_path=binary_of(job["chromium"]), args=_FLAGS)
+        page = await browser.new_page(
+            viewport={"width": job["width"], "height": job["height"]}, service_workers="block", accept_downloads=False
+        )
+        print(STARTED, flush=True)
+        failure = await draw(page, job)
+        print(FAILED + json.dumps(failure[:200]) if failure else DRAWN, flush=True)
+        await browser.close()
+
+
+if __name__ == "__main__":
+    try:
+        asyncio.run(main(json.load(sys.stdin)))
+    except Exception as error:
+        sys.exit(str(error)[:1000])
