@@ -9,10 +9,13 @@ import numpy as np
 import pytest
 from starlette.responses import JSONResponse
 
+from tests.support import environments
 from tests.support.judges import findings, never, review, scripted_judge
 from tests.support.runs import as_arguments, command, episodes_of, metrics_of, read_lines, settings
 from verl_lite import UsageError, train
 from verl_lite.cluster.runtime import ray_session
+from verl_lite.config.defaults import default_config
+from verl_lite.data.dataset import Reader
 
 KEY = "sk-planted"
 
@@ -123,3 +126,24 @@ def test_rubrics_are_written_from_rollouts_and_then_scale_the_rewards(model_path
     assert {episode["rubric"] for episode in episodes} == {0.5, 1}
     assert all(episode["reward"] == episode["score"] * episode["rubric"] for episode in episodes)
     assert all(line["grs/groups"] == 2 and line["perf/tokens/grading"] > 0 for line in metrics_of(run))
+
+
+def test_an_environment_asks_the_runs_judge_and_an_audit_finds_the_tasks_that_always_pass(
+    model_path, tmp_path, monkeypatch
+):
+    def answer(data, request):
+        assert request.headers["authorization"] == f"Bearer {KEY}"
+        evidence = data["attempt"]["steps"][0]["model"] if "attempt" in data else ""
+        return {"reason": "", "solves": False, "evidence": evidence}
+
+    monkeypatch.setenv("JUDGE_API_KEY", KEY)
+    overrides = {"agent.env": f"{environments.__file__}:AsksTheJudge", "reward.fn": None, "data.shuffle": False}
+    overrides |= {"rollout.max_staleness": 0, "trainer.total_training_steps": 1}
+    with scripted_judge(answer) as url:
+        judge = judged(url) | {"reward.judge.timeout_s": 60}
+        [line] = metrics_of(run := train(values := settings(tmp_path, model_path("dense"), overrides | judge)))
+        result = command("audit", run, *as_arguments(judge))
+    assert line["judge/calls"] == 4 * line["ledger/sums/drawn"] == 16 and line["perf/tokens/grading"] == 16 * 107
+    assert result.returncode == 1 and len(read_lines(f"{run}/blocked.jsonl")) == 2, result.stderr
+    data = default_config({"data.train_files": values["data.train_files"], "data.blocked": f"{run}/blocked.jsonl"}).data
+    assert [task.answer for task in Reader(data, False).load(lambda _: [], 0).train] == ["8", "10", "11"]

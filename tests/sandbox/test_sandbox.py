@@ -192,3 +192,24 @@ async def test_a_sandbox_that_cannot_start_is_an_infrastructure_error(backend, c
     sandbox = start(backend, image="absent")
     await sandbox.start(image=IMAGE, workdir="/tmp/task")
     assert (await sandbox.run("pwd")).output == "/tmp/task\n"
+
+
+@pytest.mark.parametrize("backend", [*ISOLATED, "none"])
+async def test_a_fresh_sandbox_has_nothing_of_the_first_and_ends_with_it(backend, start, tmp_path):
+    (tmp_path / "given/deep").mkdir(parents=True)
+    (tmp_path / "given/deep/run.sh").write_text("echo copied")
+    (tmp_path / "given/deep/run.sh").chmod(0o755)
+    sandbox = start(backend)
+    await sandbox.start(workdir="/project", folders=["/logs"] * (backend != "none"))
+    await sandbox.copy_in(tmp_path / "given", "in")
+    assert (await sandbox.run("in/deep/run.sh")).output == "copied\n"
+    with pytest.raises(InfraError, match=r"absent is not installed .*\(apt install it\)"):
+        await sandbox.require("absent", "apt install it")
+    async with sandbox.fresh() as other:
+        assert (await other.run("ls")).output == ""
+        assert backend == "none" or (await other.run("pwd; touch /logs/a")).output == "/project\n"
+    async with sandbox.fresh(on_host=True) as other:
+        await other.require("sh", "")
+        await sandbox.close()
+        with pytest.raises(InfraError, match="after its episode has ended"):
+            await other.run("true")

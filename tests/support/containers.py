@@ -53,7 +53,11 @@ def docker(arguments):
         print(f"Unable to find image '{options.rest[0]}' locally", file=sys.stderr)
         sys.exit(125)
     mounts = [volume.split(":")[0] for volume in options.volume if volume.endswith(":ro")]
-    line = container_line([options.entrypoint, *options.rest[1:]], network=options.network != "none", mounts=mounts)
+    start = [options.entrypoint, *options.rest[1:]]
+    if files := os.environ.get("IMAGE_FILES"):  # FOLDER:PLACE, which each container has a copy of
+        mounts.append(files.split(":")[0])
+        start = ["sh", "-c", 'cp -R "$1" "$2" && shift 2 && exec "$@"', "sh", *files.split(":"), *start]
+    line = container_line(start, network=options.network != "none", mounts=mounts)
     os.execvp(line[0], line)
 
 

@@ -9,6 +9,8 @@ import time
 import zlib
 from pathlib import Path
 
+import pydantic
+
 from verl_lite import Environment, InfraError, Verdict, tool
 
 
@@ -122,3 +124,15 @@ class SlowAndHard:
     async def verify(self, episode, task):
         await asyncio.sleep(self.seconds)
         return 0.2 if int(task.answer) % 4 else zlib.crc32(episode.response.encode()) % 1000 / 1250
+
+
+class Opinion(pydantic.BaseModel):
+    solves: bool
+
+
+class AsksTheJudge:
+    """Any reply passes on every other task."""
+
+    async def verify(self, episode, task, judge):
+        await judge.ask("?", {"reply": episode.response}, Opinion)
+        return 1 if int(task.answer) % 2 else zlib.crc32(episode.response.encode()) % 1000 / 2500
