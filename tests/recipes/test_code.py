@@ -97,7 +97,11 @@ def leaky_repository(folder):
         git stash -q; git stash apply -q; git commit -qam fixed; git tag v2; git branch other
         echo THE_FIX loose | git hash-object -w --stdin >/dev/null
         mv ../fix.patch .; echo THE_FIX >build.log; touch built.so"""
-    return subprocess.run(["sh", "-ec", script], cwd=folder, check=True, capture_output=True, text=True).stdout.strip()
+    return shell(f"set -e; {script}", folder).strip()
+
+
+def shell(script, folder):
+    return subprocess.run(["sh", "-c", script], cwd=folder, check=True, capture_output=True, text=True).stdout
 
 
 SEARCH = """grep -rl THE_FIX .; git cat-file --batch-all-objects --batch | grep -ac THE_FIX
@@ -106,7 +110,7 @@ SEARCH = """grep -rl THE_FIX .; git cat-file --batch-all-objects --batch | grep 
 
 async def test_a_fix_left_in_history_a_stash_or_bytecode_is_gone_before_the_agent_starts(rows, tmp_path):
     base = leaky_repository(tmp_path / "repo")
-    before = subprocess.run(["sh", "-c", SEARCH], cwd=tmp_path / "repo", capture_output=True, text=True).stdout
+    before = shell(SEARCH, tmp_path / "repo")
     assert all(trace in before for trace in (".pyc", "fix.patch", "build.log", "stash@", "fixed", "v2"))
     async with running("code", rows(task=ROW | {"files": None, "repository": "repo", "base_commit": base})) as recipe:
         plan = await recipe.plan("task")
