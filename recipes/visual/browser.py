@@ -50,7 +50,8 @@ async def draw(page: "Page", job: dict[str, Any]) -> str | None:
     async def serve(route: "Route") -> None:
         name = unquote(urlsplit(route.request.url).path)[1:] or "index.html"
         if not (route.request.url.startswith(_SITE) and name in job["files"]):
-            return await route.abort()
+            await route.abort()
+            return
         kind = mimetypes.guess_type(name)[0] or "application/octet-stream"
         charset = "; charset=utf-8" if kind.startswith("text/") else ""
         await route.fulfill(body=base64.b64decode(job["files"][name]), content_type=kind + charset)

@@ -3,6 +3,7 @@
 import asyncio
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from verl_lite import Audit, InfraError, Judge, Sandbox, Sequence, Task, Verdict
 
@@ -31,7 +32,7 @@ class Visual:
 
     def read_task(self, task: Task, folder: Path) -> Task:
         asked = [message["content"] for message in task.prompt if message["role"] == "user"]
-        fields = ({"problem_statement": "\n\n".join(asked)} if asked else {}) | task.extra_info
+        fields: dict[str, Any] = ({"problem_statement": "\n\n".join(asked)} if asked else {}) | task.extra_info
         if (row := Row(**fields)).reference_image:
             path = folder / Path(row.reference_image).expanduser()
             try:
@@ -40,7 +41,8 @@ class Visual:
                 raise ValueError(f"the field reference_image: {error}") from None
             if max(width, height) > MAX_SIDE:
                 raise ValueError(f"the field reference_image: a side of {path} is above {MAX_SIDE} pixels")
-            row = Row(**(fields := fields | {"reference_image": str(path), "width": width, "height": height}))
+            fields.update(reference_image=str(path), width=width, height=height)
+            row = Row(**fields)
         text = f"{row.problem_statement.strip()}\n\n{_DELIVER.format(width=row.width, height=row.height)}"
         system = [message for message in task.prompt if message["role"] == "system"]
         return replace(task, prompt=[*system, {"role": "user", "content": text}], extra_info=fields)
@@ -52,14 +54,16 @@ class Visual:
         is_release = row.docker_image or _RELEASE in (row.dataset_type, task.data_source or task.source)
         await sandbox.start(image=self._image if is_release else None, workdir=row.cwd)
         await sandbox.require("tar", "apt install tar")
-        if not row.reference_html:  # whose rendering shows as much
+        if not row.reference_html:  # rendering that one checks the browser too
             await self._camera.shoot_once(sandbox, "<p>The browser works.")
         self._camera = replace(self._camera, width=row.width, height=row.height, whole_page=row.is_open)
         if row.reference_html:
             self._reference = await self._camera.shoot_once(sandbox, row.reference_html)
         elif row.reference_image:
             self._reference = await asyncio.to_thread(Path(row.reference_image).read_bytes)
-        if self._reference and await asyncio.to_thread(pixels.is_blank, self._reference):
+        else:
+            return
+        if await asyncio.to_thread(pixels.is_blank, self._reference):
             raise InfraError("the reference is blank")
 
     def tools(self) -> list[str]:

@@ -6,7 +6,7 @@ import io
 import json
 import sys
 import tarfile
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from weakref import WeakValueDictionary
 
@@ -83,11 +83,12 @@ class Camera:
 
     async def shoot_once(self, sandbox: Sandbox, html: str) -> bytes:
         """For a page of ours. The process keeps the screenshot, and any failure is an InfraError."""
-        key = self, html
+        patient = replace(self, timeout_s=_START_TIMEOUT_S)
+        key = patient, html
         async with _locks.setdefault((asyncio.get_running_loop(), key), asyncio.Lock()):
             if key not in _kept:
                 try:
-                    _kept[key] = await self.shoot(sandbox, {"index.html": html.encode()})
+                    _kept[key] = await patient.shoot(sandbox, {"index.html": html.encode()})
                 except PageError as error:
                     raise InfraError(f"the reference page cannot be rendered: {error}") from None
                 if len(_kept) > _MAX_KEPT:
