@@ -88,7 +88,8 @@ def test_a_synchronous_mix_in_lockstep_does_not_depend_on_timing_or_on_a_restart
             return rng.random(), GOOD if random.Random(draw.id).random() < 0.4 else FLAT
 
         run = Run(mix(fast=2, slow=1) | {"rollout.max_staleness": 0}, play, seed, lockstep=True)
-        return [[group.draw for group in batch] for _, batch in run.batches(30, restart_rate=restart_rate)]
+        batches = [[group.draw for group in batch] for _, batch in run.batches(30, restart_rate=restart_rate)]
+        return batches, run.orders  # which replica gets a group decides what it is decoded with
 
     assert trained(0, 0) == trained(1, 0) == trained(2, 0.3)
 

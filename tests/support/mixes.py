@@ -50,6 +50,7 @@ class Run:
 
     def __init__(self, overrides, play=slow_is_ten_times_slower, seed=0, labels=LABELS, slots=2**40, lockstep=False):
         self.config, self.rng, self.now, self.cancelled = config_for(overrides), random.Random(seed), 0.0, []
+        self.orders = []
         self._play, self._labels, self._slots, self._lockstep = play, labels, slots, lockstep
 
     def batches(self, steps, update_s=0.0, restart_rate=0.0):
@@ -86,6 +87,7 @@ class Run:
             self.cancelled += cancelled
             self._events = sorted(event for event in self._events if event[2].draw not in cancelled)
         for order in self.scheduler.admit():
+            self.orders.append(order)
             seconds, scores = self._play(order.draw, self.rng)
             group = dataclasses.replace(sample(scores, order.draw, self.sampler.engine_version), rollout_s=seconds)
             heapq.heappush(self._events, (self.now + seconds, order.draw.id, group))
