@@ -96,7 +96,7 @@ async def main(job: dict[str, Any]) -> None:
         )
         print(STARTED, flush=True)
         failure = await draw(page, job)
-        print(FAILED + json.dumps(failure[:200]) if failure else DRAWN, flush=True)
+        print(FAILED + ascii(" ".join(failure.split())[:200])[1:-1] if failure else DRAWN, flush=True)
         await browser.close()
 
 

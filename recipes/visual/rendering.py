@@ -73,7 +73,7 @@ class Camera:
             if STARTED not in lines:
                 raise InfraError(f"{self.chromium} cannot start: {cause or f'exit code {result.exit_code}'}")
             if failure := next((line for line in lines if line.startswith(FAILED)), None):
-                raise PageError(" ".join(json.loads(failure.removeprefix(FAILED)).split()))
+                raise PageError(failure.removeprefix(FAILED))
             if DRAWN not in lines:
                 raise PageError(f"the page stopped the browser: {cause[-200:]}")
             try:

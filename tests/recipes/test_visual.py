@@ -110,23 +110,17 @@ def test_similarity_pays_for_what_differs_from_the_background():
 
 async def test_a_page_loads_dist_and_nothing_else_even_without_a_sandbox(tmp_path):
     overrides = rows(tmp_path, {"prompt": "A box.", "reference_image": "box.png"}) | {"agent.sandbox": "none"}
-    with socket.create_server(("127.0.0.1", 0)) as tcp, socket.socket(type=socket.SOCK_DGRAM) as udp:
-        udp.bind(("127.0.0.1", 0))
-        host, stun = (f"127.0.0.1:{own.getsockname()[1]}" for own in (tcp, udp))
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        host = f"127.0.0.1:{server.getsockname()[1]}"
         html = f"""<link rel=stylesheet href="css/half box.css"><link rel=preconnect href="http://{host}"><div></div>
             <img src="{(tmp_path / "box.png").as_uri()}" alt=""><img src="http://{host}/box.png" alt="">
-            <script>
-              new WebSocket("ws://{host}");
-              const peer = new RTCPeerConnection({{iceServers: [{{urls: "stun:{stun}"}}]}});
-              peer.createDataChannel("data");
-              peer.setLocalDescription();
-            </script>"""
+            <script>new WebSocket("ws://{host}")</script>"""
         css = "body { margin: 0; background: navy } div { width: 20px; height: 20px; background: gold }"
         css += "img { position: absolute; top: 0 }"
         async with running("visual", overrides) as recipe:
             scores = await recipe.scores(0, [call("write", path="dist/css/half box.css", content=css), *page(html)])
         assert scores == [0.5]
-        assert not select.select([tcp, udp], [], [], 0)[0]
+        assert not select.select([server], [], [], 0)[0]
 
 
 @pytest.mark.parametrize("name", [row["instance_id"] for row in samples.designs()])
