@@ -19,8 +19,15 @@ class Code:
     def read_task(self, task: Task, folder: Path) -> Task:
         fields = task.extra_info
         if "entry_point" in fields:
-            stub = FunctionRow.model_validate(fields | {"stub": task.prompt and task.prompt[-1]["content"]}).stub
-            compile(stub, "prompt", "exec")
+            if not task.prompt:
+                raise ValueError("the field prompt is missing, which has the function's signature")
+            stub = FunctionRow.model_validate(fields | {"stub": task.prompt[-1]["content"]}).stub
+            try:
+                compile(stub, "prompt", "exec")
+            except SyntaxError as error:
+                raise ValueError(
+                    f"the field prompt must be Python, ending in a function's docstring: {error}"
+                ) from None
             return _asking(task, f"{_COMPLETE}\n\n```python\n{stub.strip()}\n```", stub=stub)
         lists = {name.lower(): fields[name] for name in ("FAIL_TO_PASS", "PASS_TO_PASS") if name in fields}
         row = RepositoryRow(**(fields := fields | lists))

@@ -170,7 +170,7 @@ def test_score_takes_humaneval_rows_with_a_body_or_a_whole_function(tmp_path):
         (ROW | {"files": None, "repository": "absent"}, "the field repository: there is no folder"),
         (ROW | {"problem_statement": None}, "the field prompt is empty"),
         ({"extra_info": {"instance_json": "{"}}, "the field instance_json is not a JSON object"),
-        (FUNCTION | {"prompt": "def count("}, "SyntaxError"),
+        (FUNCTION | {"prompt": "def count("}, "the field prompt must be Python"),
     ],
 )
 def test_a_bad_row_is_refused_by_its_field(row, message, rows):

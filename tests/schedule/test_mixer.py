@@ -89,7 +89,8 @@ def test_a_synchronous_mix_in_lockstep_does_not_depend_on_timing_or_on_a_restart
 
         run = Run(mix(fast=2, slow=1) | {"rollout.max_staleness": 0}, play, seed, lockstep=True)
         batches = [[group.draw for group in batch] for _, batch in run.batches(30, restart_rate=restart_rate)]
-        return batches, run.orders  # which replica gets a group decides what it is decoded with
+        # The rates decide the order of starts, that the replica of a group, and that what it is decoded with.
+        return batches, run.orders, [pace.acceptance for pace in run.sampler.mixer.paces.values()]
 
     assert trained(0, 0) == trained(1, 0) == trained(2, 0.3)
 
