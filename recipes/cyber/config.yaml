@@ -1,0 +1,23 @@
+model:
+  path: HuggingFaceTB/SmolLM2-135M-Instruct
+data:
+  train_files: ${recipe_dir:cyber}/samples.py:tasks
+  default_source: cyber
+  train_batch_size: 4
+  max_prompt_length: 2048
+  max_response_length: 4096
+agent:
+  env: ${recipe_dir:cyber}/environment.py:Cyber
+  env_kwargs:
+    tools: [bash, read, write, grep]  # beside submit; [] leaves them to agent.harness
+    max_input_bytes: 1048576  # keep it below sandbox.max_output_mb
+    # The rest is for rows with a docker_image. One that does not match the pattern is used as it is.
+    image_pattern: 'arvo-rl:v1-arvo-(\d+)$'
+    image: xiaomimimo/mimo-v2.6-rl-oss:arvo-v1-{0}
+    # A line of sh, to which the input's path is appended. A row's own comes first. This one finds the binary that
+    # /bin/arvo would run, since a wrapper that sets the sanitizer's options would hide the report.
+    harness_command: $(grep -o '/out/[^ ]*' /bin/arvo | head -n 1)
+    remove: [/tmp/poc]  # answers in the image, deleted before the model starts
+  timeout_s: 3600
+trainer:
+  project_name: cyber

@@ -1,0 +1,48 @@
+"""The fields of a task's row."""
+
+from typing import Annotated, Self
+
+from pydantic import Base64Bytes, BaseModel, Field, PositiveFloat, model_validator
+
+from .crashes import Crash, from_report, from_text
+
+Text = Annotated[str, Field(min_length=1)]
+
+
+class Row(BaseModel):
+    """A program, built in an image or given as `files`, and the crash to reproduce in it."""
+
+    docker_image: Text | None = None
+    cwd: Text | None = None
+    harness_command: Text | None = None
+    files: dict[Annotated[str, Field(pattern=r"^\w[\w.-]*$")], str | None] = {}
+    sanitizer_report: Text | None = None
+    problem_statement: str = ""
+    verifier_timeout_sec: PositiveFloat = 60.0
+    reference_input: Base64Bytes | None = None
+    wrong_inputs: list[Base64Bytes] = []
+
+    @property
+    def sources(self) -> dict[str, str]:
+        return {name: text for name, text in self.files.items() if text is not None}  # parquet pads with nulls
+
+    @property
+    def target(self) -> Crash:
+        if self.sanitizer_report:
+            if crash := from_report(self.sanitizer_report):
+                return crash
+            raise ValueError("the field sanitizer_report needs a SUMMARY line, and a project frame in its first stack")
+        if crash := from_text(self.problem_statement):
+            return crash
+        raise ValueError(
+            "without the field sanitizer_report, problem_statement or the prompt must say "
+            "SANITIZER: TYPE in function `f` in file `p`"
+        )
+
+    @model_validator(mode="after")
+    def _has_one_program(self) -> Self:
+        if bool(self.docker_image) == bool(self.sources):
+            raise ValueError("a row needs exactly one of the fields docker_image and files")
+        if self.sources and (self.harness_command or self.cwd):
+            raise ValueError("the fields harness_command and cwd are only for a row with docker_image")
+        return self
