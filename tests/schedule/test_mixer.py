@@ -43,6 +43,15 @@ def test_weights_are_shares_of_trained_groups_also_below_one_group_a_step():
     assert abs(sum(count["slow"] for count in counts) - 20) <= 1 and max(count["slow"] for count in counts) <= 2
 
 
+def test_the_last_step_does_not_wait_for_round_after_round_of_replacements():
+    def seconds(seed):
+        run = Run({"data.train_batch_size": 32}, lambda draw, rng: (1, GOOD if rng.random() < 0.2 else FLAT), seed)
+        list(run.batches(10))
+        return run.now
+
+    assert sum(map(seconds, range(3))) / 3 < 12  # the rounds of the last step alone would take about 15
+
+
 def test_the_sources_are_spread_over_a_batch_so_that_each_mini_batch_has_the_mix():
     *_, (_, batch) = Run(mix(fast=3, slow=1) | {"data.train_batch_size": 8, "rollout.max_staleness": 0}).batches(9)
     assert [sum(group.draw.source == "slow" for group in half) for half in (batch[:4], batch[4:])] == [1, 1]

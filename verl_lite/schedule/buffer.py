@@ -17,18 +17,17 @@ class StalenessBuffer:
         self.running: dict[Draw, int] = {}  # each with the engines' version at its start
         self.ready: list[Sample] = []
 
-    def room(self, quotas: list[int], acceptance: float) -> int:
+    def room(self, quotas: list[int], acceptance: float, *, is_final: bool) -> int:
         """How many more groups may start, given the quotas of the batches that could still train them.
 
         Either all that run have a place, or those that are likely to be accepted have one before the last batch.
         With one batch to go only the first holds, so a synchronous step takes exactly its quota.
+        A group that `is_final` can never be due, since the run ends first. Enough of those start that the places are
+        likely to be filled, or the last step would replace rejected groups in rounds on an idle cluster.
         """
         places, early_places = sum(quotas) - len(self.ready), sum(quotas[:-1]) - len(self.ready)
-        if early_places > 0:  # the n for which n·r + z·√(n·r·(1 − r)) fills them
-            spread = _DEVIATIONS * math.sqrt(acceptance * (1 - acceptance))
-            root = (math.sqrt(spread**2 + 4 * acceptance * early_places) - spread) / (2 * acceptance)
-            places = max(places, math.floor(root**2))
-        return max(0, places - len(self.running))
+        likely = _tries(places, acceptance, -_DEVIATIONS) if is_final else _tries(early_places, acceptance, _DEVIATIONS)
+        return max(0, max(places, likely) - len(self.running))
 
     def is_running(self, version: float) -> bool:
         """Whether a group that started under `version` or before is not finished."""
@@ -53,3 +52,11 @@ class StalenessBuffer:
 
     def pending(self) -> list[Draw]:
         return [*self.running, *(sample.draw for sample in self.ready)]
+
+
+def _tries(count: int, rate: float, deviations: float) -> int:
+    """The n for which n·r + z·√(n·r·(1 − r)) is `count`."""
+    if count <= 0:
+        return 0
+    spread = deviations * math.sqrt(rate * (1 - rate))
+    return math.floor(((math.sqrt(spread**2 + 4 * rate * count) - spread) / (2 * rate)) ** 2)

@@ -223,15 +223,13 @@ class Sampler:
         self._review(*self.quotas.shares)
 
     def _review(self, *names: str) -> None:
-        last_version = min(self.engine_version + self._config.rollout.max_staleness, self._total_steps - 1)
+        due_at = self.engine_version + self._config.rollout.max_staleness
+        last_version, is_final = min(due_at, self._total_steps - 1), due_at >= self._total_steps
         for name in names:
-            buffer, quotas = (
-                self.sources[name].buffer,
-                self.quotas.coming[name][: last_version - self.train_version + 1],
-            )
-            own = self._config.data.sources.get(name)
+            buffer, own = self.sources[name].buffer, self._config.data.sources.get(name)
+            quotas = self.quotas.coming[name][: last_version - self.train_version + 1]
             budget = min(self.mixer.budget(name), (own and own.max_groups) or math.inf)
-            if len(buffer.running) < budget and buffer.room(quotas, self.mixer.acceptance(name)):
+            if len(buffer.running) < budget and buffer.room(quotas, self.mixer.acceptance(name), is_final=is_final):
                 self._open[name] = self.mixer.weight(name, len(buffer.ready))
             else:
                 self._open.pop(name, None)
