@@ -1,6 +1,7 @@
 """An episode's life: tool calls, limits, verdicts, and the release of its state."""
 
 import asyncio
+import json
 import threading
 import time
 
@@ -182,11 +183,14 @@ async def test_max_concurrent_caps_episodes_and_queueing_uses_none_of_their_time
 async def test_an_mcp_server_runs_for_each_episode_and_ends_with_it(agent_model):
     async with stage(agent_model(), environment("Served") | {"reward.fn": "math"}) as running:
         calls = call("remember", note="a", times=2), call("remember", note=""), call("remember", times="x", note="a")
+        deep = json.loads("[" * 220 + "]" * 220)
+        calls = *calls, call("remember", note="\ud800"), call("remember", note="a", more=deep)
         start = time.monotonic()
         (first, _), (second, verdict) = await running.play_group(
             [*calls, call("add", a=1, b=1), "Done"], [call("remember", note="b"), call("crash"), "Done"]
         )
-    held, failed, refused, added = observations(first)
+    held, failed, refused, *unsendable, added = observations(first)
+    assert ["not valid Unicode" in text for text in unsendable] == [True, True]
     assert held.endswith("holds 2") and "Error" in failed and "times: 'x' is not of type" in refused and added == "2"
     assert observations(second)[0].endswith("holds 1") and verdict.score is None and "MCP server" in verdict.error
     assert not psutil.pid_exists(int(held.split()[0])) and time.monotonic() - start < 60

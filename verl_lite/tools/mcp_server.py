@@ -7,6 +7,7 @@ import shlex
 from typing import Any
 
 import jsonschema
+import pydantic_core
 from mcp import Client, MCPError, StdioServerParameters
 from mcp.types import CONNECTION_CLOSED
 
@@ -60,6 +61,10 @@ class McpServer:
             await self._done.wait()
 
     async def _call(self, client: Client, name: str, schema: dict[str, Any], arguments: dict[str, Any]) -> str:
+        try:  # what the SDK cannot carry would close the connection, and so cost the episode its score
+            pydantic_core.from_json(pydantic_core.to_json([[[[arguments]]]]))
+        except ValueError:
+            raise BadArguments("they are nested too deeply, or are not valid Unicode") from None
         try:
             jsonschema.validate(arguments, schema)
         except jsonschema.ValidationError as error:
