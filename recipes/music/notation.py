@@ -1,0 +1,48 @@
+"""Finding the tune in a reply, and what abc2midi is told and says."""
+
+import re
+
+# Chord names, grace notes and fermatas would add voices and time. Dynamics would hide the accents that show bar lines.
+FLAGS = ["-NGUI", "-NGRA", "-NFER", "-NFNP"]
+MAX_CHARACTERS = 32_768
+_MAX_BAR_WARNINGS = 10
+_FENCED = re.compile(r"^ *```[^\n`]*\n(.*?)(?:```|\Z)", re.DOTALL | re.MULTILINE)
+_KEY = re.compile(r"^ *K:", re.MULTILINE)
+# Comments and directives. Those to MIDI can fake accents, add drums and drones, and read files.
+_DIRECTIVE = re.compile(r"%.*|^I *:.*|\[ *I *:[^\]]*\]?")
+
+
+class Unplayable(Exception):
+    """Why a reply scores 0."""
+
+
+def tune_in(reply: str) -> str:
+    """The last tune after any reasoning, fenced or not. As in ABC, an empty line ends it."""
+    answer = "\n".join(reply.rpartition("</think>")[2].partition("<think>")[0].splitlines())
+    blocks = [block for block in _FENCED.findall(answer) if _KEY.search(block)] or [answer]
+    lines = [line.strip() for line in blocks[-1].split("\n")]
+    numbers = [index for index, line in enumerate(lines) if line.startswith("X:")]
+    fields = [index for index, line in enumerate(lines) if re.match(r"[TMLQK]:", line)]
+    if not fields:
+        raise Unplayable("the reply has no tune in ABC notation")
+    lines = [*lines[numbers[-1] + 1 if numbers else fields[0] :], ""]
+    lines = lines[: lines.index("")]
+    if sum(map(len, lines)) > MAX_CHARACTERS:
+        raise Unplayable(f"the tune is above {MAX_CHARACTERS} characters")
+    return "\n".join(["X:1", *filter(None, map(_without_directives, lines)), ""])
+
+
+def _without_directives(line: str) -> str:
+    while (shorter := _DIRECTIVE.sub("", line).strip()) != line:  # removing one can join the halves of another
+        line = shorter
+    return line
+
+
+def check_output(output: str, exit_code: int) -> None:
+    """abc2midi exits with 0 after most errors."""
+    if error := re.search(r"^Error.*", output, re.MULTILINE):
+        raise Unplayable(f"abc2midi: {error[0]:.200}")
+    if exit_code:
+        raise Unplayable(f"abc2midi exited with {exit_code}")
+    if (count := len(re.findall(r"^Warning.* Bar \d+ has ", output, re.MULTILINE))) >= _MAX_BAR_WARNINGS:
+        raise Unplayable(f"abc2midi warns of {count} bars of the wrong length")
