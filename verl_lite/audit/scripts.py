@@ -113,5 +113,5 @@ def _misplayed(played: Played) -> str | None:
 
 
 def _scores(played: list[Played]) -> str:
-    counts = Counter("none" if verdict.score is None else f"{verdict.score:.2g}" for _, verdict in played)
+    counts = Counter("none" if verdict.score is None else f"{round(verdict.score, 2):g}" for _, verdict in played)
     return ", ".join(f"{score} ×{count}" for score, count in sorted(counts.items()))
