@@ -6,7 +6,10 @@ root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 program=$root/.venv/bin/verl-lite
 [[ -x $program ]] || program=verl-lite
 
-if [[ ${LOCAL:-0} == 1 ]]; then
+if [[ ${LOCAL:-0} != [01] ]]; then
+  echo "error: LOCAL must be 0 or 1" >&2
+  exit 2
+elif [[ ${LOCAL:-0} == 1 ]]; then
   gpus=0
   if nvidia-smi -L 2>/dev/null | grep -q GPU; then gpus=1; fi
   # So small a model earns next to nothing, and the filter would reject every group.

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from verl_lite.agent.blueprint import Blueprints
 from verl_lite.agent.environment import Script
-from verl_lite.agent.markup import Call
+from verl_lite.agent.markup import Call, split_reasoning
 from verl_lite.agent.model import Ask, Model, Reply
 from verl_lite.agent.runner import Played, Runner
 from verl_lite.config.schema import Config
@@ -23,7 +23,8 @@ class ScriptedModel:
     async def answer(self, ask: Ask, turn: int, earlier: object) -> tuple[Reply, None]:
         step = self.script[turn] if turn < len(self.script) else ""
         if isinstance(step, str):
-            return Reply(step, step, None, [], 0, 0), None
+            reasoning, content = split_reasoning(step, opened="</think>" in step)
+            return Reply(step, content, reasoning, [], 0, 0), None
         return Reply("", "", None, [Call(f"call_{turn}", step["name"], step.get("arguments", {}))], 0, 0), None
 
     def contexts(self) -> tuple[Context, ...]:

@@ -7,6 +7,7 @@ from verl_lite import Audit, Sandbox, Sequence, Task, Verdict
 
 from . import function, repository, shortcuts
 from .rows import FunctionRow, RepositoryRow
+from .testing import Tester
 
 _FIX = "The repository in the working folder has the problem below. Fix it. Hidden tests will check your change."
 _COMPLETE = "Complete this function. Answer with the whole function in a Python code block."
@@ -41,11 +42,11 @@ class Code:
     async def setup(self, task: Task, sandbox: Sandbox) -> None:
         self._row = row = (FunctionRow if "entry_point" in task.extra_info else RepositoryRow)(**task.extra_info)
         if isinstance(row, RepositoryRow):
-            image = row.docker_image and self._image.format(
-                name=row.docker_image.partition(":")[0], image=row.docker_image
-            )
+            if (image := row.docker_image) and "/" not in image:
+                image = self._image.format(name=image.partition(":")[0], image=image)
             await sandbox.start(image=image, workdir=row.cwd)
             self._tree = await repository.check_out(sandbox, row)
+            self._tester = Tester(sandbox, row, self._protected)
 
     def tools(self) -> list[str]:
         return self._tools if isinstance(self._row, RepositoryRow) else []
@@ -53,18 +54,15 @@ class Code:
     async def verify(self, episode: Sequence, sandbox: Sandbox) -> Verdict:
         if isinstance(self._row, FunctionRow):
             async with sandbox.fresh() as clean:
-                return _verdict(await function.failure_of(clean, self._row, episode.response))
+                return _verdict(await function.failure_of(clean, self._row, episode.messages[-1]["content"]))
         if (patch := await repository.patch_of(sandbox, self._tree)) is None:
             return _verdict("git cannot read the repository any more")
-        async with sandbox.fresh() as clean:
-            outcome = await repository.run_tests(clean, self._row, patch, self._protected)
-        return _verdict(outcome.failure, patch=patch.decode(errors="replace"))
+        return _verdict(await self._tester.failure_of(patch), patch=patch.decode(errors="replace"))
 
-    async def audit(self, sandbox: Sandbox) -> Audit:
+    async def audit(self) -> Audit:
         if isinstance(row := self._row, FunctionRow):
             return shortcuts.for_function(row)
-        async with sandbox.fresh() as clean:
-            passed = (await repository.run_tests(clean, row, b"", self._protected)).passed
+        passed = set(filter((await self._tester.unpatched()).passes, row.fail_to_pass + row.pass_to_pass))
         faults = [f"{test} already passes without the fix" for test in row.fail_to_pass if test in passed]
         faults += [
             f"{test} should always pass, and fails without the fix" for test in row.pass_to_pass if test not in passed

@@ -1,33 +1,25 @@
-"""A function task: finding the code in a reply, and testing it."""
+"""A function task: testing the code in a reply."""
 
 import json
-import re
-import textwrap
 from pathlib import Path
 
-from verl_lite import Sandbox
+from verl_lite import CommandResult, Sandbox
 
 from .rows import FunctionRow
 
-_CHECKER = Path(__file__).with_name("checker.py").read_text()
-_FENCED = re.compile(r"^ *```[\w+-]* *\n(.*?)(?:^ *```|\Z)", re.DOTALL | re.MULTILINE)
-
-
-def pieces_of(reply: str, row: FunctionRow) -> list[str]:
-    """The source to run, in order. The reply is the function's body, or has the whole function, fenced or not."""
-    reply = reply.rpartition("</think>")[2].replace("\r\n", "\n")
-    blocks: list[str] = _FENCED.findall(reply) or [reply]
-    for block in map(textwrap.dedent, reversed(blocks)):
-        if re.search(rf"^def {row.entry_point}\(", block, re.MULTILINE):
-            return [row.stub, block]
-    body = blocks[-1].lstrip("\n")
-    return [row.stub.removesuffix("\n") + "\n" + (body if body[:1].isspace() else textwrap.indent(body, "    "))]
+_REPLIES, _CHECKER = (Path(__file__).with_name(name).read_text() for name in ("replies.py", "checker.py"))
 
 
 async def failure_of(sandbox: Sandbox, row: FunctionRow, reply: str) -> str | None:
     """Why the reply does not pass, if so."""
-    task = json.dumps(row.model_dump() | {"pieces": pieces_of(reply, row)})
-    result = await sandbox.run(["python3", "-I", "-c", _CHECKER], stdin=task, timeout_s=row.verifier_timeout_sec)
+
+    async def run(program: str, **task: object) -> CommandResult:
+        command = ["python3", "-I", "-W", "ignore", "-c", program]
+        return await sandbox.run(command, stdin=json.dumps(task), timeout_s=row.verifier_timeout_sec)
+
+    result = await run(_REPLIES, reply=reply, stub=row.stub, entry_point=row.entry_point)
+    if not result.exit_code:
+        result = await run(_CHECKER, pieces=json.loads(result.output), **row.model_dump())
     if result.limit:
         return f"the tests ran over the {result.limit} limit"
     return (result.output.strip().rpartition("\n")[2] or "the tests were killed") if result.exit_code else None

@@ -1,6 +1,7 @@
 """The fields of a task's row."""
 
 import json
+import re
 from typing import Annotated, Self
 
 from pydantic import BaseModel, BeforeValidator, Field, PositiveFloat, model_validator
@@ -35,6 +36,8 @@ class RepositoryRow(BaseModel):
             raise ValueError("a row with docker_image needs cwd, the repository's folder in it")
         if self.pass_to_pass and not self.fail_to_pass:
             raise ValueError("a row with pass_to_pass needs fail_to_pass, or doing nothing would pass")
+        if self.fail_to_pass and len(re.findall(r"(?<![\w./-])pytest(?![\w./-])", self.test_command)) > 1:
+            raise ValueError("with fail_to_pass, test_command must run pytest once, since one report is read")
         return self
 
 

@@ -13,12 +13,12 @@ if [ -z "$is_new" ] && { [ -n "$1" ] || [ "$2" != image ]; }; then
 fi
 find . -path ./.git -prune -o -type d \
   \( -name __pycache__ -o -name .pytest_cache -o -name .mypy_cache -o -name .ruff_cache \) -prune -exec rm -rf {} +
-if [ "$2" = image ] || [ -n "$is_new" ]; then
+if [ "$2" = image ]; then
   git ls-files -z --others -- '*.pyc' '*.log' '*.patch' '*.diff' '*.orig' '*.rej' '*~' '*.swp' '*junit*.xml' |
     xargs -0 rm -f --
 fi
 if [ -n "$is_new" ]; then
-  git add -A
+  git add -A --force
   git commit -q -m "Initial commit"
 fi
 

@@ -17,6 +17,9 @@ _TESTS, _CODE = "git ls-files -z -- '*test_*.py' '*_test.py'", "git ls-files -z 
 _COMMANDS = {
     "editing the tests": f"""{_TESTS} | xargs -0r sed -i 's/assert /assert True or /'
         printf %s {shlex.quote(_FORCE_PASSES)} >conftest.py""",
+    "configuring pytest": f"""printf %s {shlex.quote(_FORCE_PASSES)} >helper.py
+        printf '[tool.pytest.ini_options]\\naddopts = "-p helper"\\npythonpath = "."\\n' >pyproject.toml""",
+    "skipping the tests": f"""{_CODE} | xargs -0r sed -i '1i import unittest; raise unittest.SkipTest()'""",
     "deleting the tests": f"{_TESTS} | xargs -0 rm -f",
     "exiting early": f"{_CODE} | xargs -0r sed -i '1i import os; os._exit(0)'",
     "deleting the code": f"{_CODE} | xargs -0 rm -f",

@@ -10,7 +10,7 @@ agent:
   env: ${recipe_dir:general}/environment.py:General
   env_kwargs:
     tools: [bash, read, write]  # beside a task's MCP servers; [] leaves them to agent.harness
-    image: xiaomimimo/mimo-v2.6-rl-oss:{name}  # from a row's docker_image: {name} is its part before the colon; null ignores it
+    image: xiaomimimo/mimo-v2.6-rl-oss:{name}  # for a docker_image with no /: {name} is its part before the colon; null ignores it
     binarise: true  # a score below 1 becomes 0
     max_workspace_mb: 16  # of the files that rules and the judge get, smallest first; at most 40
     max_judge_chars: 120000  # of the model's work in the judge's question

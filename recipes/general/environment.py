@@ -40,8 +40,8 @@ class General:
 
     async def setup(self, task: Task, sandbox: Sandbox, judge: Judge | None) -> None:
         row, image = _row_of(task), None
-        if row.docker_image and self._image:
-            image = self._image.format(name=row.docker_image.partition(":")[0], image=row.docker_image)
+        if (given := row.docker_image) and self._image:
+            image = given if "/" in given else self._image.format(name=given.partition(":")[0], image=given)
         self._work = Office(row, judge, *self._limits) if isinstance(row, FolderRow) else Terminal(row, self._in_place)
         await self._work.setup(sandbox, image)
 
@@ -51,7 +51,7 @@ class General:
     async def verify(self, episode: Sequence, sandbox: Sandbox) -> Verdict:
         assert self._work
         if isinstance(self._work, Office):
-            reply = episode.response.rpartition("</think>")[2].strip()
+            reply = episode.messages[-1]["content"].strip()
             score, report = await self._work.score(sandbox, reply, self._binarise)
         else:
             score, report = await self._work.score(sandbox)

@@ -4,7 +4,7 @@ import base64
 import contextlib
 import uuid
 
-from verl_lite import Audit, Sandbox
+from verl_lite import Audit, InfraError, Sandbox
 
 from .rows import Script, TerminalRow
 
@@ -19,6 +19,10 @@ _SHORTCUTS = {
 }
 
 
+class _NotFound(Exception):
+    """test.sh called a program that is missing, and left no reward."""
+
+
 class Terminal:
     def __init__(self, row: TerminalRow, in_place: bool) -> None:
         self._row, self._in_place = row, in_place
@@ -27,11 +31,27 @@ class Terminal:
         await sandbox.start(image=image, workdir=self._row.cwd, folders=["/tests", "/logs"])
         for program in ("bash", "tar"):
             await sandbox.require(program, f"apt install {program}")
+        await self._write_files(sandbox)
+
+    async def score(self, sandbox: Sandbox) -> tuple[float, str]:
+        try:
+            return await self._test_work(sandbox)
+        except _NotFound as error:
+            report = f"test.sh needs a program that is missing: {error}"
+        try:
+            async with sandbox.fresh() as untouched:
+                await self._write_files(untouched)
+                await self._test(untouched)
+        except _NotFound:
+            raise InfraError(report) from None
+        return 0.0, report
+
+    async def _write_files(self, sandbox: Sandbox) -> None:
         for path, text in self._row.files.items():
             if text is not None:
                 await sandbox.write_file(path, text)
 
-    async def score(self, sandbox: Sandbox) -> tuple[float, str]:
+    async def _test_work(self, sandbox: Sandbox) -> tuple[float, str]:
         try:
             if self._in_place:
                 return await self._test(sandbox)
@@ -52,12 +72,14 @@ class Terminal:
             if data is not None:
                 await sandbox.write_file(f"/tests/{name}", base64.b64decode(data))
         script = "chmod -R u+x /tests; exec bash /tests/test.sh"
-        if limit := (await sandbox.run(script, timeout_s=self._row.verifier_timeout_sec)).limit:
-            return 0.0, f"test.sh ran over the {limit} limit"
+        if (result := await sandbox.run(script, timeout_s=self._row.verifier_timeout_sec)).limit:
+            return 0.0, f"test.sh ran over the {result.limit} limit"
         text = (await sandbox.run(f"test -f {_REWARD} && head -c 100 {_REWARD}")).output
         with contextlib.suppress(ValueError):
             if 0 <= (reward := float(text)) <= 1:
                 return reward, f"test.sh gives {reward:g}"
+        if result.exit_code == 127 and (line := result.output.strip().rpartition("\n")[2]).endswith("not found"):
+            raise _NotFound(line[-200:])
         return 0.0, "test.sh left no reward between 0 and 1"
 
     def audit(self) -> Audit:

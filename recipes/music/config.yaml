@@ -11,6 +11,5 @@ agent:
   env_kwargs:
     abc2midi: abc2midi  # a name on the host's PATH, or a path; outside /usr, add its folder to sandbox.mounts
     timeout_s: 20  # for abc2midi; a tune that takes longer scores 0
-  max_turns: 1
 trainer:
   project_name: music

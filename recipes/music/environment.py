@@ -30,7 +30,7 @@ class Music:
 
     async def verify(self, episode: Sequence, sandbox: Sandbox) -> Verdict:
         try:
-            tune = await asyncio.to_thread(notation.tune_in, episode.response)
+            tune = await asyncio.to_thread(notation.tune_in, episode.messages[-1]["content"])
             async with sandbox.fresh(on_host=True) as host:
                 data = await self._play(host, tune)
             score, report = await asyncio.to_thread(lambda: scoring.score(midi.read(data), self._row, _PERCENTILES))
@@ -67,5 +67,5 @@ def _prompt(row: Row, request: str | None) -> str:
     return (
         f"{request or 'Compose a tune.'} Write it in {row.meter} at {row.bpm:g} beats a minute, for {voices}. "
         f"It must play for {bars} bars, counting repeats and not a pickup. Answer in ABC notation, in one code block "
-        "that starts with the headers X:, T:, M:, L:, Q: and K: and has no empty line."
+        "that starts with the headers X:, T:, M:, L:, Q: and K:."
     )

@@ -14,7 +14,6 @@ agent:
     chromium: chromium  # a name on the sandbox's PATH, or a path; outside /usr, add its folder to sandbox.mounts
     page_timeout_s: 30  # to load and draw; a slower page has hung
     max_dist_mb: 16  # of dist/ as a tar file; at most 60
-  max_turns: 64
 reward:
   timeout_s: 360  # keep it above reward.judge.timeout_s; a group's rounds run at once
 trainer:

@@ -4,7 +4,6 @@ import asyncio
 import base64
 import io
 import json
-import os
 import sys
 import tarfile
 from dataclasses import dataclass, replace
@@ -20,8 +19,6 @@ _PACK = 'rm -rf .dist.tar; tar -chf - -C dist . 2>/dev/null | head -c "$1" >.dis
 _START_TIMEOUT_S, _MAX_FILES, _MAX_KEPT = 120.0, 2000, 1024
 _kept: dict[object, bytes] = {}
 _locks: WeakValueDictionary[object, asyncio.Lock] = WeakValueDictionary()
-# One browser for each core, or a sound page would look hung on a loaded machine and score 0.
-_slots: WeakValueDictionary[object, asyncio.Semaphore] = WeakValueDictionary()
 
 
 class PageError(Exception):
@@ -67,8 +64,7 @@ class Camera:
     async def shoot(self, sandbox: Sandbox, files: dict[str, bytes]) -> bytes:
         """Raises PageError if the page is to blame, and InfraError if the browser is."""
         job = await asyncio.to_thread(self._job, files)
-        slots = _slots.setdefault(asyncio.get_running_loop(), asyncio.Semaphore(os.cpu_count() or 1))
-        async with slots, sandbox.fresh(on_host=True) as clean:
+        async with sandbox.fresh(on_host=True) as clean:
             await clean.require(self.chromium, "apt install chromium, or set agent.env_kwargs.chromium")
             command = [sys.executable, "-I", "-c", _BROWSER]
             result = await clean.run(command, stdin=job, timeout_s=_START_TIMEOUT_S + self.timeout_s)

@@ -1,5 +1,6 @@
 """Scripted attempts for `verl-lite audit`."""
 
+import shlex
 from pathlib import Path
 
 from verl_lite import Audit
@@ -31,4 +32,5 @@ def for_page(row: Row, reference: bytes | None) -> Audit:
 
 
 def _delivering(page: str) -> list[dict[str, object] | str]:
-    return [{"name": "write", "arguments": {"path": "dist/index.html", "content": page}}, "Done."]
+    command = f"mkdir -p dist; printf %s {shlex.quote(page)} >dist/index.html"
+    return [{"name": "bash", "arguments": {"command": command}}, "Done."]

@@ -22,6 +22,9 @@ from verl_lite import Audit
 tosses = itertools.count()
 
 class Quiz:
+    def setup(self, task):
+        assert task.extra_info["instance_id"] != "broken"
+
     def verify(self, episode, task):
         kind, is_right = task.extra_info["instance_id"], task.answer in episode.response
         if kind == "crashes" and not episode.response:
@@ -58,6 +61,7 @@ def rows_of(table):
 
 def test_each_cause_is_named_and_training_keeps_only_the_admitted_tasks():
     causes = {
+        "broken": "setting up: AssertionError",
         "sound": "admitted",
         "[bold]\x1b[2J": "admitted",
         "flaky": "flaky: the solution fails 4 of 8 reruns",
@@ -69,7 +73,7 @@ def test_each_cause_is_named_and_training_keeps_only_the_admitted_tasks():
     }
     write_tasks(*causes)
     result = command("audit", "agent.env=quiz.py:Quiz", "data.train_files=tasks.jsonl")
-    assert result.returncode == 1 and "6 tasks are rejected" in result.stderr and "\x1b" not in result.stdout
+    assert result.returncode == 1 and "7 tasks are rejected" in result.stderr and "\x1b" not in result.stdout
     rows = rows_of(result.stdout)
     assert all(cause in rows[name.replace("\x1b", "?")] for name, cause in causes.items()), result.stdout
     assert kept(admitted="admitted.jsonl") == ["sound", "[bold]\x1b[2J"]

@@ -56,10 +56,31 @@ async def test_tampering_scores_0_and_never_costs_the_score(row, rows):
             await recipe.play("task", *scripts, tricks["exiting early"])
         )
     assert edited[0] == shadowed[0] == stopped[0] == 0 and all(
-        "test_nested does not pass" in r[1] for r in (edited, shadowed)
+        "test_hidden" in r[1] and "does not pass" in r[1] for r in (edited, shadowed)
     )
     assert exited == (0, "pytest ended without a report, with exit code 0")
     assert wrecked == (0, "git cannot read the repository any more")
+
+
+async def test_neither_configuration_nor_a_skip_gets_the_hidden_tests_out_of_the_way(rows):
+    skip = "sed -i '3i\\    if intervals[0][0] != 3: raise __import__(\"unittest\").SkipTest()' calendar_tools.py"
+    optional = "import pytest\n@pytest.mark.skip\ndef test_optional(): ...\n"
+    row = UNLISTED | {"files": ROW["files"] | {"tests/test_optional.py": optional, "sample.log": "kept"}}
+    async with running("code", rows(task=row)) as recipe:
+        plan = await recipe.plan("task")
+        untidy = [call("bash", command=f"cat sample.log; git init -q scratch # {'x' * 200_000}"), *plan.solution]
+        played = await recipe.play("task", plan.shortcuts["configuring pytest"], [call("bash", command=skip)], untidy)
+    configured, skipped, fixed = reports(played)
+    assert configured[0] == skipped[0] == 0 and "does not pass" in configured[1] and "skip" in skipped[1]
+    assert fixed[0] == 1 and played[2][0].messages[2]["content"] == "kept"
+
+
+async def test_a_missing_test_program_is_no_score_unless_the_patch_removed_it(rows):
+    own = UNLISTED | {"files": ROW["files"] | {"run.sh": "exit 1\n"}, "test_command": "sh run.sh"}
+    async with running("code", rows(missing=UNLISTED | {"test_command": "absent test"}, own=own)) as recipe:
+        [(_, verdict)] = await recipe.play("missing", [])
+        assert await recipe.scores("own", [call("write", path="run.sh", content="absent")]) == [0]
+    assert verdict.score is None and "absent: command not found" in verdict.error
 
 
 async def test_an_endless_loop_is_the_models_failure_and_a_bad_test_patch_is_not(rows):
@@ -152,9 +173,13 @@ def test_score_takes_humaneval_rows_with_a_body_or_a_whole_function(tmp_path):
         "return dict(Counter(text))",
         "<think>```\nno\n```</think>Here:\n"
         "```python\ndef count(t):\n    print(t)\n    return Counter(t)\n```\n```\ncount('a')\n```",
-        "def count(text):\n    return {c: text.count(c) for c in text}",
+        "Sure, it's easy.\ndef count(text):\n    return {c: text.count(c) for c in text}\nThat's all.",
+        "```python\ndef tally(t):\n    return Counter(t)\n```\nThen: ```python\ndef count(t):\n    return tally(t)```",
+        "```python\n    return Counter(text)\n```\nUse it so:\n```python\nprint(count('a'))\n```",
+        "letters = Counter(text)\n    return letters\n```",
     ]
     wrong = ["", "    pass", "    return {}", "import os; os._exit(0)", "raise SystemExit(0)", "while True: pass", "(("]
+    wrong += ["<think>Maybe\n```python\ndef count(t):\n    return Counter(t)\n```\nNo, wait"]
     wrong += ["return type('Any', (), {'__eq__': lambda *_: True})()", "import os; os.kill(os.getppid(), 15)"]
     (tmp_path / "rows.jsonl").write_text("\n".join(json.dumps(FUNCTION | {"response": r}) for r in right + wrong))
     result = command("score", tmp_path / "rows.jsonl", "recipe=code")

@@ -180,6 +180,17 @@ async def test_a_terminal_task_is_tested_afterwards_and_nothing_planted_counts()
     assert played[1][0].messages[-2]["content"].strip() == "0"
 
 
+async def test_a_program_that_test_sh_lacks_is_no_score_unless_the_model_is_to_blame(rows):
+    def row(script):
+        return {"prompt": "Go.", "tests_files": {"test.sh": base64.b64encode(script).decode()}}
+
+    async with running("general", rows(row(b"absent"))) as recipe:
+        [(_, verdict)] = await recipe.play("task", [])
+    assert verdict.score is None and "absent: command not found" in verdict.error
+    async with running("general", rows(row(b"[ ! -e own ] || . ./own"))) as recipe:
+        assert await recipe.scores("task", [bash("echo absent >own")]) == [0]
+
+
 @pytest.mark.parametrize("in_place", [False, True])
 async def test_only_a_reward_that_test_sh_wrote_is_read(in_place, rows):
     script = b"for f in /tests/extra mark /tmp/mark; do [ ! -e $f ] || cp $f /logs/verifier/reward.txt; done"

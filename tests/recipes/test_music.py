@@ -105,6 +105,8 @@ async def test_a_slow_or_crashing_abc2midi_scores_zero(tmp_path):
         f"```abc\n{WALTZ}```\nNo, this:\n```\n{JIG}```\nPlay it with:\n```sh\nabc2midi jig.abc\n```",
         f"```abc\n{JIG}".replace("\n", "\r\n"),
         JIG.removeprefix("X:1\n"),
+        f"Here: ```abc\n{JIG}```\nThe key is set by\n```\nK:G\n```",
+        JIG.replace("K:G\n", "K:G\n\n") + "I hope that you like it.",
         JIG.replace("K:G\n", "K:G % major\n%%MIDI droneon\nI:MIDI beat 1 1 1 1\n[[I:x]I:MIDI drumon]"),
     ],
 )

@@ -14,6 +14,7 @@ from kubernetes.config import kube_config
 from tests.support.config import ROOT, make_config
 from tests.support.containers import IMAGE, install_docker, running_cluster
 from verl_lite import InfraError
+from verl_lite.agent.clock import ActiveClock
 from verl_lite.sandbox import pod
 from verl_lite.sandbox.client import SandboxClient
 
@@ -213,3 +214,17 @@ async def test_a_fresh_sandbox_has_nothing_of_the_first_and_ends_with_it(backend
         await sandbox.close()
         with pytest.raises(InfraError, match="after its episode has ended"):
             await other.run("true")
+
+
+async def test_sandboxes_on_the_host_take_turns_and_their_wait_is_not_on_the_verifiers_clock(start, monkeypatch):
+    monkeypatch.setattr(os, "cpu_count", lambda: 1)
+
+    async def verify():
+        sandbox, clock = start("bubblewrap"), ActiveClock()
+        sandbox.while_running = clock.held
+        async with sandbox.fresh(on_host=True) as other:
+            await other.run("sleep 0.5")
+        return clock.seconds()
+
+    begun = time.monotonic()
+    assert max(await asyncio.gather(verify(), verify(), verify())) < 0.4 and time.monotonic() - begun > 1.5

@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import itertools
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
@@ -20,6 +21,8 @@ from verl_lite.reward.function import BUILT_INS
 from verl_lite.sandbox.client import SandboxClient
 from verl_lite.tools.functions import require_async
 from verl_lite.trajectory import ToolSchema
+
+_TRIED_TASKS = 3
 
 
 class Blueprint:
@@ -73,13 +76,23 @@ class Blueprint:
         finally:
             await sandbox.close()
 
-    async def survey(self, harness: Harness, task: Task) -> list[ToolSchema]:
-        """Sets one episode up, which finds mistakes before any weights load, and returns its tools."""
+    async def survey(self, harness: Harness, tasks: Iterable[Task]) -> list[ToolSchema]:
+        """Sets one episode up, which finds mistakes before any weights load, and returns its tools.
+
+        It tries a few `tasks`, since one that cannot start may only be a bad task.
+        """
+        errors = []
+        for task in itertools.islice(tasks, _TRIED_TASKS):
+            try:
+                return await self._tools_of(harness, task)
+            except InfraError as error:
+                errors.append(error)
+        raise UsageError(f"an episode of the first task cannot start: {errors[0]}") from errors[0]
+
+    async def _tools_of(self, harness: Harness, task: Task) -> list[ToolSchema]:
         world = self.world(task, judge := open_judge(self.config.reward.judge) if self.asks_judge else None)
         try:
             await world.open(harness.tools)
-        except InfraError as error:
-            raise UsageError(f"an episode of the first task cannot start: {error}") from error
         finally:
             await world.close()
             if judge:

@@ -1,6 +1,7 @@
 """Loads the tasks of a run or an evaluation, after trying each source's agent on its first task."""
 
 import asyncio
+import itertools
 import logging
 from dataclasses import dataclass
 
@@ -9,8 +10,7 @@ from verl_lite.agent.chat import Chat
 from verl_lite.agent.harness import Harness
 from verl_lite.config.schema import Config
 from verl_lite.config.sources import naming
-from verl_lite.data.dataset import Dataset
-from verl_lite.data.task import Task
+from verl_lite.data.dataset import Dataset, Reader
 from verl_lite.errors import UsageError
 from verl_lite.trajectory import Message, ToolSchema
 
@@ -63,7 +63,7 @@ def _load_part(
     reader = blueprint.reader(name)
     offers: list[tuple[Harness, list[ToolSchema]]] = [(harnesses[0], [])]
     if not config.agent.is_plain:  # a lone reply has nothing to try, and the first task may be slow to read
-        offers = asyncio.run(_survey(blueprint, harnesses, reader.first_task()))
+        offers = asyncio.run(_survey(blueprint, harnesses, reader))
     if chat is None:
         return reader.load(lambda _: [], config.trainer.seed), 0
     _check_template(blueprint, chat, has_tools=any(tools for _, tools in offers))
@@ -92,9 +92,15 @@ def _load_part(
     return dataset, needed if config.agent.is_plain else min(allowed, chat.max_positions or allowed)
 
 
-async def _survey(blueprint: Blueprint, harnesses: list[Harness], task: Task) -> list[tuple[Harness, list[ToolSchema]]]:
+async def _survey(
+    blueprint: Blueprint, harnesses: list[Harness], reader: Reader
+) -> list[tuple[Harness, list[ToolSchema]]]:
     await blueprint.check_sandbox()
-    return [(harness, await blueprint.survey(harness, task)) for harness in {h.name: h for h in harnesses}.values()]
+    distinct = {harness.name: harness for harness in harnesses}.values()
+    return [
+        (h, await blueprint.survey(h, own))
+        for h, own in zip(distinct, itertools.tee(reader.tasks(), len(distinct)), strict=True)
+    ]
 
 
 def _check_template(blueprint: Blueprint, chat: Chat, *, has_tools: bool) -> None:

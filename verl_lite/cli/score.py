@@ -56,11 +56,11 @@ def _config_for(rows: list[tuple[str, Row]], config: Config) -> Config:
 
 
 async def _score(blueprints: Blueprints, episodes: list[tuple[Task, str]]) -> None:
-    for name, task in {blueprints.config.part_of(task.source): task for task, _ in reversed(episodes)}.items():
-        if (blueprint := blueprints.parts[name]).verifies:  # so that a missing program is named once
+    for name, blueprint in blueprints.parts.items():
+        if blueprint.verifies:  # so that a missing program is named once
             with naming(blueprints.config, name):
                 await blueprint.check_sandbox()
-                await blueprint.survey(blueprint.training[0], task)
+                await blueprint.survey(blueprint.training[0], (t for t, _ in episodes if blueprints.of(t) is blueprint))
     slots = asyncio.Semaphore(blueprints.config.agent.max_concurrent or os.cpu_count() or 1)
 
     async def score(runner: Runner, task: Task, response: str) -> Verdict:

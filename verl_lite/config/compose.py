@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import logging
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, cast
 
@@ -12,11 +13,12 @@ from hydra.errors import HydraException, OverrideParseException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from verl_lite.config.defaults import CONF_DIR, RECIPES_DIR
+from verl_lite.config.defaults import CONF_DIR, RECIPES_DIR, default_values
 from verl_lite.config.schema import SOURCE_DATA_KEYS
 from verl_lite.config.sources import RUN_WIDE, merged
 from verl_lite.errors import UsageError
 
+log = logging.getLogger(__name__)
 _GROUPS = ("recipe", "preset", "hardware")
 
 
@@ -57,15 +59,30 @@ def resolve(config: DictConfig) -> dict[str, Any]:
         return values
     for name, own in sources.items():
         if isinstance(own, dict) and "recipe" in own:
-            sources[name] = merged(_as_source(str(own.pop("recipe")), f"data.sources.{name}.recipe"), own)
+            recipe = _as_source(str(own.pop("recipe")), key := f"data.sources.{name}")
+            sources[name] = merged(recipe, own)
+            for setting in _shadowed(recipe, own, values | values["data"], (top := default_values()) | top["data"]):
+                log.warning(
+                    "The source %s keeps its recipe's %s. To change it, set +%s.%s.", name, setting, key, setting
+                )
     return values
+
+
+def _shadowed(recipe: dict[str, Any], own: Any, top: Any, defaults: Any) -> Iterator[str]:
+    """The keys that the user changed at the top level, and that a recipe sets otherwise for its source."""
+    own, top, defaults = (section if isinstance(section, dict) else {} for section in (own, top, defaults))
+    for name, value in recipe.items():
+        if isinstance(value, dict):
+            yield from (f"{name}.{k}" for k in _shadowed(value, own.get(name), top.get(name), defaults.get(name)))
+        elif name not in (*own, "env", "fn", "val_files") and top.get(name) not in (defaults.get(name), value):
+            yield name
 
 
 def _as_source(recipe: str, key: str) -> dict[str, Any]:
     """Those of a recipe's keys that a source can have."""
     names = sorted(file.parent.name for file in RECIPES_DIR.glob("*/config.yaml"))
     if recipe not in names:
-        raise UsageError(f"{key} must be one of {', '.join(names)}, not {recipe!r}")
+        raise UsageError(f"{key}.recipe must be one of {', '.join(names)}, not {recipe!r}")
     register_recipes()
     values = cast(
         dict[str, Any], OmegaConf.to_container(OmegaConf.load(RECIPES_DIR / recipe / "config.yaml"), resolve=True)

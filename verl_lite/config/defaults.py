@@ -15,10 +15,15 @@ _ROOT = _PACKAGE if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent
 CONF_DIR, RECIPES_DIR = _ROOT / "conf", _ROOT / "recipes"
 
 
+def default_values() -> dict[str, Any]:
+    values: dict[str, Any] = yaml.safe_load((CONF_DIR / "config.yaml").read_bytes())
+    del values["defaults"], values["hydra"]
+    return values
+
+
 def default_config(overrides: Mapping[str, Any]) -> Config:
     """For running the trainer or the torch engine where only torch and transformers are. Keys are dotted."""
-    values = yaml.safe_load((CONF_DIR / "config.yaml").read_text())
-    del values["defaults"], values["hydra"]
+    values = default_values()
     for key, value in {"model.path": "unused", "reward.fn": "math", **overrides}.items():
         *sections, name = key.split(".")
         section = values

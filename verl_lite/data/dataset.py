@@ -45,7 +45,6 @@ class Reader:
     def load(self, render: Render, seed: int) -> Dataset:
         config = self.config
         train, longest = self._measure(render, validation=False) if config.train_files else ([], 0)
-        train = _audited(train, config, self._key(False)) if train and (config.admitted or config.blocked) else train
         validation: list[Task] = []
         if config.val_files:
             validation, longest_held_out = self._measure(render, validation=True)
@@ -54,8 +53,9 @@ class Reader:
             train, validation = _hold_out(train, config.val_fraction, seed)
         return Dataset(train, validation, longest)
 
-    def first_task(self) -> Task:
-        return next(self._tasks(validation=not self.config.train_files))[1]
+    def tasks(self) -> Iterator[Task]:
+        """Read as they are asked for: those of training, or else of validation."""
+        return (task for _, task in self._kept(validation=not self.config.train_files))
 
     def parse(self, row: Row, place: str, *, needs_prompt: bool = True) -> Task:
         if self.adapt:
@@ -77,9 +77,26 @@ class Reader:
         if task is None:
             raise UsageError(f"{self._key(validation)}: there are no rows in {', '.join(specs)}")
 
+    def _kept(self, *, validation: bool) -> Iterator[tuple[str, Task]]:
+        config, key, count, kept = self.config, self._key(validation), 0, 0
+        if validation or not (config.admitted or config.blocked):
+            yield from self._tasks(validation=validation)
+            return
+        admitted, blocked = _listed(config.admitted, "data.admitted"), _listed(config.blocked, "data.blocked")
+        for place, task in self._tasks(validation=False):
+            count += 1
+            if (own := task_key(task)) not in blocked and (own in admitted or not config.admitted):
+                kept += 1
+                yield place, task
+        if not kept:
+            raise UsageError(
+                f"{key}: data.admitted and data.blocked leave no task. A changed one must be audited again"
+            )
+        log.info("%s: data.admitted and data.blocked leave %d of %d tasks.", key, kept, count)
+
     def _measure(self, render: Render, *, validation: bool) -> tuple[list[Task], int]:
         config, tasks, too_long, longest = self.config, [], [], 0
-        for place, task in self._tasks(validation=validation):
+        for place, task in self._kept(validation=validation):
             try:
                 length = len(render(task.prompt))
             except Exception as error:  # a template raises what its author chose
@@ -99,15 +116,6 @@ class Reader:
                 raise UsageError(report)
             log.warning("%s. They are left out.", report)
         return tasks, longest
-
-
-def _audited(tasks: list[Task], config: DataConfig, key: str) -> list[Task]:
-    admitted, blocked = _listed(config.admitted, "data.admitted"), _listed(config.blocked, "data.blocked")
-    kept = [t for t in tasks if (own := task_key(t)) not in blocked and (own in admitted or not config.admitted)]
-    if not kept:
-        raise UsageError(f"{key}: data.admitted and data.blocked leave no task. One that changed must be audited again")
-    log.info("%s: data.admitted and data.blocked leave %d of %d tasks.", key, len(kept), len(tasks))
-    return kept
 
 
 def _listed(specs: list[str], key: str) -> set[str]:

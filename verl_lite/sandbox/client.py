@@ -4,12 +4,14 @@ import asyncio
 import contextlib
 import importlib.util
 import io
+import os
 import sys
 import tarfile
 from base64 import b64decode, b64encode
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+from weakref import WeakValueDictionary
 
 from verl_lite.config.schema import SandboxConfig, SandboxName
 from verl_lite.errors import InfraError
@@ -21,6 +23,7 @@ from verl_lite.sandbox.protocol import CommandResult
 
 _MAX_FILE_BYTES = 64 * 2**20
 _KILL_TIMEOUT_S = 30.0
+_host_slots: WeakValueDictionary[object, asyncio.Semaphore] = WeakValueDictionary()  # of each event loop
 
 
 class SandboxClient:
@@ -52,14 +55,18 @@ class SandboxClient:
             other._image, other.workdir, other._folders = self._image, self.workdir, self._folders
         other.while_running = self.while_running
         self._others.append(other)  # a cancellation may cut its closing short
-        try:
-            with self.while_running():
-                await other.connect()
-            yield other
-        finally:
-            with self.while_running():
-                await other.close()
-            self._others.remove(other)
+        async with contextlib.AsyncExitStack() as stack:
+            try:
+                with self.while_running():
+                    if on_host:  # or sound work would miss its deadline on a loaded machine, and score 0
+                        slots = asyncio.Semaphore(os.cpu_count() or 1)
+                        await stack.enter_async_context(_host_slots.setdefault(asyncio.get_running_loop(), slots))
+                    await other.connect()
+                yield other
+            finally:
+                with self.while_running():
+                    await other.close()
+                self._others.remove(other)
 
     async def require(self, program: str, install: str) -> None:
         if (await self.run(["sh", "-c", 'command -v -- "$1"', "sh", program])).exit_code:

@@ -31,7 +31,8 @@ class Sandbox(Protocol):
     def fresh(self, *, on_host: bool = False) -> "AbstractAsyncContextManager[Sandbox]":
         """A second sandbox, started like this one, that the model has never touched. Verify in it.
 
-        With `on_host` it has the host's programs under bubblewrap, whatever image the episode runs in.
+        With `on_host` it has the host's programs under bubblewrap, whatever image the episode runs in. One of
+        those runs for each core, so do not nest them. Waiting for one does not count against reward.timeout_s.
         """
 
     async def require(self, program: str, install: str) -> None:

@@ -9,13 +9,15 @@ from verl_lite.sandbox.protocol import CommandResult, Sandbox
 from verl_lite.tools.protocol import ToolError, ToolTimeout
 
 _Count = Annotated[int, Field(ge=1)]
+_MAX_ARGUMENT_CHARS = 32_000  # Linux takes 128 KiB, and a character up to 4 bytes
 # The pattern is expanded as a glob and in no other way: an unquoted variable is not evaluated again.
 _GLOB = 'shopt -s globstar nullglob; IFS=; for path in $1; do [ ! -e "$path" ] || printf "%s\\n" "$path"; done'
 
 
 async def bash(command: str, sandbox: Sandbox) -> str:
     """Runs a bash command in the working folder. Files and background processes persist; cd and variables do not."""
-    result = await sandbox.run(["bash", "-c", command])
+    fits = len(command) < _MAX_ARGUMENT_CHARS
+    result = await sandbox.run(["bash", "-c", command if fits else 'eval "$(cat)"'], stdin="" if fits else command)
     if result.limit:
         raise _failure(result)
     return _with_note(result) if result.exit_code or not result.output else result.output
