@@ -1,6 +1,7 @@
 """Loads the tasks of a run or an evaluation, after trying each source's agent on its first task."""
 
 import asyncio
+import functools
 import itertools
 import logging
 from dataclasses import dataclass
@@ -107,7 +108,13 @@ def _check_template(blueprint: Blueprint, chat: Chat, *, has_tools: bool) -> Non
     path, has_tools = blueprint.config.model.path, has_tools or bool(blueprint.config.agent.command)
     if has_tools and not chat.has_template:
         raise UsageError(f"model.path: {path} has no chat template, which episodes of several turns need")
+    if not chat.has_template or (has_tools and not chat.knows_tools):
+        _mention_template(chat, path)
+
+
+@functools.lru_cache(maxsize=1)  # once, however many sources there are
+def _mention_template(chat: Chat, path: str) -> None:
     if not chat.has_template:
         log.warning("%s has no chat template, so prompts are given to it as plain text.", path)
-    elif has_tools and not chat.knows_tools:
+    else:
         log.info("The chat template of %s has no tools in a form that is read, so they go in the system prompt.", path)
