@@ -96,7 +96,7 @@ async def record(overrides, model, journal, monkeypatch):
         journal.write_text("")
 
     try:
-        await pools.start(100, None, None)
+        await pools.start({None: 100}, None, None)
         end_phase()
         await pools.publish(0)
         end_phase()

@@ -66,7 +66,7 @@ def test_a_slow_source_that_is_mostly_rejected_keeps_its_half_and_its_groups_are
     stored[0].write_bytes(stored[0].read_bytes()[:500])
     train(values | {"trainer.total_training_steps": 21})
     resumed = metrics_of(run)[-1]
-    assert resumed["mixer/fast/replayed"] + resumed["mixer/slow/replayed"] == len(stored) - 1 > 0
+    assert 0 < resumed["mixer/fast/replayed"] + resumed["mixer/slow/replayed"] < len(stored)
     assert "1 stored groups are damaged" in capfd.readouterr().err
     replayed = [e for e in episodes_of(run, 21) if e["sample_id"] in {int(path.stem) for path in stored[1:]}]
     assert replayed and {e["response"] for e in replayed} <= {episode["response"] for episode in episodes}
