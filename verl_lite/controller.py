@@ -12,7 +12,7 @@ from verl_lite.cluster.pools import Pools
 from verl_lite.collector import Collector
 from verl_lite.config.schema import Config
 from verl_lite.errors import RunError
-from verl_lite.observe.checkpoints import Checkpoints
+from verl_lite.checkpoint.catalog import Checkpoints
 from verl_lite.observe.episode_log import choose_logs
 from verl_lite.observe.metrics import Metrics, Stopwatch, batch_metrics, validation_metrics
 from verl_lite.observe.reporter import Reporter

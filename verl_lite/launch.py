@@ -26,10 +26,10 @@ from verl_lite.errors import UsageError
 from verl_lite.grading.rubrics import read_rubrics
 from verl_lite.modeling.experts import count_experts
 from verl_lite.modeling.loading import read_architecture
-from verl_lite.observe.checkpoints import Checkpoints
+from verl_lite.checkpoint.catalog import Checkpoints
 from verl_lite.observe.reporter import Reporter
 from verl_lite.observe.run_folder import RunFolder
-from verl_lite.observe.shelf import fingerprints
+from verl_lite.checkpoint.shelf import fingerprints
 from verl_lite.observe.trackers import require_trackers
 from verl_lite.replay import Replay
 from verl_lite.rollout.protocol import EngineName, Request, Sampling

@@ -6,9 +6,9 @@ from statistics import fmean
 
 from verl_lite.cluster.pools import Pools
 from verl_lite.config.schema import Config
-from verl_lite.observe.checkpoints import Checkpoints
+from verl_lite.checkpoint.catalog import Checkpoints
 from verl_lite.observe.run_folder import RunFolder
-from verl_lite.observe.shelf import Shelf
+from verl_lite.checkpoint.shelf import Shelf
 from verl_lite.schedule.sampler import Sampler
 from verl_lite.trajectory import Sample
 

@@ -22,7 +22,7 @@ from verl_lite.config.schema import Config
 from verl_lite.data.task import Task
 from verl_lite.observe.episode_log import LoggedEpisode, episode_line
 from verl_lite.observe.run_folder import RunFolder
-from verl_lite.observe.shelf import Shelf
+from verl_lite.checkpoint.shelf import Shelf
 from verl_lite.rollout.protocol import Completion, Request, Sampling
 from verl_lite.schedule.dispatch import Order, Progress
 from verl_lite.seeds import derive_seed

@@ -18,7 +18,7 @@ from verl_lite.data.task import Task
 from verl_lite.errors import RunError
 from verl_lite.observe.episode_log import LoggedEpisode
 from verl_lite.observe.run_folder import RunFolder
-from verl_lite.observe.shelf import Shelf
+from verl_lite.checkpoint.shelf import Shelf
 from verl_lite.rollout.protocol import EngineName, EngineSpec, Request
 from verl_lite.schedule.dispatch import LeastBusy, Order, Progress
 from verl_lite.schedule.layout import Seat

@@ -16,7 +16,7 @@ from typing import Any
 
 from verl_lite.config.schema import SAMPLING_KEYS, Config
 from verl_lite.data.task import Task, task_key
-from verl_lite.observe.group_files import pack_group, unpack_group
+from verl_lite.checkpoint.group_files import pack_group, unpack_group
 from verl_lite.observe.run_folder import RunFolder
 from verl_lite.plugins import is_plugin
 from verl_lite.trajectory import Sample

@@ -3,7 +3,7 @@ import dataclasses
 import numpy as np
 
 from tests.support.episodes import ids, sample, sequence_of, turn
-from verl_lite.observe.group_files import pack_group, unpack_group
+from verl_lite.checkpoint.group_files import pack_group, unpack_group
 from verl_lite.trajectory import Activity, Candidates, Conversation, Grade, Segment
 
 
