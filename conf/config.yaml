@@ -36,7 +36,7 @@ mixer:
   retire_after: null  # stop drawing a task after this many groups in a row that all passed with equal rewards
   on_starved: stop  # or skip: go on without a source that yields nothing
   starved_after_s: null  # a source that a step lacks starves if none of its groups is accepted for this long
-  replay: true  # checkpoints keep the groups that are finished and not yet trained
+  replay: true  # checkpoints keep the groups that are not yet trained, finished or not
   replay_dir: null  # keeps the first groups of slow sources, for later runs that start from the same model
 
 rollout:
@@ -210,16 +210,22 @@ trainer:
   total_training_steps: null  # null derives it from total_epochs
   total_epochs: 1  # steps = this × tasks ÷ train_batch_size, rounded up
   save_freq: 50  # checkpoint every this many steps and at the end; -1 or 0 is never
-  max_actor_ckpt_to_keep: null  # older checkpoints are deleted; null keeps all
+  save_interval_s: null  # also checkpoint after a step that ends this long after the last save, and at the end
+  max_actor_ckpt_to_keep: null  # older checkpoints are deleted, except the best; null keeps all
+  best_metric: null  # the best checkpoint has the highest value of it; null is the mean of val-core/*
   test_freq: 10  # validate every this many steps and at the end; -1 or 0 is never
   val_before_train: true  # validate at step 0
   project_name: verl_lite  # for trackers and the default run folder
   experiment_name: null  # the same; null takes a new name each time
   run_dir: null  # a path or fsspec URL; null is runs/PROJECT/EXPERIMENT
-  resume_allow_changes: false  # resume although the model path or the tasks differ from the checkpoint's
+  resume_allow_changes: false  # resume although the model, the tasks or their order differ from the checkpoint's
   seed: 0  # of the task order and all sampling
   logger: [console]  # any of console, wandb, tensorboard; metrics.jsonl is always written
   stall_timeout_s: 3600.0  # stop if a pool does not answer, or no group finishes, for this long
+  max_restarts: 3  # of one worker, or of the run from its last checkpoint, with no new step in between
+  node_wait_s: 600.0  # for a lost node to be replaced; the run then goes on with the nodes that are left
+  max_failure_rate: 0.5  # a source starves if a larger share of its latest episodes got no score; 1 is off
+  shutdown_timeout_s: 300.0  # for finishing an update and saving, after SIGTERM or Ctrl-C
 
 eval:  # for the commands that play a model without training it
   base_url: null  # an OpenAI-compatible endpoint that serves model.path; null loads the model here

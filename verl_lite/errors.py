@@ -9,5 +9,13 @@ class RunError(Exception):
     """A run that started and cannot go on. The command exits with 1."""
 
 
+class WorkerLost(RunError):
+    """A process or a node is gone and cannot be replaced in place. The run starts again from its last checkpoint."""
+
+
+class Stopped(BaseException):
+    """SIGINT or SIGTERM has asked the run to end."""
+
+
 class InfraError(Exception):
     """A failure that is not the model's. The episode gets no score, and its group goes on without it."""

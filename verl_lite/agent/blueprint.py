@@ -147,8 +147,11 @@ def _load_environment(spec: str) -> type:
     environment = load_plugin(spec, "agent.env")
     if not isinstance(environment, type):
         raise UsageError(f"agent.env must name a class, and {spec} is none")
+    if bool(method_of(environment, "snapshot")) != bool(method_of(environment, "restore")):
+        raise UsageError("agent.env: the methods snapshot and restore need each other")
+    names = "setup", "verify", "close", "audit", "snapshot", "restore"
     try:
-        for method in filter(None, (method_of(environment, name) for name in ("setup", "verify", "close", "audit"))):
+        for method in filter(None, (method_of(environment, name) for name in names)):
             require_async(method)
     except TypeError as error:
         raise UsageError(f"agent.env: {error}") from None

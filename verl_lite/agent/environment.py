@@ -43,6 +43,12 @@ class Environment(Protocol):
 
     def verify(self, episode: Sequence) -> float | dict[str, float] | Verdict: ...
 
+    def snapshot(self) -> str | bytes:
+        """All that the tools have changed, in the sandbox too. A checkpoint calls it between two tool calls."""
+
+    def restore(self, snapshot: Any) -> None:
+        """After a restart it is called with what `snapshot` returned, on a new instance and after `setup`."""
+
     def close(self) -> None:
         """Called once, however the episode ended, and also if `setup` raised."""
 

@@ -5,8 +5,10 @@ from dataclasses import dataclass
 
 from verl_lite.agent.dialogue import Dialogue
 from verl_lite.agent.harness import Harness
+from verl_lite.agent.journal import Journal
 from verl_lite.agent.markup import Call
 from verl_lite.agent.model import Ask, ContextFull, Reply
+from verl_lite.draft import Observation, Outcome
 from verl_lite.errors import InfraError
 from verl_lite.tools.protocol import BadArguments, Tool, ToolError, ToolTimeout
 from verl_lite.trajectory import Ending, Message
@@ -21,6 +23,7 @@ class Loop:
     tools: dict[str, Tool]
     tool_timeout_s: float
     budget: int  # tokens after a context's prompt
+    journal: Journal
 
     async def run(self, prompt: list[Message]) -> Ending:
         context, schemas = self.harness.context, [tool.schema for tool in self.tools.values()]
@@ -66,27 +69,34 @@ class Loop:
         if call.error:
             advice = " The turn reached its limit of tokens." * reply.truncated
             return {"role": "tool", "content": f"Error: the tool call cannot be read: {call.error}.{advice}"}
-        text = cut(await self._result(call, reply), self.harness.context.max_observation_chars)
-        return {"role": "tool", "tool_call_id": call.id, "content": text}
 
-    async def _result(self, call: Call, reply: Reply) -> str:
+        async def run() -> Observation:
+            text, outcome = await self._result(call)
+            return Observation(cut(text, self.harness.context.max_observation_chars), outcome)
+
+        observation = await self.journal.observe(call.name, run)
+        if observation.outcome == "bad_arguments":
+            reply.flags.add("bad_arguments")
+        elif observation.outcome != "ok":
+            self.dialogue.counts[observation.outcome] += 1
+        return {"role": "tool", "tool_call_id": call.id, "content": observation.text}
+
+    async def _result(self, call: Call) -> tuple[str, Outcome]:
         if not (tool := self.tools.get(call.name)):
-            return f"Error: there is no tool {call.name!r}. The tools are {', '.join(self.tools)}."
+            return f"Error: there is no tool {call.name!r}. The tools are {', '.join(self.tools)}.", "ok"
         seconds = tool.timeout_s or self.tool_timeout_s
         try:
             async with asyncio.timeout(seconds) as deadline:
-                return await tool.run(call.arguments)
+                return await tool.run(call.arguments), "ok"
         except InfraError:
             raise
         except BadArguments as error:
-            reply.flags.add("bad_arguments")
-            return f"Error: wrong arguments for {call.name}: {error}."
+            return f"Error: wrong arguments for {call.name}: {error}.", "bad_arguments"
         except Exception as error:
-            is_late = deadline.expired() or isinstance(error, ToolTimeout)
-            self.dialogue.counts["tool_timeouts" if is_late else "tool_errors"] += 1
             if deadline.expired():
-                return f"Error: {call.name} gave no result in {seconds:g} s."
-            return str(error) if isinstance(error, ToolError) else f"Error: {type(error).__name__}: {error}"
+                return f"Error: {call.name} gave no result in {seconds:g} s.", "tool_timeouts"
+            text = str(error) if isinstance(error, ToolError) else f"Error: {type(error).__name__}: {error}"
+            return text, "tool_timeouts" if isinstance(error, ToolTimeout) else "tool_errors"
 
 
 def cut(text: str, size: int) -> str:

@@ -3,16 +3,18 @@
 import asyncio
 import contextlib
 import functools
+import logging
 import resource
 from collections import Counter
 from collections.abc import Awaitable, Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from verl_lite.agent.blueprint import Blueprints
 from verl_lite.agent.clock import ActiveClock
 from verl_lite.agent.dialogue import Dialogue
 from verl_lite.agent.harness import Harness
+from verl_lite.agent.journal import CannotResume, Journal
 from verl_lite.agent.loop import Loop
 from verl_lite.agent.model import Model, RequestError
 from verl_lite.agent.penalties import Rules
@@ -27,9 +29,23 @@ from verl_lite.gateway.server import Gateway
 from verl_lite.grading.judge import Judge, open_judge
 from verl_lite.trajectory import Ending, Sequence, Verdict
 
+log = logging.getLogger(__name__)
 Score = Callable[[Task, Sequence], Awaitable[Verdict]]
 Played = tuple[Sequence, Verdict]
-_AGENT_TIMEOUT_S, _AGENTS_A_HOST, _OPEN_FILES = 1800.0, 256, 65536
+_AGENT_TIMEOUT_S, _CATCH_UP_S, _AGENTS_A_HOST, _OPEN_FILES = 1800.0, 60.0, 256, 65536
+
+
+@dataclass(frozen=True)
+class _Part:
+    """One episode's part in a group."""
+
+    task: Task
+    harness: Harness
+    rules: Rules
+    judge: Judge | None
+    model: Model
+    journal: Journal
+    on_generated: Callable[[], None]
 
 
 class Runner:
@@ -61,21 +77,21 @@ class Runner:
         training: bool,
         on_generated: Callable[[int], None] = lambda member: None,
         usage: Counter[str] | None = None,
+        journals: list[Journal] | None = None,
     ) -> list[Played]:
         """An episode for each of `models`. A fault of the engine is raised; an episode's own is its Verdict.
 
         `on_generated` learns that an episode needs its model no more, which is before it is verified. `usage` counts
-        what the environment asks the judge.
+        what the environment asks the judge. `journals` are those that the models write to.
         """
         blueprint, rules = self.blueprints.of(task), Rules(self._config.algorithm.penalties, acts=training)
         judge = self.judge and self.judge.counting_in(Counter() if usage is None else usage)
-        episodes = [
-            tracked(
-                self._play(task, harness, model, rules, judge, functools.partial(on_generated, member)), self._episodes
-            )
+        journals = journals or [Journal() for _ in models]
+        parts = [
+            _Part(task, harness, rules, judge, model, journals[member], functools.partial(on_generated, member))
             for member, model in enumerate(models)
         ]
-        played: list[Played] = await asyncio.gather(*episodes)
+        played: list[Played] = await asyncio.gather(*(tracked(self._play(part), self._episodes) for part in parts))
         if not (training and blueprint.scores_groups):
             return played
         sequences, verdicts = [sequence for sequence, _ in played], [verdict for _, verdict in played]
@@ -94,49 +110,76 @@ class Runner:
         if self.judge:
             await self.judge.close()
 
-    async def _play(
-        self, task: Task, harness: Harness, model: Model, rules: Rules, judge: Judge | None, done: Callable[[], None]
-    ) -> Played:
-        config = (blueprint := self.blueprints.of(task)).config
-        dialogue = Dialogue(model, harness.max_turns, harness.max_turn_tokens, rules)
-        name = None if config.agent.is_plain else harness.name
-        sequence, verdict = None, None
-        async with self._slots if name or config.agent.max_concurrent else contextlib.nullcontext():
-            world = blueprint.world(task, judge)
-            try:
-                await world.open(harness.tools)
-                sequence = dialogue.record(task.prompt, await self._act(task, harness, dialogue, world), name)
-                done()
-                if sequence.ending == "early_stop":
-                    verdict = Verdict(0.0)
-                elif blueprint.verifies:
-                    verdict = await verify(world, sequence, config.reward, _timeout_s(config))
-            except (InfraError, RequestError) as error:
-                done()
-                sequence = sequence or dialogue.record(task.prompt, "error", name)
-                verdict = Verdict(None, "error", str(error) or type(error).__name__)
-            finally:  # in a task of its own, so that a cancellation cannot cut it short
-                await asyncio.shield(tracked(world.close(), self._releases))
+    async def _play(self, part: _Part) -> Played:
+        journal = part.journal
+        if not journal.draft.sequence:
+            config = self.blueprints.of(part.task).config
+            is_capped = config.agent.max_concurrent or not config.agent.is_plain
+            async with self._slots if is_capped else contextlib.nullcontext():
+                try:
+                    await self._in_world(part)
+                except CannotResume as error:
+                    log.warning("An episode starts again from its prompt: %s.", error)
+                    journal.clear()
+                    await self._in_world(part)
+        part.on_generated()
+        sequence, verdict = journal.draft.sequence, journal.draft.verdict
+        assert sequence
         if verdict is None:
             assert self._score
-            verdict = await self._score(task, sequence)
+            journal.finish(sequence, verdict := await self._score(part.task, sequence))
         sequence = replace(sequence, score=verdict.score, artifacts=dict(verdict.artifacts or {}))
         return sequence, replace(verdict, artifacts=None)
 
-    async def _act(self, task: Task, harness: Harness, dialogue: Dialogue, world: World) -> Ending:
-        config = self.blueprints.of(task).config
-        agent, budget = config.agent, config.data.max_response_length
+    async def _in_world(self, part: _Part) -> None:
+        """Leaves the result in the journal."""
+        task, harness, journal = part.task, part.harness, part.journal
+        config = (blueprint := self.blueprints.of(task)).config
+        dialogue = Dialogue(part.model, harness.max_turns, harness.max_turn_tokens, part.rules)
+        name = None if config.agent.is_plain else harness.name
+        world, sequence = blueprint.world(task, part.judge), None
         try:
-            async with self.clock.timeout(_timeout_s(config)) as deadline:
+            journal.waits_for("setup")
+            await world.open(harness.tools)
+            sequence = dialogue.record(task.prompt, await self._act(part, dialogue, world), name)
+            part.on_generated()
+            if sequence.ending == "early_stop" or not blueprint.verifies:
+                journal.finish(sequence, Verdict(0.0) if sequence.ending == "early_stop" else None)
+                return
+            journal.waits_for("verify")
+            async with journal.acting:
+                journal.finish(sequence, await verify(world, sequence, config.reward, _timeout_s(config)))
+        except (InfraError, RequestError) as error:
+            part.on_generated()
+            sequence = sequence or dialogue.record(task.prompt, "error", name)
+            journal.finish(sequence, Verdict(None, "error", str(error) or type(error).__name__))
+        finally:  # in a task of its own, so that a cancellation cannot cut it short
+            await asyncio.shield(tracked(world.close(), self._releases))
+
+    async def _act(self, part: _Part, dialogue: Dialogue, world: World) -> Ending:
+        task, journal = part.task, part.journal
+        config = self.blueprints.of(task).config
+        agent, budget, seconds = config.agent, config.data.max_response_length, _timeout_s(config)
+        if not agent.command:  # a program's own state cannot be restored
+            await journal.enter(world, self.clock.seconds)
+        try:
+            async with self.clock.timeout(seconds and _left_of(seconds, journal.draft.seconds)) as deadline:
                 if self._gateway and agent.command:
+                    journal.waits_for("agent.command")
                     return await run_program(self._gateway, agent.command, task, dialogue, world.sandbox)
-                return await Loop(dialogue, harness, world.tools, agent.tool_timeout_s, budget).run(task.prompt)
+                loop = Loop(dialogue, part.harness, world.tools, agent.tool_timeout_s, budget, journal)
+                return await loop.run(task.prompt)
         except TimeoutError:
             if not deadline.expired():
                 raise
             if not dialogue.has_replied:
                 raise InfraError(f"the model gave no reply within agent.timeout_s={_timeout_s(config):g}") from None
             return "timeout"
+
+
+def _left_of(seconds: float, used: float) -> float:
+    """A resumed episode always has the time to get back to where it was."""
+    return max(seconds - used, min(seconds, _CATCH_UP_S))
 
 
 def _timeout_s(config: Config) -> float | None:

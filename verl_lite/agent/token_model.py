@@ -11,11 +11,12 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from verl_lite.agent.chat import Chat, opens_reasoning
+from verl_lite.agent.journal import Journal
 from verl_lite.agent.markup import parse_calls, split_reasoning
 from verl_lite.agent.model import Ask, ContextFull, Reply, RequestError
 from verl_lite.rollout.protocol import Completion, Request, Sampling
 from verl_lite.seeds import derive_seed
-from verl_lite.trajectory import Context, Ints, Message, Routes, Sampled, Segment
+from verl_lite.trajectory import Context, Ints, Message, Routes, Segment
 
 log = logging.getLogger(__name__)
 Generate = Callable[[Request], Awaitable[Completion]]
@@ -55,9 +56,11 @@ class _Branch:
 
 
 class TokenModel:
-    def __init__(self, generator: Generator, seed: int) -> None:
+    def __init__(self, generator: Generator, seed: int, journal: Journal | None = None) -> None:
         self._generator, self._chat, self._seed = generator, generator.chat, seed
         self._records: list[_Record] = []
+        self._journal = journal or Journal()
+        self._journal.on_clear = self._records.clear
 
     async def answer(self, ask: Ask, turn: int, earlier: _Branch | None) -> tuple[Reply, _Branch]:
         loop, generator = asyncio.get_running_loop(), self._generator
@@ -75,7 +78,7 @@ class TokenModel:
         budget = min(room, ask.max_tokens or room)
         routed = sum(map(len, branch.record.routes))
         request = Request(prompt, budget, self._chat.stop_ids, generator.sampling, seed, generator.wave, routed)
-        completion = await complete_turn(generator.generate, request)
+        completion = await complete_turn(generator.generate, request, self._journal.parts_after(prompt))
         segment, reply, branch = await loop.run_in_executor(
             _TEXT_THREAD, self._read, completion, ask, branch, len(prompt), turn
         )
@@ -142,22 +145,22 @@ def _warn_of_long_prompts(limit: int) -> None:
     )
 
 
-async def complete_turn(generate: Generate, request: Request) -> Completion:
-    """Partial rollout: resubmits after each abort, with the tokens so far and the rest of the budget."""
-    parts: list[Completion] = []
-    while True:
-        parts.append(part := await generate(request))
-        if part.reason != "abort":
-            token_ids = np.concatenate([part.token_ids for part in parts])
-            sampled, routes = (
-                Sampled.concat([p.sampled for p in parts]),
-                [p.routes for p in parts if p.routes is not None],
-            )
-            return Completion(token_ids, sampled, part.reason, np.concatenate(routes) if routes else None)
-        request = replace(
-            request,
-            token_ids=np.concatenate([request.token_ids, part.token_ids]),
-            max_tokens=request.max_tokens - len(part.token_ids),
-            wave=1,
-            routes_from=request.routes_from + (0 if part.routes is None else len(part.routes)),
-        )
+async def complete_turn(generate: Generate, request: Request, parts: list[Completion] | None = None) -> Completion:
+    """Partial rollout: resubmits after each abort, with the tokens so far and the rest of the budget.
+
+    `parts` has what was sampled before a restart, and gets each new part as it arrives.
+    """
+    parts = [] if parts is None else parts
+    while not parts or parts[-1].reason == "abort":
+        parts.append(await generate(_after(request, Completion.join(parts)) if parts else request))
+    return Completion.join(parts)
+
+
+def _after(request: Request, so_far: Completion) -> Request:
+    return replace(
+        request,
+        token_ids=np.concatenate([request.token_ids, so_far.token_ids]),
+        max_tokens=request.max_tokens - len(so_far.token_ids),
+        wave=1,
+        routes_from=request.routes_from + (0 if so_far.routes is None else len(so_far.routes)),
+    )

@@ -66,6 +66,26 @@ class World:
         async with self._setting_up():
             await self._construct()
 
+    @property
+    def is_stateless(self) -> bool:
+        """Whether its tools are plain functions, which leave nothing of the episode to restore."""
+        return not (self._class or self.needs_sandbox or self._servers)
+
+    @property
+    def can_snapshot(self) -> bool:
+        return bool(method_of(self._class, "snapshot"))
+
+    async def snapshot(self) -> str | bytes:
+        async with asyncio.timeout(self._agent.tool_timeout_s):
+            snapshot = await self.call("snapshot")
+        if not isinstance(snapshot, str | bytes):
+            raise TypeError(f"it must return text or bytes, not {type(snapshot).__name__}")
+        return snapshot
+
+    async def restore(self, snapshot: str | bytes) -> None:
+        async with asyncio.timeout(self._agent.setup_timeout_s):
+            await self.call("restore", snapshot)
+
     async def call(self, name: str, value: object = None) -> Any:
         """Calls the environment's method, if it has one. `value` goes to the first parameter that gets nothing else."""
         if self._instance is None or not method_of(self._class, name):

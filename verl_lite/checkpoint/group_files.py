@@ -1,7 +1,8 @@
-"""A finished group as a file: a NumPy archive whose entry `group` is JSON that refers to the other entries.
+"""A group as a file: a NumPy archive whose entry `group` is JSON that refers to the other entries.
 
-A JSON object has one key, which says what it stands for: a class of trajectory.py, `dict`, `tuple`, `frozenset`,
-`array` or `bytes`. Nothing is pickled, and a field that a class gains later takes its default.
+A JSON object has one key, which says what it stands for: a class of trajectory.py or draft.py,
+`Completion`, `dict`, `tuple`, `frozenset`, `array` or `bytes`. Nothing is pickled, and a field that a class gains later
+takes its default.
 """
 
 import dataclasses
@@ -12,15 +13,18 @@ from typing import Any
 
 import numpy as np
 
-from verl_lite import trajectory
+from verl_lite import draft, trajectory
+from verl_lite.draft import Unfinished
 from verl_lite.trajectory import Sample
 
-_CLASSES: dict[str, Any] = {name: value for name, value in vars(trajectory).items() if dataclasses.is_dataclass(value)}
+Group = Sample | Unfinished
+_CLASSES: dict[str, Any] = {
+ name: value for name, value in (vars(trajectory) | vars(draft)).items() if dataclasses.is_dataclass(value)}
 _COLLECTIONS = {"tuple": tuple, "frozenset": frozenset}
 
 
-def pack_group(sample: Sample) -> bytes:
-    """Each episode's `payload` must be its Sequence."""
+def pack_group(group: Group) -> bytes:
+    """Each `payload` must be the value itself, and not the store's handle."""
     arrays: dict[str, Any] = {}
 
     def plain(value: Any) -> Any:
@@ -37,12 +41,12 @@ def pack_group(sample: Sample) -> bytes:
             return {kind: items} if kind in _COLLECTIONS else items
         return value.item() if isinstance(value, np.generic) else value
 
-    text = json.dumps(plain(sample), default=str)  # a message may hold whatever a task's file did
+    text = json.dumps(plain(group), default=str)  # a message may hold whatever a task's file did
     np.savez(file := io.BytesIO(), group=np.frombuffer(text.encode(), np.uint8), **arrays)
     return file.getvalue()
 
 
-def unpack_group(data: bytes) -> Sample:
+def unpack_group(data: bytes) -> Group:
     archive = np.load(io.BytesIO(data), allow_pickle=False)
 
     def restored(value: Any) -> Any:
@@ -58,5 +62,5 @@ def unpack_group(data: bytes) -> Sample:
         fields = {name: restored(item) for name, item in body.items()}
         return fields if kind == "dict" else _CLASSES[kind](**fields)
 
-    sample: Sample = restored(json.loads(archive["group"].tobytes()))
-    return sample
+    group: Group = restored(json.loads(archive["group"].tobytes()))
+    return group

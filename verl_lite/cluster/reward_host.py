@@ -1,5 +1,6 @@
 """The actor that scores a node's episodes and grades its groups."""
 
+import asyncio
 import contextlib
 import os
 
@@ -16,6 +17,7 @@ class RewardHost:
     def __init__(self) -> None:
         self._stack = contextlib.AsyncExitStack()
         self._graders: dict[str | None, Graders] = {}
+        self._started = asyncio.Event()  # a replacement may be asked at once
 
     async def start(self, config: Config, hosts: int, secrets: dict[str, str]) -> None:
         os.environ.update(secrets)
@@ -29,11 +31,14 @@ class RewardHost:
         self._scorers = Scorers(config)
         self._stack.push_async_callback(self._scorers.close)
         await self._scorers.start()
+        self._started.set()
 
     async def score(self, task: Task, sequence: Sequence) -> Verdict:
+        await self._started.wait()
         return await self._scorers.score(task, sequence)
 
     async def grade(self, task: Task, episodes: list[Sequence]) -> tuple[dict[int, Grade], Grading]:
+        await self._started.wait()
         return await self._graders[self._config.part_of(task.source)].grade(task, episodes)
 
     async def close(self) -> None:

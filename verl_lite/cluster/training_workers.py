@@ -56,14 +56,20 @@ class TrainerRank(_Rank):
         return self._model.update([_fetch(assignments) for assignments in mini_batches], version)
 
     def connect(self, receivers: Receivers) -> None:
-        self._send = connect_sender(self._model, receivers)
+        self._receivers, self._send = receivers, connect_sender(self._model, receivers)
 
-    def send_weights(self) -> None:
+    def send_weights(self) -> set[int]:
+        """Returns the replicas that missed a part."""
+        self._receivers.missed.clear()
         self._send()
         torch.cuda.empty_cache()  # an engine on this GPU is about to wake its KV cache
+        return self._receivers.missed
 
-    def save(self, url: str) -> None:
-        self._model.save(url)
+    def start_save(self, url: str) -> None:
+        self._model.start_save(url)
+
+    def has_saved(self) -> bool:
+        return self._model.has_saved()
 
     def load(self, url: str) -> None:
         self._model.load(url)

@@ -1,11 +1,12 @@
 """Weights go from the trainer's ranks to the replicas in buckets, past the controller and past any disk."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import ray
 import torch.distributed as dist
+from ray.exceptions import RayActorError
 
 from verl_lite.modeling.state import into_buckets
 from verl_lite.rollout.protocol import EngineName, Transport
@@ -22,25 +23,36 @@ class Receivers:
     transport: Transport
     devices_each: int
     bucket_bytes: int
+    missed: set[int] = field(default_factory=set)
 
     def init_weight_transfer_engine(self, init_info: dict[str, Any]) -> None:
         infos = [init_info] * len(self.replicas)
         if "rank_offset" in init_info:  # each replica numbers its own devices from 0, so it needs its own offset
             first = init_info["rank_offset"]
             infos = [init_info | {"rank_offset": first + i * self.devices_each} for i in range(len(self.replicas))]
-        ray.get([r.control.remote("init_weight_transfer", info) for r, info in zip(self.replicas, infos, strict=True)])
+        self.wait([r.control.remote("init_weight_transfer", info) for r, info in zip(self.replicas, infos, strict=True)])
 
     def start_weight_update(self) -> None:
-        ray.get(self.submit("start_weight_update"))
+        self.wait(self.submit("start_weight_update"))
 
     def update_weights(self, update_info: object) -> None:
-        ray.get(self.submit("update_weights", update_info))
+        self.wait(self.submit("update_weights", update_info))
 
     def finish_weight_update(self, weight_version: str | None = None) -> None:
-        ray.get(self.submit("finish_weight_update"))
+        self.wait(self.submit("finish_weight_update"))
 
     def submit(self, method: str, *arguments: object) -> list[Any]:
         return [replica.control.remote(method, *arguments) for replica in self.replicas]
+
+    def wait(self, calls: list[Any]) -> None:
+        """Through the object store the others get their weights though a replica dies. vLLM's backends cannot go on."""
+        for index, call in enumerate(calls):
+            try:
+                ray.get(call)
+            except RayActorError:
+                if self.transport != "object_store":
+                    raise
+                self.missed.add(index)
 
 
 def choose_transport(engine: EngineName, *, on_gpu: bool, colocated: bool) -> Transport:
@@ -81,7 +93,7 @@ def _send_through_store(weights: OutgoingWeights, receivers: Receivers) -> None:
     loading: list[Any] = []
     for bucket in into_buckets(weights.stream(), receivers.bucket_bytes):
         stored = ray.put(bucket)  # while the replicas load the one before
-        ray.get(loading)
+        receivers.wait(loading)
         loading = receivers.submit("update_weights", stored)
-    ray.get(loading)
+    receivers.wait(loading)
     receivers.finish_weight_update()

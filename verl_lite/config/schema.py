@@ -357,7 +357,9 @@ class TrainerConfig:
     total_training_steps: Count | None
     total_epochs: Count
     save_freq: CountOrOff
+    save_interval_s: Positive | None
     max_actor_ckpt_to_keep: Count | None
+    best_metric: str | None
     test_freq: CountOrOff
     val_before_train: bool
     project_name: str
@@ -367,6 +369,14 @@ class TrainerConfig:
     seed: int
     logger: list[Literal["console", "wandb", "tensorboard"]]
     stall_timeout_s: Positive
+    max_restarts: Natural
+    node_wait_s: NonNegative
+    max_failure_rate: Fraction
+    shutdown_timeout_s: Positive
+
+    @property
+    def saves(self) -> bool:
+        return self.save_freq > 0 or self.save_interval_s is not None
 
 
 @dataclass(frozen=True)

@@ -42,6 +42,7 @@ def scheduler_metrics(scheduler: Scheduler) -> Metrics:
             "running": len(source.buffer.running),
             "ready": len(source.buffer.ready),
             "replayed": source.replayed,
+            "continued": source.continued,
         }
         metrics |= {f"mixer/{name}/{key}": value for key, value in values.items()}
     seen, counts = len(curriculum.records), dispatcher.counts

@@ -66,8 +66,8 @@ class RewardPool:
             self._free_slots.put_nowait(index)
 
     async def _call_alone(self, arguments: dict[str, Any]) -> Verdict:
-        """Repeats a call in a process of its own, so that one bad call does not fail its neighbours."""
-        process = ScoringProcess(self._config)
+        """Repeats a call in a process of its own, so that neither a bad neighbour nor a kill fails it."""
+        process = ScoringProcess(self._config, is_last_try=True)
         async with self._isolated:
             try:
                 await process.start()

@@ -20,7 +20,8 @@ _ASYNC_GRACE_S = 2.0
 
 
 class ScoringProcess:
-    def __init__(self, config: RewardConfig) -> None:
+    def __init__(self, config: RewardConfig, *, is_last_try: bool = False) -> None:
+        self._is_last_try = is_last_try
         self.is_async = False
         self.alive = False
         self._config = config
@@ -29,7 +30,7 @@ class ScoringProcess:
         self._shared: set[int] = set()  # calls that overlapped another
         self._listener: asyncio.Task[None] | None = None
 
-    async def start(self) -> None:
+    async def start(self, *, tries: int = 2) -> None:
         ours, theirs = socket.socketpair()
         with theirs:
             # -P keeps the working directory off the import path. What the function prints goes to stderr.
@@ -45,16 +46,20 @@ class ScoringProcess:
         self._writer.write(worker.encode(self._config))
         try:
             greeting = await asyncio.wait_for(worker.receive(reader), _START_TIMEOUT_S)
-        except (EOFError, OSError):
+        except (EOFError, OSError) as error:
+            if tries > 1 and not isinstance(error, TimeoutError):  # it may have been killed from outside
+                await self.close()
+                return await self.start(tries=tries - 1)
             greeting = f"reward.fn: importing {self._config.fn} ended its process or took {_START_TIMEOUT_S:.0f} s"
         if isinstance(greeting, str):
             await self.close()
             raise UsageError(greeting)
         self.is_async, self._arguments = greeting
         self._listener = asyncio.create_task(self._listen(reader))
+        return None
 
     async def call(self, arguments: dict[str, Any]) -> Verdict | None:
-        """None if the process was lost and another call may have been the cause."""
+        """None if the process was lost and this call may not have been the cause."""
         call_id = next(self._ids)
         if self._calls:
             self._shared.update(self._calls, [call_id])
@@ -68,7 +73,7 @@ class ScoringProcess:
         except EOFError:
             await self.close()
             error = f"the scoring process died with exit code {self._process.returncode}"
-            return None if call_id in self._shared else Verdict(None, "error", error)
+            return Verdict(None, "error", error) if self._is_last_try else None
         finally:
             del self._calls[call_id]
             self._shared.discard(call_id)

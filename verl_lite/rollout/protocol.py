@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol
 
+import numpy as np
+
 from verl_lite.config.schema import Config, ModelConfig, RolloutConfig
 from verl_lite.trajectory import Ints, Routes, Sampled
 
@@ -64,6 +66,17 @@ class Completion:
     sampled: Sampled
     reason: StopReason
     routes: Routes | None = None
+
+    @classmethod
+    def join(cls, parts: "list[Completion]") -> "Completion":
+        """Of a turn that was resubmitted after each part but the last."""
+        routes = [part.routes for part in parts if part.routes is not None]
+        token_ids, sampled = np.concatenate([p.token_ids for p in parts]), Sampled.concat([p.sampled for p in parts])
+        return cls(token_ids, sampled, parts[-1].reason, np.concatenate(routes) if routes else None)
+
+
+class EngineDead(Exception):
+    """The process that computes for an engine is gone."""
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ _DEVIATIONS = 2.0
 
 class StalenessBuffer:
     def __init__(self) -> None:
-        self.running: dict[Draw, int] = {}  # each with the engines' version at its start
+        self.running: dict[Draw, int] = {}  # each with the version of its first token, at the earliest
         self.ready: list[Sample] = []
 
     def room(self, quotas: list[int], acceptance: float, *, is_final: bool) -> int:
@@ -28,6 +28,12 @@ class StalenessBuffer:
         places, early_places = sum(quotas) - len(self.ready), sum(quotas[:-1]) - len(self.ready)
         likely = _tries(places, acceptance, -_DEVIATIONS) if is_final else _tries(early_places, acceptance, _DEVIATIONS)
         return max(0, max(places, likely) - len(self.running))
+
+    def start(self, draw: Draw, version: int) -> None:
+        is_in_order = not self.running or next(reversed(self.running.values())) <= version
+        self.running[draw] = version
+        if not is_in_order:  # it goes on from before a restart
+            self.running = dict(sorted(self.running.items(), key=lambda item: item[1]))
 
     def is_running(self, version: float) -> bool:
         """Whether a group that started under `version` or before is not finished."""

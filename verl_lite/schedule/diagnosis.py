@@ -1,8 +1,36 @@
-"""Why a source's groups keep being rejected."""
+"""Why a source's groups keep being rejected, or its episodes keep failing."""
 
-from collections import Counter
+import math
+from collections import Counter, deque
 
 from verl_lite.trajectory import Sample
+
+_LEAST_EPISODES = 256
+
+
+class FailureWindow:
+    """The errors of a source's latest groups: a step's share of them, and enough for 256 episodes."""
+
+    def __init__(self) -> None:
+        self._errors: deque[list[str]] = deque()
+        self._failed = self._episodes = self._group_size = 0
+
+    def add(self, sample: Sample, share: float) -> None:
+        self._errors.append([str(e.verdict.error) for e in sample.episodes if e.verdict.score is None])
+        self._failed += len(self._errors[-1])
+        size = math.ceil(max(share, _LEAST_EPISODES / len(sample.episodes)))
+        while len(self._errors) > size:
+            self._failed -= len(self._errors.popleft())
+        self._episodes, self._group_size = size * len(sample.episodes), len(sample.episodes)
+
+    def diagnose(self, most: float) -> str | None:
+        """A window that is not full yet counts as if the rest had not failed."""
+        if self._failed <= most * self._episodes:
+            return None
+        common = Counter(error for errors in self._errors for error in errors).most_common(3)
+        causes = "; ".join(f"{count} with {error:.300}" for error, count in common)
+        counts = f"{self._failed} of the last {len(self._errors) * self._group_size}"
+        return f"{counts} episodes got no score (trainer.max_failure_rate={most:g}): {causes}."
 
 
 def diagnose(rejected: list[Sample]) -> str:

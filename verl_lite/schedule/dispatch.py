@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from verl_lite.draft import Unfinished
 from verl_lite.schedule.lengths import Indices, Lengths
 from verl_lite.trajectory import Draw
 
@@ -15,7 +16,7 @@ from verl_lite.trajectory import Draw
 class Order:
     """A group to generate, with a replica for each episode. `harness` is a place among those of its source.
 
-    `waves` says how many requests each replica gets at once, if that is known.
+    `waves` says how many requests each replica gets at once, if that is known. `unfinished` is where it goes on from.
     """
 
     draw: Draw
@@ -24,6 +25,7 @@ class Order:
     harness: int = 0
     waves: tuple[int, ...] = ()
     validation: bool = False
+    unfinished: Unfinished | None = None
 
 
 @dataclass(frozen=True)

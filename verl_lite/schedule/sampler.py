@@ -3,15 +3,17 @@
 import logging
 import math
 from collections import Counter, deque
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from verl_lite.config.schema import Config
+from verl_lite.draft import Unfinished
 from verl_lite.errors import RunError
 from verl_lite.schedule.buffer import StalenessBuffer
 from verl_lite.schedule.credit import rejection
 from verl_lite.schedule.curriculum import Curriculum
 from verl_lite.schedule.cursor import TaskCursor
-from verl_lite.schedule.diagnosis import diagnose
+from verl_lite.schedule.diagnosis import FailureWindow, diagnose
 from verl_lite.schedule.mixer import Mixer
 from verl_lite.schedule.quotas import Quotas
 from verl_lite.schedule.state import SamplerState, SourceState
@@ -29,7 +31,14 @@ class Source:
     unstarted: deque[Draw]
     buffer: StalenessBuffer = field(default_factory=StalenessBuffer)
     rejected_in_a_row: list[Sample] = field(default_factory=list)
+    unfinished: dict[Draw, Unfinished] = field(default_factory=dict)  # of unstarted draws, from a checkpoint
+    failures: FailureWindow = field(default_factory=FailureWindow)
     replayed: int = 0
+    continued: int = 0
+
+    def take_back(self, sample: Sample) -> None:
+        self.buffer.ready.append(sample)
+        self.replayed += 1
 
     def pending(self) -> list[Draw]:
         return sorted([*self.buffer.pending(), *self.unstarted], key=lambda draw: draw.id)
@@ -79,16 +88,21 @@ class Sampler:
             source.unstarted.append(self._new_draw(source, source.cursor.next(self.curriculum.retired)))
         return source.unstarted[0]
 
-    def start(self) -> None:
-        """Of the draw that `peek` gave."""
+    def start(self) -> Unfinished | None:
+        """Of the draw that `peek` gave. Returns what it goes on from."""
         assert self._turn
         name, self._turn = self._turn, None
         source = self.sources[name]
-        source.buffer.running[source.unstarted.popleft()] = self.engine_version
+        unfinished = source.unfinished.pop(draw := source.unstarted.popleft(), None)
+        if unfinished and unfinished.oldest_version < self._oldest():  # it has waited too long for its turn
+            unfinished = None
+        source.buffer.start(draw, unfinished.oldest_version if unfinished else self.engine_version)
+        source.continued += bool(unfinished)
         self._review(name)
+        return unfinished
 
     def finish(self, sample: Sample) -> bool:
-        """Whether the group is accepted. A source starves once too many in a row were not."""
+        """Whether the group is accepted. A source starves once too many in a row were not, or too many failed."""
         source = self.sources[name := self._config.mixed_as(sample.draw.source)]
         del source.buffer.running[sample.draw]
         self.curriculum.record(sample)
@@ -101,32 +115,36 @@ class Sampler:
         changes_all = self.mixer.observe(name, not reason, sample.rollout_s + sample.grading.seconds)
         self._review(*(self.quotas.shares if changes_all else [name]))
         most = self._config.algorithm.max_rejected_groups or max(128, 8 * self.quotas.shares[name])
+        source.failures.add(sample, self.quotas.shares[name])
         if len(source.rejected_in_a_row) >= most:
             self.starve(name, diagnose(source.rejected_in_a_row))
+        elif diagnosis := source.failures.diagnose(self._config.trainer.max_failure_rate):
+            self.starve(name, diagnosis)
         elif sample.draw.task_index in self.curriculum.retired:
             self._check_retired(name)
         return not reason
 
-    def replay(self, samples: list[Sample]) -> None:
-        """Before any group starts, takes the stored ones that meet the filter and have a batch within the bound.
+    def top_up(self, samples: list[Sample]) -> None:
+        """Before any group starts, fills the first batch with those of another run, as new draws."""
+        for sample in sorted(samples, key=lambda sample: sample.draw.id):
+            if source := self._place_for(sample, 1):
+                source.cursor.used.add(sample.draw.task_index)
+                source.take_back(replace(sample, draw=self._new_draw(source, sample.draw.task_index)))
+        self._replan()
 
-        After a restart they stand for their pending draws. At the start they top up the first batch, as new draws.
-        """
-        for sample in sorted(samples, key=lambda sample: (sample.oldest_version, sample.draw.id)):
-            name, draw = self._config.mixed_as(sample.draw.source), sample.draw
-            batches = max(0, sample.oldest_version - self._oldest() + 1) if self.train_version else 1
-            source, places = self.sources[name], sum(self.quotas.coming.get(name, [])[:batches])
-            if len(source.buffer.ready) >= places or rejection(sample, self._config):
+    def replay(self, groups: Sequence[Sample | Unfinished]) -> None:
+        """Before any group starts, takes a checkpoint's groups for their pending draws, if the bound allows."""
+        for group in sorted(groups, key=lambda group: (group.oldest_version, group.draw.id)):
+            source, batches = self._source_of(group.draw), group.oldest_version - self._oldest() + 1
+            if batches <= 0 or group.draw not in source.unstarted:
                 continue
-            if not self.train_version:
-                source.cursor.used.add(draw.task_index)
-                draw = self._new_draw(source, draw.task_index)
-            elif draw in source.unstarted:
-                source.unstarted.remove(draw)
-            else:
-                continue
-            source.buffer.ready.append(replace(sample, draw=draw))
-            source.replayed += 1
+            if isinstance(group, Unfinished):
+                source.unfinished[group.draw] = group
+            elif self._place_for(group, batches):
+                source.unstarted.remove(group.draw)
+                source.take_back(group)
+        for source in self.sources.values():  # those are due first
+            source.unstarted = deque([*source.unfinished, *(d for d in source.unstarted if d not in source.unfinished)])
         self._replan()
 
     def awaited(self) -> list[str]:
@@ -170,13 +188,17 @@ class Sampler:
         self._replan()
 
     def is_running(self, draw: Draw) -> bool:
-        return draw in self.sources[self._config.mixed_as(draw.source)].buffer.running
+        return draw in self._source_of(draw).buffer.running
 
     def labels(self) -> list[str]:
         return list(self._ledger)
 
     def ready(self) -> list[Sample]:
         return [sample for source in self.sources.values() for sample in source.buffer.ready]
+
+    def unfinished(self) -> list[Unfinished]:
+        """Those of the checkpoint that have not started again."""
+        return [group for source in self.sources.values() for group in source.unfinished.values()]
 
     def ledger(self) -> dict[str, dict[str, int]]:
         pending = Counter(draw.source for source in self.sources.values() for draw in source.pending())
@@ -208,6 +230,15 @@ class Sampler:
         seed = derive_seed(seed, name) if data.sources else seed
         cursor = TaskCursor(tasks, data.shuffle, seed, state.position, state.queued, state.used)
         return Source(cursor, state.next_draw, deque(Draw(i, task, self._labels[task]) for i, task in state.pending))
+
+    def _source_of(self, draw: Draw) -> Source:
+        return self.sources[self._config.mixed_as(draw.source)]
+
+    def _place_for(self, sample: Sample, batches: int) -> Source | None:
+        """Its source, if it meets the filter and one of the next `batches` has room for it."""
+        places = sum(self.quotas.coming.get(self._config.mixed_as(sample.draw.source), [])[:batches])
+        source = self._source_of(sample.draw)
+        return source if len(source.buffer.ready) < places and not rejection(sample, self._config) else None
 
     def _oldest(self) -> int:
         """The oldest version that the next batch may train."""
@@ -248,6 +279,7 @@ class Sampler:
         source = self.sources[name]
         self._drop(name, [*source.buffer.expire(math.inf), *source.unstarted])
         source.unstarted.clear()
+        source.unfinished.clear()
 
     def _drop(self, name: str, draws: list[Draw]) -> None:
         for draw in draws:

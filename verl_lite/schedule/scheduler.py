@@ -67,13 +67,14 @@ class Scheduler:
             return []
         orders = []
         while (draw := self.sampler.peek()) and (order := self._place(draw)):
-            self.sampler.start()
+            if unfinished := self.sampler.start():
+                order = replace(order, unfinished=unfinished)
             self._running.add(draw)
             self._busy[self._config.mixed_as(draw.source)] += 1
             orders.append(order)
         self.dispatcher.counts["waited_groups"] += draw is not None and draw != self.waiting
         self.waiting = draw
-        if self._lockstep:
+        if self._lockstep and not any(order.unfinished for order in orders):  # whose episodes may ask for nothing
             requests = Counter(replica for order in orders for replica in order.replicas)
             orders = [replace(order, waves=tuple(requests[r] for r in order.replicas)) for order in orders]
         return orders

@@ -1,12 +1,17 @@
 """The actor: a sharded model with fp32 masters, its optimizer, and the update."""
 
+import concurrent.futures
+import contextlib
 import logging
+from collections.abc import Iterator
 from dataclasses import astuple, replace
+from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from torch import Tensor
 from torch.distributed.checkpoint.api import CheckpointException
 from torch.distributed.tensor import DTensor
 
@@ -15,6 +20,7 @@ from verl_lite.config.schema import Config
 from verl_lite.errors import RunError, UsageError
 from verl_lite.modeling.experts import routers_of
 from verl_lite.modeling.state import weights_of
+from verl_lite.seeds import derive_seed
 from verl_lite.training.model import ShardedModel
 from verl_lite.training.objective import ANCHOR, Objective
 from verl_lite.training.optimizers import build_optimizers
@@ -31,6 +37,10 @@ class Trainer(ShardedModel):
         self.optimizers = build_optimizers(self.lm, config.actor.optim, device)
         self.tuning = Tuning()
         self._nonfinite_in_a_row = 0
+        torch.manual_seed(derive_seed(config.trainer.seed, "rank", dist.get_rank()))
+        # A save's collectives run beside those of training, so they need a group of their own.
+        self._save_group = dist.new_group(backend="gloo", timeout=timedelta(seconds=config.trainer.stall_timeout_s))
+        self._saving: tuple[str, Any]
 
     def update(self, mini_batches: list[list[Row]], version: int) -> dict[str, float]:
         """One optimizer step for each list of this rank's rows. `version` counts the updates so far."""
@@ -67,10 +77,21 @@ class Trainer(ShardedModel):
             (loss * dist.get_world_size()).backward()  # FSDP averages over ranks, and the weights want a sum
 
     def save(self, url: str) -> None:
-        try:
-            dcp.save(self._state(), checkpoint_id=url)
-        except CheckpointException as error:
-            raise RunError(f"cannot write the checkpoint {url}: {_first_cause(error)}") from None
+        self.start_save(url)
+        self.has_saved(wait_s=None)
+
+    def start_save(self, url: str) -> None:
+        """Copies the state into CPU memory, from where a thread writes it while training goes on."""
+        with _failing_to(f"write the checkpoint {url}"):
+            self._saving = url, dcp.async_save(self._state(), checkpoint_id=url, process_group=self._save_group)
+
+    def has_saved(self, wait_s: float | None = 0) -> bool:
+        url, future = self._saving
+        if not concurrent.futures.wait([future], wait_s).done:
+            return False
+        with _failing_to(f"write the checkpoint {url}"):
+            future.result()
+        return True
 
     def load(self, url: str) -> None:
         """A tensor that was frozen, or had another optimizer, starts with a new optimizer state."""
@@ -80,12 +101,11 @@ class Trainer(ShardedModel):
                 raise UsageError("actor.restore_router: the routers of this model were not found")
             for part in ("model", "optimizer"):
                 state[part] = {name: value for name, value in state[part].items() if not name.startswith(routers)}
-        moments = {part: state.pop(part) for part in ("optimizer", "tuning")}
-        try:
+        moments = {part: state.pop(part) for part in ("optimizer", "tuning", "rng")}
+        with _failing_to(f"load the checkpoint {url}"):
             dcp.load(state, checkpoint_id=url)
             dcp.load(moments, checkpoint_id=url, planner=dcp.DefaultLoadPlanner(allow_partial_load=True))
-        except CheckpointException as error:
-            raise RunError(f"cannot load the checkpoint {url}: {_first_cause(error)}") from None
+        _set_rng(moments["rng"][str(dist.get_rank())], self.device)
         self.tuning = Tuning(*moments["tuning"].tolist())
         new = sum(not own.get("step", own.get("updates")) for own in moments["optimizer"].values())
         if new and dist.get_rank() == 0:
@@ -101,6 +121,7 @@ class Trainer(ShardedModel):
             "model": {name: tensor.detach() for name, tensor in weights_of(self.lm).items()},
             "optimizer": self.optimizer_state(),
             "tuning": torch.tensor(astuple(self.tuning), dtype=torch.float64),
+            "rng": {str(dist.get_rank()): _get_rng(self.device)},  # a rank that is new keeps its own
         }
 
     def _with_anchor(self, rows: list[Row]) -> list[Row]:
@@ -133,6 +154,20 @@ class Trainer(ShardedModel):
                 state.update({name: tensor.to(device) for name, tensor in state.items()})
 
 
-def _first_cause(error: CheckpointException) -> str:
-    cause, _ = next(iter(error.failures.values()))
-    return f"{type(cause).__name__}: {cause}"
+def _get_rng(device: torch.device) -> dict[str, Tensor]:
+    return {"cpu": torch.get_rng_state()} | ({"cuda": torch.cuda.get_rng_state()} if device.type == "cuda" else {})
+
+
+def _set_rng(states: dict[str, Tensor], device: torch.device) -> None:
+    torch.set_rng_state(states["cpu"])
+    if device.type == "cuda":
+        torch.cuda.set_rng_state(states["cuda"])
+
+
+@contextlib.contextmanager
+def _failing_to(action: str) -> Iterator[None]:
+    try:
+        yield
+    except (CheckpointException, Exception) as error:  # each store has its own exceptions
+        cause = next(iter(error.failures.values()))[0] if isinstance(error, CheckpointException) else error
+        raise RunError(f"cannot {action}: {type(cause).__name__}: {cause}") from None

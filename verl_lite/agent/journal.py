@@ -1,0 +1,104 @@
+"""Lets an episode survive a restart.
+
+A resumed episode runs its loop again from the start, and the journal answers for the model and the tools until the
+draft is used up. So nothing is sampled or executed twice, and every Context is rebuilt by the code that built it.
+"""
+
+import asyncio
+import contextlib
+import hashlib
+import logging
+import time
+from collections.abc import Awaitable, Callable
+
+from verl_lite.agent.world import World
+from verl_lite.draft import Draft, Observation, Turn
+from verl_lite.plugins import describe_error
+from verl_lite.rollout.protocol import Completion
+from verl_lite.trajectory import Ints, Sequence, Verdict
+
+log = logging.getLogger(__name__)
+_TOOL_WAIT_S = 5.0  # a save holds up the next step, so it does not wait long for a call to end
+
+
+class CannotResume(Exception):
+    pass
+
+
+class Journal:
+    def __init__(self, draft: Draft | None = None) -> None:
+        self.acting = asyncio.Lock()  # held by what may change the world
+        self.on_clear: Callable[[], None] = lambda: None
+        self._load(draft or Draft())
+        self.waits_for("a place under agent.max_concurrent")
+
+    def waits_for(self, what: str) -> None:
+        self.waiting = what, time.monotonic()
+
+    async def enter(self, world: World, now: Callable[[], float]) -> None:
+        """Once `world` is set up. Until then, a capture gives the draft that the episode came with."""
+        if self.draft.snapshot is not None:
+            try:
+                await world.restore(self.draft.snapshot)
+            except Exception as error:
+                raise CannotResume(f"agent.env: restore failed with {describe_error(error)}") from error
+        start = now() - self.draft.seconds
+        self._world, self._seconds = world, lambda: now() - start
+
+    def parts_after(self, prompt: Ints) -> list[Completion]:
+        """What the next turn has so far. The caller appends the rest."""
+        digest = hashlib.blake2b(prompt.tobytes(), digest_size=16).hexdigest()
+        if self._turns_played == len(self._turns):
+            self._turns.append((digest, []))
+        expected, parts = self._turns[self._turns_played]
+        if digest != expected:
+            raise CannotResume("the chat template or the tools now give another prompt")
+        self._turns_played += 1
+        return parts
+
+    async def observe(self, name: str, run: Callable[[], Awaitable[Observation]]) -> Observation:
+        if self._calls_played == len(self._observations):
+            self.waits_for(f"the tool {name}")
+            async with self.acting:
+                self._observations.append(await run())
+        self._calls_played += 1
+        return self._observations[self._calls_played - 1]
+
+    def finish(self, sequence: Sequence, verdict: Verdict | None) -> None:
+        """From here on the episode does not need its world. Without a verdict it waits for reward.fn."""
+        self._load(Draft(sequence=sequence, verdict=verdict))
+        self.waits_for("the rest of its group" if verdict else "reward.fn")
+
+    def clear(self) -> None:
+        self._load(Draft())
+        self.on_clear()
+
+    async def capture(self) -> Draft:
+        """An empty draft if tools have changed a world that cannot be restored."""
+        if not (world := self._world):
+            return self.draft
+        if not self._observations or world.is_stateless:
+            return self._so_far(None)
+        if not world.can_snapshot:
+            return Draft()
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self.acting.acquire(), _TOOL_WAIT_S)
+            try:
+                snapshot = await world.snapshot() if self._world is world else None
+                return self._so_far(snapshot) if self._world is world else self.draft  # it may have ended meanwhile
+            except Exception as error:
+                log.warning("agent.env: snapshot failed with %s", describe_error(error))
+            finally:
+                self.acting.release()
+        return self.draft  # an older one is as consistent
+
+    def _so_far(self, snapshot: str | bytes | None) -> Draft:
+        turns = tuple(Turn(prompt, Completion.join(parts)) for prompt, parts in self._turns if parts)
+        return Draft(turns, tuple(self._observations), snapshot, self._seconds())
+
+    def _load(self, draft: Draft) -> None:
+        self.draft = draft
+        self._turns = [(turn.prompt, [turn.completion]) for turn in draft.turns]
+        self._observations = list(draft.observations)
+        self._turns_played = self._calls_played = 0
+        self._world: World | None = None

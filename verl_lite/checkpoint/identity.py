@@ -1,0 +1,101 @@
+"""Digests that say whether a run may use what another stored.
+
+They depend on contents and not on paths, since a job's files may be somewhere else each time that it is submitted.
+"""
+
+import dataclasses
+import hashlib
+import json
+import os
+import re
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+from verl_lite.checkpoint.catalog import Origin
+from verl_lite.config.defaults import default_config
+from verl_lite.config.schema import SAMPLING_KEYS, Config
+from verl_lite.data.dataset import Dataset
+from verl_lite.data.task import Task, task_key
+
+TASKS, ORDER = "tasks", "trainer.seed or data.shuffle"
+_ROLLOUT_KEYS = (*SAMPLING_KEYS, "candidate_replay", "candidate_cap", "enable_rollout_routing_replay")
+_DATA_KEYS = ("max_prompt_length", "max_response_length", "apply_chat_template_kwargs")
+_RESOURCE_KEYS = ("max_concurrent", "num_workers")
+_MODEL_FILES = re.compile(r"config\.json|tokenizer\.(json|model)|vocab\.\w+|.*\.safetensors|pytorch_model.*\.bin")
+# A plug-in, script, harness or file of rubrics, alone or as a word of a command. Their paths are absolute by now.
+_NAMED_FILE = re.compile(r"(?:^/[^:]*|/[^\s:']*|(?<=')/[^']*)\.(?:py|sh|js|mjs|ya?ml|jsonl)\b")
+_SAMPLES, _SAMPLE_BYTES = 64, 2**16
+
+
+def origin_of(config: Config, dataset: Dataset) -> Origin:
+    identity = {
+        "model.path": _model_digest(config.model.path),
+        TASKS: _digest([dataset.fingerprint(), bool(config.data.sources)]),
+        ORDER: _digest([config.trainer.seed, config.data.shuffle]),
+    }
+    return Origin(config.model.path, config.model.trust_remote_code, identity)
+
+
+def fingerprints(config: Config, tasks: list[Task]) -> dict[str, str]:
+    """For each source of the training `tasks`, of all that decides its episodes and their scores."""
+    model, defaults = _model_digest(config.model.path), _settings(default_config({}))
+    digests = defaultdict[str, Any](hashlib.sha256)
+    for index, task in enumerate(tasks):
+        digests[config.mixed_as(task.source)].update(
+            f"{index} {task.source} {task.data_source} {task_key(task)}".encode()
+        )
+    by_name = {
+        name: _digest([model, own.hexdigest(), _changes(_settings(config.of_source(name)), defaults)])
+        for name, own in digests.items()
+    }
+    return {source: by_name[config.mixed_as(source)] for source in {task.source for task in tasks}}
+
+
+def _settings(config: Config) -> dict[str, Any]:
+    sections = {
+        name: {key: value for key, value in dataclasses.asdict(section).items() if key not in _RESOURCE_KEYS}
+        for name, section in {"agent": config.agent, "sandbox": config.sandbox, "reward": config.reward}.items()
+    }
+    return sections | {
+        "rollout": {key: getattr(config.rollout, key) for key in _ROLLOUT_KEYS},
+        "data": {key: getattr(config.data, key) for key in _DATA_KEYS},
+        "expert_format": config.actor.expert_format,
+        "penalties": dataclasses.asdict(config.algorithm.penalties),
+    }
+
+
+def _changes(value: Any, default: Any) -> Any:
+    """Without the defaults, so that a key which a later version adds changes nothing. Files stand as their digests."""
+    if isinstance(value, dict):
+        own = default if isinstance(default, dict) else {}
+        return {str(k): _changes(item, own.get(k)) for k, item in value.items() if k not in own or item != own[k]}
+    if isinstance(value, list):
+        return [_changes(item, None) for item in value]
+    if isinstance(value, str):
+        return _NAMED_FILE.sub(lambda path: _file_digest(path[0]) if os.path.isfile(path[0]) else path[0], value)
+    return value
+
+
+def _model_digest(path: str) -> str:
+    """A hub name stands for itself. Weights are sampled, since reading them all would take minutes."""
+    if not os.path.isdir(path):
+        return path
+    digest = hashlib.sha256()
+    for file in sorted(file for file in Path(path).iterdir() if _MODEL_FILES.fullmatch(file.name)):
+        size = file.stat().st_size
+        digest.update(f"{file.name} {size}".encode())
+        with file.open("rb") as content:
+            for start in range(0, size, max(_SAMPLE_BYTES, size // _SAMPLES)):
+                content.seek(start)
+                digest.update(content.read(_SAMPLE_BYTES))
+    return digest.hexdigest()[:16]
+
+
+def _file_digest(path: str) -> str:
+    with open(path, "rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()[:16]
