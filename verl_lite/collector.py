@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import functools
+import logging
 import time
 from collections.abc import Awaitable, Callable, Iterator
 from typing import Any
@@ -11,22 +12,31 @@ from verl_lite.config.schema import Config
 from verl_lite.data.dataset import Dataset
 from verl_lite.data.task import Task
 from verl_lite.errors import RunError
+from verl_lite.observe.stalls import describe_episodes, describe_step
 from verl_lite.schedule.dispatch import LeastBusy, Order, Progress
 from verl_lite.schedule.scheduler import Batch, Scheduler
 from verl_lite.seeds import derive_seed
 from verl_lite.trajectory import Draw, Sample
 
+log = logging.getLogger(__name__)
 RunGroup = Callable[[Order, Task], Awaitable[Sample]]
 AskProgress = Callable[[], Awaitable[list[Progress]]]
-_REPORT_EVERY_S = 1.0
+AskWaits = Callable[[], Awaitable[list[tuple[str, float]]]]
+_REPORT_EVERY_S, _STALL_WARNING_S = 1.0, 300.0
 
 
 class Collector:
     def __init__(
-        self, config: Config, dataset: Dataset, scheduler: Scheduler, run_group: RunGroup, progress: AskProgress
+        self,
+        config: Config,
+        dataset: Dataset,
+        scheduler: Scheduler,
+        run_group: RunGroup,
+        progress: AskProgress,
+        waits: AskWaits,
     ) -> None:
         self.scheduler, self.sampler = scheduler, scheduler.sampler
-        self._config, self.dataset, self._run_group = config, dataset, run_group
+        self._config, self.dataset, self._run_group, self._waits = config, dataset, run_group, waits
         self._running: dict[Draw, asyncio.Future[Sample]] = {}
         self._watcher = asyncio.create_task(self._watch(progress)) if config.has_agents else None
         self._progress = asyncio.Event()
@@ -39,15 +49,23 @@ class Collector:
         self.sampler.advance(version)
         self._admit()
 
+    def interrupt(self, error: BaseException) -> None:
+        """No more groups start, and the controller gets `error` when it next waits for some."""
+        self._failure = self._failure or error
+        self._progress.set()
+
     async def next_batch(self) -> Batch:
         while True:
             if self._failure:
                 raise self._failure
-            batch = self.scheduler.take(time.monotonic())
+            try:
+                batch = self.scheduler.take(time.monotonic())
+            except RunError as error:
+                raise RunError(f"{error}{await self._stall_report(describe_step(self.scheduler))}") from None
             self._admit()
             if batch:
                 return batch
-            await self._wait_for_progress(self.scheduler.deadline() - time.monotonic())
+            await self._wait(self.scheduler.deadline() - time.monotonic(), lambda: describe_step(self.scheduler))
 
     async def validate(self, step: int) -> list[Sample]:
         """Every validation task, under the engines' present weights."""
@@ -71,11 +89,12 @@ class Collector:
         workers.add_done_callback(lambda _: self._progress.set())
         try:
             while not workers.done():
-                if not await self._wait_for_progress(timeout := config.trainer.stall_timeout_s):
+                if self._failure:
+                    raise self._failure
+                if not await self._wait(timeout := config.trainer.stall_timeout_s, lambda: ["validation waits"]):
                     left = len(self.dataset.validation) - len(samples)
-                    raise RunError(
-                        f"none of {left} validation tasks finished in {timeout:g} s (trainer.stall_timeout_s)"
-                    )
+                    stall = f"none of {left} validation tasks finished in {timeout:g} s (trainer.stall_timeout_s)"
+                    raise RunError(f"{stall}{await self._stall_report([])}")
             workers.result()
         finally:
             workers.cancel()
@@ -120,11 +139,19 @@ class Collector:
         try:
             yield
         except Exception as error:
-            self._failure = self._failure or error
-            self._progress.set()
+            self.interrupt(error)
 
-    async def _wait_for_progress(self, timeout: float) -> bool:
+    async def _wait(self, timeout: float, describe: Callable[[], list[str]]) -> bool:
+        """Whether something happened in time. Warns of a long silence, and again each time that it has doubled."""
         self._progress.clear()
-        with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(self._progress.wait(), timeout)
-        return self._progress.is_set()
+        start, patience = time.monotonic(), min(_STALL_WARNING_S, self._config.trainer.stall_timeout_s / 2)
+        while True:
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._progress.wait(), start + min(patience, timeout) - time.monotonic())
+            if self._progress.is_set() or patience >= 0.99 * timeout:
+                return self._progress.is_set()
+            log.warning("No group has finished in %g s.%s", patience, await self._stall_report(describe()))
+            patience *= 2
+
+    async def _stall_report(self, lines: list[str]) -> str:
+        return "".join(f"\n  {line}" for line in [*lines, *describe_episodes(await self._waits())])

@@ -4,108 +4,100 @@ It waits in two places. `next_batch` returns when enough groups are accepted and
 running; groups finishing in the background release it. `update` returns when every rank has stepped.
 """
 
-import contextlib
-import logging
 from dataclasses import dataclass
 
+from verl_lite.checkpoint.resume import Start
 from verl_lite.cluster.pools import Pools
 from verl_lite.collector import Collector
-from verl_lite.config.schema import Config
-from verl_lite.errors import RunError
-from verl_lite.checkpoint.catalog import Checkpoints
+from verl_lite.errors import RunError, Stopped, WorkerLost
+from verl_lite.faults import Faults
 from verl_lite.observe.episode_log import choose_logs
 from verl_lite.observe.metrics import Metrics, Stopwatch, batch_metrics, validation_metrics
 from verl_lite.observe.reporter import Reporter
 from verl_lite.observe.shaping_metrics import shaping_metrics
 from verl_lite.observe.source_metrics import scheduler_metrics, source_metrics
 from verl_lite.replay import Replay
+from verl_lite.run import Run
+from verl_lite.saver import Saver
 from verl_lite.schedule.plan import plan_step, with_gradient
 from verl_lite.schedule.state import SamplerState
-
-log = logging.getLogger(__name__)
 
 
 @dataclass
 class Controller:
-    config: Config
+    run: Run
     pools: Pools
     collector: Collector
-    checkpoints: Checkpoints
-    replay: Replay
+    saver: Saver
     reporter: Reporter
-    step: int  # updates so far, which is also the version of the trainer's weights
-    total_steps: int
-    validates: bool
+    faults: Faults
+    step: int = 0  # updates so far, which is also the version of the trainer's weights
     _boundary: SamplerState | None = None  # the sampler as of `step`; None while an update may be half applied
 
-    async def run(self) -> None:
-        await self.replay.restore(self.pools, self.collector.sampler, self.step)
-        await self.pools.publish(self.step)
-        if self.step == 0 and self.validates and self.config.trainer.val_before_train:
-            self.reporter.report(0, validation_metrics(await self.collector.validate(0)))
-        clock = Stopwatch()
+    async def train(self, start: Start) -> None:
+        self.step, self._replay = start.step, Replay(self.run, self.pools.hosts)
+        await self.pools.watching(self._begin(start))
         try:
-            while self.step < self.total_steps:
-                await self._train_step(clock)
-        except RunError:
-            await self._rescue()
+            await self.pools.watching(self._loop())
+        except (RunError, Stopped) as error:
+            # The draws that a mistake has used up, such as a broken reward, are to be drawn again after its fix.
+            is_live = isinstance(error, WorkerLost | Stopped) and self.collector.sampler.train_version == self.step
+            can_save = is_live or self._boundary
+            await self.saver.rescue(self.step if can_save else None, None if is_live else self._boundary)
             raise
 
-    async def _train_step(self, clock: Stopwatch) -> None:
-        version, sampler = self.step, self.collector.sampler
+    async def _begin(self, start: Start) -> None:
+        await self._replay.restore(start, self.collector.sampler)
+        await self.pools.publish(self.step)
+        if not start.manifest and self.run.dataset.validation and self.run.config.trainer.val_before_train:
+            self.reporter.report(0, validation_metrics(await self.collector.validate(0)))
+
+    async def _loop(self) -> None:
+        clock = Stopwatch()
+        while self.step < self.run.total_steps:
+            metrics = await self._train_step(clock)
+            if self.saver.is_due(self.step):  # last, so that a run never resumes after a step whose metrics are missing
+                with clock.time("save_checkpoint"):
+                    await self.saver.start(self.step, self.saver.score(self.step, metrics))
+        await self.saver.finish()
+
+    async def _train_step(self, clock: Stopwatch) -> Metrics:
+        config, version, sampler = self.run.config, self.step, self.collector.sampler
         self.collector.advance(version)
         with clock.time("gen"):
             batch = await self.collector.next_batch()
 
         with clock.time("update_actor"):
-            plan = plan_step(batch.samples, self.config)
-            needed = [with_gradient(mini_batch, self.config.actor) for mini_batch in plan]
+            plan = plan_step(batch.samples, config)
+            needed = [with_gradient(mini_batch, config.actor) for mini_batch in plan]
             work = await self.pools.prepare_update(needed)
             self._boundary = None
             metrics = await self.pools.update(work, version)
         self.step, self._boundary = version + 1, sampler.state()
         metrics |= batch_metrics(batch.samples, batch.rejected, plan, version)
-        metrics |= shaping_metrics(batch.samples, batch.rejected, [a for part in plan for a in part], self.config)
+        metrics |= shaping_metrics(batch.samples, batch.rejected, [a for part in plan for a in part], config)
         metrics |= source_metrics(batch, sampler.labels(), version)
         metrics["actor/skipped_episodes"] = sum(map(len, plan)) - sum(map(len, needed))
 
-        saved = False
+        self.run.lock.check()
         try:
-            logged = choose_logs(batch, plan, version, self.collector.dataset.train)
-            await self.pools.log_episodes(self.reporter.folder, self.step, logged)
+            logged = choose_logs(batch, plan, version, self.run.dataset.train)
+            await self.pools.hosts.log_episodes(self.run.folder, self.step, logged)
             if version == 0:
-                await self.replay.keep_first(self.pools, batch.samples)
-            if self._is_due(self.config.trainer.save_freq):
-                with clock.time("save_checkpoint"):
-                    await self.pools.save(self.checkpoints.begin(self.step))
-                    saved = True
-                    await self.replay.keep_ready(self.pools, sampler, self.step)
+                await self._replay.keep_first(batch.samples)
             metrics |= await self._publish_and_validate(clock)
         finally:  # the update has happened, whatever followed it
-            metrics |= scheduler_metrics(self.collector.scheduler) | clock.lap(metrics["perf/total_num_tokens"])
+            metrics |= scheduler_metrics(self.collector.scheduler) | self.faults.after_step(self.step, self.pools)
+            metrics |= clock.lap(metrics["perf/total_num_tokens"])
             self.reporter.report(self.step, metrics)
-            if saved:  # last, so that a run never resumes after a step whose metrics are missing
-                self.checkpoints.commit(self.step, sampler.state())
+        return metrics
 
     async def _publish_and_validate(self, clock: Stopwatch) -> Metrics:
         with clock.time("update_weights"):
             await self.pools.publish(self.step)
-        if not (self.validates and self._is_due(self.config.trainer.test_freq)):
+        frequency = self.run.config.trainer.test_freq
+        is_due = frequency > 0 and (self.step % frequency == 0 or self.step == self.run.total_steps)
+        if not (self.run.dataset.validation and is_due):
             return {}
         with clock.time("testing"):
             return validation_metrics(await self.collector.validate(self.step))
-
-    def _is_due(self, frequency: int) -> bool:
-        return frequency > 0 and (self.step % frequency == 0 or self.step == self.total_steps)
-
-    async def _rescue(self) -> None:
-        """When another pool fails the trainer is still sound, so its updates are saved before the run stops."""
-        if self._boundary and self.config.trainer.save_freq > 0 and self.step > self.checkpoints.latest_step():
-            try:
-                await self.pools.save(self.checkpoints.begin(self.step))
-                with contextlib.suppress(RunError):  # the pool that failed may be the one that has the groups
-                    await self.replay.keep_ready(self.pools, self.collector.sampler, self.step)
-                self.checkpoints.commit(self.step, self._boundary)
-                log.info("Saved step %d before stopping.", self.step)
-            except RunError as error:
-                log.warning("Step %d could not be saved: %s", self.step, error)

@@ -6,103 +6,178 @@ import functools
 import os
 import time
 from collections import Counter
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import ray
+from ray.exceptions import ObjectLostError, OutOfMemoryError, RayActorError
 
 from verl_lite.agent.blueprint import Blueprints
 from verl_lite.agent.chat import Chat
+from verl_lite.agent.journal import Journal
 from verl_lite.agent.model import Model
 from verl_lite.agent.runner import Runner
 from verl_lite.agent.token_model import Generator, TokenModel
+from verl_lite.checkpoint.group_files import Group
+from verl_lite.checkpoint.shelf import Shelf
 from verl_lite.config.schema import Config
 from verl_lite.data.task import Task
+from verl_lite.draft import Unfinished
 from verl_lite.observe.episode_log import LoggedEpisode, episode_line
 from verl_lite.observe.run_folder import RunFolder
-from verl_lite.checkpoint.shelf import Shelf
 from verl_lite.rollout.protocol import Completion, Request, Sampling
 from verl_lite.schedule.dispatch import Order, Progress
 from verl_lite.seeds import derive_seed
 from verl_lite.trajectory import Episode, Grading, Sample, Sequence
 
+_RETRY_S = 0.5
+_QUIET_S, _SETTLE_S = 0.3, 5.0
+
+
+@dataclass(frozen=True)
+class Peers:
+    """Of the reward hosts and the stores, a host uses that of its `node`."""
+
+    replicas: list[Any]
+    rewards: list[Any]
+    stores: list[Any]
+    node: int
+
+
+@dataclass(frozen=True, eq=False)
+class _Running:
+    order: Order
+    journals: list[Journal]
+    progress: Progress
+    start: float  # on the runner's clock
+
 
 class HarnessHost:
-    _runner: Runner | None = None
+    def __init__(self) -> None:
+        self._stack = contextlib.AsyncExitStack()
+        self._running: set[_Running] = set()
+        self._last_completion = 0.0
 
     async def prepare(
-        self,
-        config: Config,
-        limits: dict[str | None, int],
-        hosts: int,
-        secrets: dict[str, str],
-        replicas: list[Any],
-        reward: Any,
-        store: Any,
+        self, config: Config, limits: dict[str | None, int], hosts: int, secrets: dict[str, str], peers: Peers
     ) -> None:
         os.environ.update(secrets)
-        self._config, self._limits, self._replicas, self._store = config, limits, replicas, store
+        self._config, self._limits, self._peers, self._store = config, limits, peers, peers.stores[peers.node]
         self._chat = Chat(config.model, config.data.apply_chat_template_kwargs)
-        self._blueprints, self._reward = Blueprints(config), reward
-        self._progress: dict[int, Progress] = {}  # of each training group, by its draw
+        self._blueprints = Blueprints(config)
         await self._blueprints.check_sandboxes()
-        self._runner = Runner(self._blueprints, reward and reward.score.remote, hosts)
+        self._runner = Runner(self._blueprints, functools.partial(self._ask_reward, "score"), hosts)
+        self._stack.push_async_callback(self._runner.close)
         await self._runner.start()
 
+    async def rewire(self, peers: Peers) -> None:
+        self._peers = peers
+
     async def run_group(self, order: Order, task: Task) -> Sample:
-        assert self._runner
-        blueprint, training, size = self._blueprints.of(task), not order.validation, len(order.replicas)
-        harnesses = blueprint.training if training else blueprint.validation
+        size, before = len(order.replicas), order.unfinished
+        [drafts] = await _fetch([before.payload]) if before else [[None] * size]
+        drafts = [*drafts, *[None] * size][:size]  # rollout.n may have changed since the checkpoint
         progress = Progress([order.draw.id], np.zeros((1, size), np.int64), np.zeros((1, size), bool))
-        models = [self._model(order, task, member, progress) for member in range(size)]
-        start, harness = self._runner.clock.seconds(), harnesses[order.harness % len(harnesses)]
-        with self._reporting(progress) if training else contextlib.nullcontext():
-            ends = functools.partial(np.put, progress.ended, v=True)
-            usage = Counter[str]()
-            played = await self._runner.run_group(
-                task, harness, models, training=training, on_generated=ends, usage=usage
-            )
-            sequences, rollout_s = [sequence for sequence, _ in played], self._runner.clock.seconds() - start
-            payloads = await self._store.put.remote(sequences) if training else [None] * size
-            episodes = tuple(Episode.of(*result, payload) for result, payload in zip(played, payloads, strict=True))
-            sample = Sample(order.draw, episodes, rollout_s, Grading(dict(usage)))
-            is_graded = training and blueprint.config.reward.has_graders
-            return await self._graded(sample, task, sequences) if is_graded else sample
+        start = self._runner.clock.seconds() - (before.rollout_s if before else 0.0)
+        self._running.add(group := _Running(order, [Journal(draft) for draft in drafts], progress, start))
+        try:
+            return await self._play(group, task)
+        finally:
+            self._running.remove(group)
 
     async def progress(self) -> Progress:
-        own = list(self._progress.values())
-        return Progress(list(self._progress), np.array([p.tokens[0] for p in own]), np.array([p.ended[0] for p in own]))
+        own = [group.progress for group in self._running if not group.order.validation]
+        draws = [progress.draws[0] for progress in own]
+        return Progress(draws, np.array([p.tokens[0] for p in own]), np.array([p.ended[0] for p in own]))
 
-    @contextlib.contextmanager
-    def _reporting(self, progress: Progress) -> Iterator[None]:
-        self._progress[draw := progress.draws[0]] = progress
-        try:
-            yield
-        finally:
-            del self._progress[draw]
+    async def waits(self) -> list[tuple[str, float]]:
+        now = time.monotonic()
+        return [(j.waiting[0], now - j.waiting[1]) for group in self._running for j in group.journals]
 
-    def _model(self, order: Order, task: Task, member: int, progress: Progress) -> Model:
+    async def set_paused(self, paused: bool) -> None:
+        self._runner.clock.pause() if paused else self._runner.clock.resume()
+
+    async def settle(self) -> None:
+        """Just after a pause, the aborted turns are still on their way here."""
+        start = self._last_completion = time.monotonic()
+        while time.monotonic() < min(self._last_completion + _QUIET_S, start + _SETTLE_S):
+            await asyncio.sleep(_QUIET_S / 3)
+
+    async def capture(self) -> list[Group]:
+        async def capture(group: _Running) -> Unfinished | None:
+            drafts = await asyncio.gather(*(journal.capture() for journal in group.journals))
+            return Unfinished.of(group.order.draw, drafts, self._runner.clock.seconds() - group.start)
+
+        groups = await asyncio.gather(*(capture(group) for group in self._running if not group.order.validation))
+        return await asyncio.gather(*(self._stored(group) for group in groups if group))
+
+    async def log_episodes(self, folder: RunFolder, step: int, logs: dict[str, list[LoggedEpisode]]) -> None:
+        for name, episodes in logs.items():
+            sequences = await _fetch([logged.episode.payload for logged in episodes])
+            lines = [episode_line(*pair) for pair in zip(episodes, sequences, strict=True)]
+            await asyncio.to_thread(folder.write_episodes, step, lines, name)
+
+    async def store_groups(self, shelf: Shelf, groups: list[Group]) -> None:
+        for group in groups:
+            with contextlib.suppress(ObjectLostError):  # with its node; the draw is pending, so it starts again
+                await asyncio.to_thread(shelf.write, _with_payloads(group, await _fetch(_payloads(group))))
+
+    async def load_groups(self, shelf: Shelf, names: list[str]) -> list[Group | str]:
+        """Each group, or why it cannot be read."""
+        results = []
+        for name in names:
+            result = await asyncio.to_thread(shelf.read, name)
+            results.append(result if isinstance(result, str) else await self._stored(result))
+        return results
+
+    async def close(self) -> None:
+        await self._stack.aclose()
+
+    async def _play(self, group: _Running, task: Task) -> Sample:
+        order, blueprint, training = group.order, self._blueprints.of(task), not group.order.validation
+        harnesses = blueprint.training if training else blueprint.validation
+        harness, usage = harnesses[order.harness % len(harnesses)], Counter[str]()
+        models = [self._model(group, task, member) for member in range(len(order.replicas))]
+        ends = functools.partial(np.put, group.progress.ended, v=True)
+        played = await self._runner.run_group(
+            task, harness, models, training=training, on_generated=ends, usage=usage, journals=group.journals
+        )
+        sequences, rollout_s = [sequence for sequence, _ in played], self._runner.clock.seconds() - group.start
+        payloads = await self._store.put.remote(sequences) if training else [None] * len(played)
+        episodes = tuple(Episode.of(*result, payload) for result, payload in zip(played, payloads, strict=True))
+        sample = Sample(order.draw, episodes, rollout_s, Grading(dict(usage)))
+        if not (training and blueprint.config.reward.has_graders):
+            return sample
+        for journal in group.journals:
+            journal.waits_for("the graders")
+        return await self._graded(sample, task, sequences)
+
+    def _model(self, group: _Running, task: Task, member: int) -> Model:
+        order, journal, tokens = group.order, group.journals[member], group.progress.tokens[0]
+
         async def generate(request: Request) -> Completion:
-            tokens = progress.tokens[0]
             tokens[member] = max(tokens[member], len(request.token_ids))
-            completion = await _generate(self._replicas[order.replicas[member]], request)
+            journal.waits_for(f"replica {order.replicas[member]}")
+            completion: Completion = await _ask(lambda: self._peers.replicas[order.replicas[member]].generate, request)
             tokens[member] = max(tokens[member], len(request.token_ids) + len(completion.token_ids))
+            self._last_completion = time.monotonic()
+            journal.waits_for("the agent")
             return completion
 
         config = self._blueprints.of(task).config
         sampling = Sampling.for_validation(config) if order.validation else Sampling.for_training(config)
         limits = config.data.max_response_length, self._limits[self._config.part_of(task.source)]
         generator = Generator(self._chat, generate, sampling, *limits, order.waves[member] if order.waves else 1)
-        return TokenModel(generator, derive_seed(order.seed, member))
+        return TokenModel(generator, derive_seed(order.seed, member), journal)
 
     async def _graded(self, sample: Sample, task: Task, sequences: list[Sequence]) -> Sample:
         scored = [index for index, sequence in enumerate(sequences) if sequence.score is not None]
         if len(scored) < 2:
             return sample
         start, episodes = time.monotonic(), list(sample.episodes)
-        grades, grading = await self._reward.grade.remote(task, [replace(sequences[i], contexts=()) for i in scored])
+        grades, grading = await self._ask_reward("grade", task, [replace(sequences[i], contexts=()) for i in scored])
         for place, grade in grades.items():
             episodes[scored[place]] = replace(episodes[scored[place]], grade=grade)
         counts = Counter(sample.grading.counts) + Counter(grading.counts)
@@ -110,47 +185,35 @@ class HarnessHost:
             sample, episodes=tuple(episodes), grading=Grading(dict(counts), grading.error, time.monotonic() - start)
         )
 
-    async def set_paused(self, paused: bool) -> None:
-        assert self._runner
-        self._runner.clock.pause() if paused else self._runner.clock.resume()
+    async def _ask_reward(self, method: str, *arguments: object) -> Any:
+        return await _ask(lambda: getattr(self._peers.rewards[self._peers.node], method), *arguments)
 
-    async def log_episodes(self, folder: RunFolder, step: int, logs: dict[str, list[LoggedEpisode]]) -> None:
-        for name, episodes in logs.items():
-            handles: list[Any] = [logged.episode.payload for logged in episodes]
-            lines = [episode_line(*pair) for pair in zip(episodes, await asyncio.gather(*handles), strict=True)]
-            await asyncio.to_thread(folder.write_episodes, step, lines, name)
-
-    async def store_groups(self, shelf: Shelf, samples: list[Sample]) -> None:
-        for sample in samples:
-            handles: list[Any] = [episode.payload for episode in sample.episodes]
-            await asyncio.to_thread(shelf.write, _with_payloads(sample, await asyncio.gather(*handles)))
-
-    async def load_groups(self, shelf: Shelf, names: list[str]) -> list[Sample | str]:
-        """Each group, or why it cannot be read."""
-        results: list[Sample | str] = []
-        for name in names:
-            result = await asyncio.to_thread(shelf.read, name)
-            if isinstance(result, Sample):
-                result = _with_payloads(result, await self._store.put.remote([e.payload for e in result.episodes]))
-            results.append(result)
-        return results
-
-    async def close(self) -> None:
-        if self._runner:
-            await self._runner.close()
+    async def _stored(self, group: Group) -> Group:
+        return _with_payloads(group, await self._store.put.remote(_payloads(group)))
 
 
-def _with_payloads(sample: Sample, payloads: list[Any]) -> Sample:
-    return replace(
-        sample, episodes=tuple(replace(e, payload=p) for e, p in zip(sample.episodes, payloads, strict=True))
-    )
+def _payloads(group: Group) -> list[Any]:
+    return [group.payload] if isinstance(group, Unfinished) else [episode.payload for episode in group.episodes]
 
 
-async def _generate(replica: Any, request: Request) -> Completion:
-    call = replica.generate.remote(request)
-    try:
-        completion: Completion = await call
-    except asyncio.CancelledError:
-        ray.cancel(call)  # or the engine would go on to the turn's last token
-        raise
-    return completion
+def _with_payloads(group: Group, payloads: list[Any]) -> Group:
+    if isinstance(group, Unfinished):
+        return replace(group, payload=payloads[0])
+    return replace(group, episodes=tuple(replace(e, payload=p) for e, p in zip(group.episodes, payloads, strict=True)))
+
+
+async def _fetch(handles: list[Any]) -> list[Any]:
+    return await asyncio.gather(*handles)
+
+
+async def _ask(method: Callable[[], Any], *arguments: object) -> Any:
+    """Asks again until the controller has replaced a dead peer. It is the one to give up."""
+    while True:
+        call = method().remote(*arguments)
+        try:
+            return await call
+        except asyncio.CancelledError:
+            ray.cancel(call)  # or the engine would go on to the turn's last token
+            raise
+        except (RayActorError, OutOfMemoryError):
+            await asyncio.sleep(_RETRY_S)

@@ -1,6 +1,9 @@
 """Reserves the run's nodes as a placement group, and starts actors on its seats."""
 
+import logging
 import os
+import time
+from dataclasses import replace
 from typing import Any
 
 import ray
@@ -8,10 +11,12 @@ from ray.util.placement_group import placement_group, placement_group_table, rem
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from verl_lite.config.schema import Config
-from verl_lite.errors import RunError, UsageError
-from verl_lite.schedule.layout import Seat, plan_layout
+from verl_lite.errors import RunError, UsageError, WorkerLost
+from verl_lite.schedule.layout import Layout, Seat, plan_layout
 
+log = logging.getLogger(__name__)
 _RESERVE_TIMEOUT_S = 15.0
+_NOTICE_S = 60.0  # within which Ray notices that a node is gone
 # glibc would return each large tensor to the system and fault it in again, which costs a CPU a third of a step.
 # Huge pages then speed up the matrix products.
 ALLOCATOR = {
@@ -81,6 +86,26 @@ class Placement:
 
     def _on(self, node: int) -> PlacementGroupSchedulingStrategy:
         return PlacementGroupSchedulingStrategy(self._group, node)
+
+
+def place_again(config: Config, before: Layout) -> Placement:
+    """After a loss. Waits trainer.node_wait_s for all the nodes, and then takes those that are left."""
+    trainer, gpus, has_said = config.trainer, before.gpus_per_node, False
+    deadline = time.monotonic() + (trainer.node_wait_s if before.nnodes == trainer.nnodes else 0)
+    while True:
+        alive = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+        left = sum(own.get("CPU", 0) >= 1 and own.get("GPU", 0) >= gpus for own in alive)
+        if left < trainer.nnodes and not has_said:
+            wait = f"The run waits {max(0, deadline - time.monotonic()):.0f} s for more (trainer.node_wait_s)"
+            log.warning("%d of %d nodes are left. %s, and then goes on with these.", left, trainer.nnodes, wait)
+            has_said = True
+        nnodes = trainer.nnodes if time.monotonic() < deadline else max(1, min(left, trainer.nnodes))
+        try:
+            return Placement(replace(config, trainer=replace(trainer, nnodes=nnodes, n_gpus_per_node=gpus)))
+        except (UsageError, WorkerLost) as error:
+            if time.monotonic() > deadline + _NOTICE_S:
+                raise RunError(f"the run cannot go on with the nodes that are left: {error}") from None
+        time.sleep(1)
 
 
 def _assigned_gpus() -> list[str]:

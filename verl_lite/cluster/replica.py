@@ -1,32 +1,56 @@
 """The actor that holds an engine."""
 
 import asyncio
+import contextlib
+import logging
 import os
+from collections.abc import Iterator
 
-from verl_lite.rollout.protocol import Completion, EngineName, EngineSpec, Request
+from verl_lite.rollout.protocol import Completion, EngineDead, EngineName, EngineSpec, Request
 from verl_lite.rollout.selection import create_engine
 from verl_lite.trajectory import Context, Segment, Sequence
 
+log = logging.getLogger(__name__)
+
 
 class Replica:
+    """Until `boot`, requests wait and all else is ignored: a replacement gets the calls that were meant for the dead."""
+
+    def __init__(self) -> None:
+        self._open = asyncio.Event()
+        self._has_booted = False
+
     async def prepare(self, name: EngineName, spec: EngineSpec) -> None:
         # On a CPU, vLLM warns at each step that sleep does nothing there.
         os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING" if spec.on_gpu else "ERROR")
-        self._engine = create_engine(name, spec)
-        self._open = asyncio.Event()
+        self._engine, self._spec = create_engine(name, spec), spec
+
+    async def boot(self) -> None:
+        """Leaves a new engine as the others are before a transfer."""
+        if not self._has_booted:
+            with _dying_with_engine():
+                await self._engine.start()
+                if self._spec.shares_device:
+                    await self._engine.pause()
+                    await self._engine.sleep()
+            self._has_booted = True
 
     async def generate(self, request: Request) -> Completion:
         await self._open.wait()
-        return await self._engine.generate(request)
+        with _dying_with_engine():
+            return await self._engine.generate(request)
 
     async def pause(self) -> None:
         self._open.clear()
-        await self._engine.pause()
+        await self.control("pause")
 
     async def resume(self, version: int, probe: Request | None) -> Sequence | None:
         """Answers `probe` first, while the engine is empty."""
-        await self._engine.resume(version)
-        turn = await self._engine.generate(probe) if probe else None
+        if not self._has_booted:
+            return None
+        with _dying_with_engine():
+            await self._engine.resume(version)
+            turn = await self._engine.generate(probe) if probe else None
         self._open.set()
         if not (probe and turn):
             return None
@@ -34,4 +58,15 @@ class Replica:
 
     async def control(self, method: str, *arguments: object) -> object:
         """Any other method of the engine protocol."""
-        return await getattr(self._engine, method)(*arguments)
+        with _dying_with_engine():
+            return await getattr(self._engine, method)(*arguments) if self._has_booted else None
+
+
+@contextlib.contextmanager
+def _dying_with_engine() -> Iterator[None]:
+    """So that its callers have one kind of death to recover from."""
+    try:
+        yield
+    except EngineDead as error:
+        log.error("The engine is dead, so its replica exits: %s", error)
+        os._exit(1)

@@ -19,13 +19,14 @@ _SPLIT = (
 
 
 class Reporter:
-    def __init__(self, config: Config, folder: RunFolder, step: int, total_steps: int, *, on_gpu: bool) -> None:
+    def __init__(self, config: Config, folder: RunFolder, step: int | None, total_steps: int, *, on_gpu: bool) -> None:
+        """`step` is that of the checkpoint that the run starts from."""
         self.folder = folder
         self._batch_size, self._on_gpu = config.data.train_batch_size, on_gpu
         if aside := folder.rewind(step):
             log.warning("The run folder had records of steps that no checkpoint holds. They are now in %s.", aside)
         folder.write_config(config)
-        self._trackers = open_trackers(config, folder, step, total_steps)
+        self._trackers = open_trackers(config, folder, step or 0, total_steps)
         self._split, self._has_graders = dict.fromkeys(_SPLIT, 0.0), any(r.has_graders for r in config.rewards)
         self._warnings: Counter[str] = Counter()
         self._validation: dict[str, list[float]] = {}
@@ -52,7 +53,7 @@ class Reporter:
                 output = episode.activity.agent_output
                 self._warn("exit_code", f"agent.command exited with an error, and was graded. It printed:\n{output}")
 
-    def summarise(self, checkpoint_step: int) -> None:
+    def summarise(self, checkpoint_step: int | None, best_step: int | None) -> None:
         lines = [f"{name}: {values[0]:.3f} → {values[-1]:.3f}" for name, values in self._validation.items()]
         if self._has_graders:
             text = "Rollout, training, grading: {:,.0f}, {:,.0f}, {:,.0f} tokens; {:,.0f}, {:,.0f}, {:,.0f} s"
@@ -60,7 +61,8 @@ class Reporter:
         lines += [f"Done. The results are in {self.folder.url}", "  metrics.jsonl  a line for each step"]
         lines.append("  episodes/      what the model wrote, and how it scored")
         if checkpoint_step:
-            lines.append(f"  checkpoints/   the latest is global_step_{checkpoint_step}")
+            best = f", the best global_step_{best_step}" if best_step else ""
+            lines.append(f"  checkpoints/   the latest is global_step_{checkpoint_step}{best}")
         print("\n".join(lines), flush=True)
 
     def close(self) -> None:

@@ -1,8 +1,10 @@
 """vLLM's AsyncLLM behind the engine protocol."""
 
 import asyncio
+import contextlib
 import os
 import uuid
+from collections.abc import Iterator
 from typing import Any, Literal
 
 import numpy as np
@@ -15,7 +17,7 @@ from vllm.v1.engine.async_llm import AsyncLLM
 
 from verl_lite.errors import UsageError
 from verl_lite.modeling.state import Bucket
-from verl_lite.rollout.protocol import Completion, EngineSpec, Request
+from verl_lite.rollout.protocol import Completion, EngineDead, EngineSpec, Request
 from verl_lite.rollout.vllm_engine.arguments import engine_arguments, environment
 from verl_lite.seeds import derive_seed
 from verl_lite.trajectory import Candidates, Sampled
@@ -56,46 +58,60 @@ class VllmEngine:
         self._in_flight += 1
         try:
             stream = self._llm.generate(tokens_input(request.token_ids.tolist()), parameters, uuid.uuid4().hex)
-            outputs = [output async for output in stream]
+            with self._noticing_death():
+                outputs = [output async for output in stream]
         finally:
             self._in_flight -= 1
         return read_output(outputs[-1].outputs[0], request, version)
 
     async def pause(self) -> None:
         self._resumed.clear()
-        await self._llm.pause_generation(mode="abort", clear_cache=True)
+        await self._call("pause_generation", mode="abort", clear_cache=True)
         # A request that was on its way to the engine core would otherwise run after the update, mislabelled.
         while self._in_flight:
-            await self._llm.pause_generation(mode="abort", clear_cache=True)
+            await self._call("pause_generation", mode="abort", clear_cache=True)
 
     async def resume(self, version: int) -> None:
-        await self._llm.resume_generation()
+        await self._call("resume_generation")
         self._version = version
         self._resumed.set()
 
     async def sleep(self) -> None:
         # Level 2 discards the weights, but a draft model's would never be sent again.
-        await self._llm.sleep(level=1 if self._config.speculative_config else 2)
+        await self._call("sleep", level=1 if self._config.speculative_config else 2)
 
     async def wake_up(self, part: Literal["weights", "kv_cache"]) -> None:
-        await self._llm.wake_up(tags=[part])
+        await self._call("wake_up", tags=[part])
 
     async def init_weight_transfer(self, init_info: dict[str, Any]) -> None:
-        await self._llm.init_weight_transfer_engine(WeightTransferInitRequest(init_info))
+        await self._call("init_weight_transfer_engine", WeightTransferInitRequest(init_info))
 
     async def start_weight_update(self) -> None:
-        await self._llm.start_weight_update()
+        await self._call("start_weight_update")
 
     async def update_weights(self, update: Bucket | dict[str, Any]) -> None:
         info = {"entries": update.entries, "data": update.data.data} if isinstance(update, Bucket) else update
-        await self._llm.update_weights(WeightTransferUpdateRequest(info))
+        await self._call("update_weights", WeightTransferUpdateRequest(info))
 
     async def finish_weight_update(self) -> None:
-        await self._llm.finish_weight_update()
+        await self._call("finish_weight_update")
 
     async def close(self) -> None:
         if self._llm is not None:
             self._llm.shutdown()
+
+    async def _call(self, method: str, *arguments: object, **options: object) -> None:
+        with self._noticing_death():
+            await getattr(self._llm, method)(*arguments, **options)
+
+    @contextlib.contextmanager
+    def _noticing_death(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if self._llm.errored:
+                raise EngineDead(str(error)) from error
+            raise
 
 
 def sampling_parameters(request: Request, engine_records_candidates: bool) -> SamplingParams:

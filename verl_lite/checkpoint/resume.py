@@ -1,0 +1,35 @@
+"""Where a run starts: at its folder's last checkpoint, if that is of the same run."""
+
+from dataclasses import dataclass, field
+
+from verl_lite.checkpoint.catalog import Checkpoints, Manifest, Origin
+from verl_lite.checkpoint.identity import ORDER, TASKS
+from verl_lite.errors import UsageError
+from verl_lite.schedule.state import SamplerState
+
+
+@dataclass(frozen=True)
+class Start:
+    manifest: Manifest | None = None
+    state: SamplerState = field(default_factory=SamplerState)
+    has_other_tasks: bool = False
+
+    @property
+    def step(self) -> int:
+        return self.manifest.step if self.manifest else 0
+
+
+def find_start(checkpoints: Checkpoints, origin: Origin, *, allow_changes: bool) -> Start:
+    if (step := checkpoints.latest_step()) is None:
+        return Start()
+    manifest = checkpoints.open(step)
+    changed = [key for key, digest in manifest.origin.identity.items() if origin.identity.get(key, digest) != digest]
+    if changed and not step:  # nothing was trained yet
+        return Start()
+    if changed and not allow_changes:
+        raise UsageError(
+            f"{checkpoints.folder.url} has a checkpoint of step {step} that was trained with other "
+            f"{' and '.join(changed)}. Use another trainer.run_dir, or set trainer.resume_allow_changes=true"
+        )
+    state = checkpoints.sampler_state(manifest)
+    return Start(manifest, state.for_other_tasks(), True) if {TASKS, ORDER} & {*changed} else Start(manifest, state)

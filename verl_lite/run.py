@@ -1,0 +1,97 @@
+"""What a run knows before any worker starts, and keeps across restarts."""
+
+import logging
+import math
+from collections import Counter
+from dataclasses import dataclass
+
+import numpy as np
+
+from verl_lite.agent.blueprint import Blueprints
+from verl_lite.agent.chat import Chat
+from verl_lite.agent.preflight import load_work
+from verl_lite.checkpoint.catalog import Checkpoints, Manifest, Origin, Slot
+from verl_lite.checkpoint.identity import fingerprints, origin_of
+from verl_lite.checkpoint.resume import Start, find_start
+from verl_lite.checkpoint.shelf import Shelf
+from verl_lite.config.checks import for_dense_model
+from verl_lite.config.reward_checks import refuse_idle_judge
+from verl_lite.config.schema import Config
+from verl_lite.data.dataset import Dataset
+from verl_lite.data.task import Task, task_key
+from verl_lite.errors import UsageError
+from verl_lite.grading.rubrics import read_rubrics
+from verl_lite.modeling.experts import count_experts
+from verl_lite.modeling.loading import read_architecture
+from verl_lite.observe.lock import FolderLock
+from verl_lite.observe.run_folder import RunFolder
+from verl_lite.observe.trackers import require_trackers
+from verl_lite.rollout.protocol import Request, Sampling
+
+log = logging.getLogger(__name__)
+_PROBE_PROMPT_TOKENS, _PROBE_TOKENS = 256, 8
+
+
+@dataclass(frozen=True)
+class Run:
+    config: Config
+    dataset: Dataset
+    total_steps: int
+    probe: Request
+    limits: dict[str | None, int]  # tokens of the longest Context, for each part of the config
+    harnesses: dict[str, int]  # of each source that is trained on
+    folder: RunFolder
+    lock: FolderLock
+    origin: Origin
+    fingerprints: dict[str, str]
+    first_groups: Shelf | None  # mixer.replay_dir
+
+    @property
+    def checkpoints(self) -> Checkpoints:
+        return Checkpoints(self.folder)
+
+    def find_start(self) -> Start:
+        return find_start(self.checkpoints, self.origin, allow_changes=self.config.trainer.resume_allow_changes)
+
+    def shelf(self, of: Manifest | Slot) -> Shelf:
+        return Shelf(self.folder, self.checkpoints.groups(of), self.fingerprints)
+
+
+def prepare(config: Config) -> Run:
+    """From the cheapest check to the dearest."""
+    require_trackers(config.trainer.logger)
+    chat = Chat(config.model, config.data.apply_chat_template_kwargs)
+    config = config if count_experts(read_architecture(config.model)) else for_dense_model(config)
+    trainer, blueprints = config.trainer, Blueprints(config)
+    if not blueprints.ask_judge:
+        refuse_idle_judge(config.rewards)
+    work = load_work(blueprints, chat, training=True)
+    _match_rubrics(config, tasks := work.dataset.train)
+    counts = Counter(task.source for task in tasks)
+    trained_on = sum(count for label, count in counts.items() if config.mixed_as(label) in config.weights)
+    steps = trainer.total_training_steps or math.ceil(trainer.total_epochs * trained_on / config.data.train_batch_size)
+
+    prompt = np.array(chat.render(tasks[0].prompt)[-_PROBE_PROMPT_TOKENS:], np.int32)
+    budget = min(_PROBE_TOKENS, config.of_source(tasks[0].source).data.max_response_length)
+    probe = Request(prompt, budget, (), Sampling.for_training(config), seed=0)
+    harnesses = {name: len(blueprints.parts[config.part_of(name)].training) for name in config.weights}
+
+    assert trainer.run_dir is not None
+    (folder := RunFolder(trainer.run_dir)).create()
+    digests, first_groups = fingerprints(config, tasks) if config.mixer.replay else {}, None
+    if config.mixer.replay_dir:
+        first_groups = Shelf(RunFolder(config.mixer.replay_dir, "mixer.replay_dir"), "", digests)
+        first_groups.folder.create()
+    stored = folder, FolderLock(folder), origin_of(config, work.dataset), digests, first_groups
+    return Run(config, work.dataset, steps, probe, work.limits, harnesses, *stored)
+
+
+def _match_rubrics(config: Config, tasks: list[Task]) -> None:
+    urls = {name: part.reward.grs.rubrics for name, part in config.parts().items() if part.data.train_files}
+    for url in sorted(set(filter(None, urls.values()))):
+        rubrics, own = read_rubrics(url), [task for task in tasks if urls[config.part_of(task.source)] == url]
+        if not (count := sum(task_key(task) in rubrics for task in own)):
+            raise UsageError(
+                f"reward.grs.rubrics: {url} has none of the training tasks; run `verl-lite rubrics` on them"
+            )
+        log.info("%d of %d training tasks have rubrics in %s.", count, len(own), url)

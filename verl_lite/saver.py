@@ -1,0 +1,129 @@
+"""Writes checkpoints while training goes on, and a last one when the run is cut short."""
+
+import asyncio
+import contextlib
+import logging
+import math
+import shutil
+import time
+from collections.abc import Callable, Mapping
+from statistics import fmean
+
+from verl_lite.checkpoint.catalog import Slot
+from verl_lite.checkpoint.group_files import Group
+from verl_lite.cluster.pools import Pools
+from verl_lite.errors import RunError, UsageError, WorkerLost
+from verl_lite.run import Run
+from verl_lite.schedule.sampler import Sampler
+from verl_lite.schedule.state import SamplerState
+
+log = logging.getLogger(__name__)
+_POLL_S = 0.05
+_FULL_BYTES = 2**26
+
+
+class Saver:
+    def __init__(self, run: Run, pools: Pools, sampler: Sampler, on_failure: Callable[[BaseException], None]) -> None:
+        self._run, self._pools, self._sampler, self._on_failure = run, pools, sampler, on_failure
+        self._config, self._checkpoints = run.config.trainer, run.checkpoints
+        self._writing: asyncio.Task[None] | None = None
+        self._last_save, self._has_warned = time.monotonic(), False
+
+    def is_due(self, step: int) -> bool:
+        frequency, interval_s = self._config.save_freq, self._config.save_interval_s or math.inf
+        by_steps, by_time = frequency > 0 and step % frequency == 0, time.monotonic() - self._last_save >= interval_s
+        return by_steps or by_time or (self._config.saves and step == self._run.total_steps)
+
+    def score(self, step: int, metrics: Mapping[str, float]) -> float | None:
+        """By which the best checkpoint is chosen."""
+        name = self._config.best_metric
+        values = [value for key, value in metrics.items() if (key == name if name else key.startswith("val-core/"))]
+        if name and not values and not self._has_warned:
+            log.warning("trainer.best_metric: step %d has no %s, so its checkpoint cannot be the best.", step, name)
+            self._has_warned = True
+        return fmean(values) if values and all(map(math.isfinite, values)) else None
+
+    async def start(self, step: int, score: float | None = None, state: SamplerState | None = None) -> None:
+        """Returns once everything is copied, so the next update may begin. `state` stands for the sampler's own."""
+        await self.finish()
+        copied = asyncio.Event()
+        self._writing = asyncio.create_task(self._save(step, score, state, copied))
+        self._writing.add_done_callback(self._on_done)
+        self._writing.add_done_callback(lambda _: copied.set())
+        await copied.wait()
+        self._last_save = time.monotonic()
+
+    async def finish(self) -> None:
+        if writing := self._writing:
+            await asyncio.wait([writing])  # which, unlike `await writing`, is cancelled alone
+            self._writing = None
+            writing.result()
+
+    async def rescue(self, step: int | None, state: SamplerState | None) -> None:
+        """Lets the save under way end, then saves `step` with every group that is left. None is no step to save."""
+        try:
+            async with asyncio.timeout(self._config.shutdown_timeout_s):
+                if self._config.saves:
+                    await self._pools.wind_down()
+                with contextlib.suppress(RunError):
+                    await self.finish()
+                if step is not None and self._config.saves:
+                    await self.start(step, state=state)
+                    await self.finish()
+                    log.info("Saved step %d before stopping.", step)
+        except (RunError, UsageError, TimeoutError) as error:
+            cause = str(error) or "it took longer than trainer.shutdown_timeout_s"
+            log.warning("The last state could not be saved: %s", cause)
+
+    async def close(self) -> None:
+        if self._writing:
+            self._writing.cancel()
+            await asyncio.wait([self._writing])
+
+    async def _save(self, step: int, score: float | None, state: SamplerState | None, copied: asyncio.Event) -> None:
+        await asyncio.to_thread(self._run.lock.check)
+        slot = await asyncio.to_thread(self._checkpoints.begin, step)
+        try:
+            groups = await self._groups()
+            state = state or self._sampler.state()  # with no wait since the groups, so that both are of one moment
+            if slot.needs_weights:
+                await self._pools.actor.call("start_save", self._checkpoints.weights_url(step))
+            copied.set()
+            writes = self._weights(slot), self._pools.hosts.store_groups(self._run.shelf(slot), groups)
+            for error in await asyncio.gather(*writes, return_exceptions=True):  # no rank is left writing
+                if isinstance(error, BaseException):
+                    raise error
+        except RunError as error:
+            hint = "" if isinstance(error, WorkerLost) else self._space_hint()
+            with contextlib.suppress(RunError):  # on a full disk, this makes room for the rest of the run folder
+                await asyncio.to_thread(self._run.lock.check)
+                await asyncio.to_thread(self._checkpoints.discard, slot)
+            raise type(error)(f"{error}{hint}") from None
+        await asyncio.to_thread(self._run.lock.check)
+        keep = self._config.max_actor_ckpt_to_keep
+        await asyncio.to_thread(self._checkpoints.commit, slot, self._run.origin, state, score, keep)
+
+    async def _groups(self) -> list[Group]:
+        if not self._run.config.mixer.replay:
+            return []
+        running = [group for group in await self._pools.hosts.capture() if self._sampler.is_running(group.draw)]
+        return [*self._sampler.ready(), *self._sampler.unfinished(), *running]
+
+    async def _weights(self, slot: Slot) -> None:
+        deadline = time.monotonic() + (timeout_s := self._config.stall_timeout_s)
+        while slot.needs_weights and not all(await self._pools.actor.call("has_saved")):
+            if time.monotonic() > deadline:
+                url = self._checkpoints.weights_url(slot.step)
+                raise RunError(f"the checkpoint {url} was not written in {timeout_s:g} s (trainer.stall_timeout_s)")
+            await asyncio.sleep(_POLL_S)
+
+    def _space_hint(self) -> str:
+        """torch's own message for a full disk is about a position in a zip file."""
+        with contextlib.suppress(OSError):
+            if self._run.folder.is_local and (free := shutil.disk_usage(self._run.folder.path("")).free) < _FULL_BYTES:
+                return f"\nThe disk is full: it had {free:,} bytes free. The checkpoint before is whole."
+        return ""
+
+    def _on_done(self, writing: asyncio.Task[None]) -> None:
+        if not writing.cancelled() and (error := writing.exception()):
+            self._on_failure(error)
