@@ -5,12 +5,11 @@ from collections import defaultdict
 from statistics import fmean
 
 from verl_lite.checkpoint.group_files import Group
+from verl_lite.checkpoint.resume import Start
 from verl_lite.checkpoint.shelf import Shelf
 from verl_lite.cluster.hosts import Hosts
-from verl_lite.observe.run_folder import RunFolder
 from verl_lite.run import Run
 from verl_lite.schedule.sampler import Sampler
-from verl_lite.checkpoint.resume import Start
 from verl_lite.trajectory import Sample
 
 log = logging.getLogger(__name__)

@@ -4,8 +4,8 @@ import math
 import pytest
 
 from tests.support.config import make_config
-from verl_lite.errors import RunError, UsageError
 from verl_lite.checkpoint.catalog import Checkpoints
+from verl_lite.errors import RunError, UsageError
 from verl_lite.observe.run_folder import RunFolder
 from verl_lite.schedule.curriculum import TaskRecord
 from verl_lite.schedule.mixer import Pace

@@ -165,7 +165,9 @@ class Checkpoints:
             earlier = [other for other in self.steps() if other < step]
             advice = f". To go back to the one before, write {earlier[-1]} into {POINTER}" if earlier else ""
             cause = error if type(error) is ValueError else repr(error)
-            raise UsageError(f"{self.folder.url}/{_name(step)}/{file} is missing or damaged: {cause}{advice}") from error
+            raise UsageError(
+                f"{self.folder.url}/{_name(step)}/{file} is missing or damaged: {cause}{advice}"
+            ) from error
 
     def _remove(self, step: int) -> None:
         self.folder.remove(f"{_name(step)}/manifest.json")  # first, so that no part of it passes as whole

@@ -19,7 +19,8 @@ from verl_lite.trajectory import Sample
 
 Group = Sample | Unfinished
 _CLASSES: dict[str, Any] = {
- name: value for name, value in (vars(trajectory) | vars(draft)).items() if dataclasses.is_dataclass(value)}
+    name: value for name, value in (vars(trajectory) | vars(draft)).items() if dataclasses.is_dataclass(value)
+}
 _COLLECTIONS = {"tuple": tuple, "frozenset": frozenset}
 
 

@@ -196,7 +196,9 @@ class Pools:
             return self._placement.spawn(worker, seats[index], threads=threads, is_async=kind is ReplacingPool)
 
         places = [f" on node {seat.node}" if self.layout.nnodes > 1 else "" for seat in seats]
-        return kind([f"{role} {i}{place}" for i, place in enumerate(places)], spawn, self._config.trainer.stall_timeout_s)
+        return kind(
+            [f"{role} {i}{place}" for i, place in enumerate(places)], spawn, self._config.trainer.stall_timeout_s
+        )
 
     def _reward_seats(self) -> list[Seat]:
         rewards, layout = self._config.rewards, self.layout

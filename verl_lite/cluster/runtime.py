@@ -1,6 +1,7 @@
 """Joins a Ray cluster, or starts a private one that listens on loopback and contacts nothing."""
 
 import contextlib
+import functools
 import logging
 import os
 import secrets
@@ -8,9 +9,10 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+from unittest import mock
 
 import ray
-from ray._private import ray_constants
+from ray._private import ray_constants, services
 from ray.exceptions import RayError
 
 from verl_lite.errors import UsageError
@@ -44,7 +46,9 @@ def ray_session(nnodes: int = 1) -> Iterator[None]:
         else:
             real_home = str(Path.home())
             home = stack.enter_context(private_environment())
-            with _environment({"HOME": home}):
+            # A signal to the command's process group must leave Ray standing, for the last save.
+            apart = functools.partial(services.ConsolePopen, process_group=0)
+            with _environment({"HOME": home}), mock.patch.object(services, "ConsolePopen", apart):
                 ray.init(
                     "local",
                     include_dashboard=False,

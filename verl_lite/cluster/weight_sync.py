@@ -30,7 +30,9 @@ class Receivers:
         if "rank_offset" in init_info:  # each replica numbers its own devices from 0, so it needs its own offset
             first = init_info["rank_offset"]
             infos = [init_info | {"rank_offset": first + i * self.devices_each} for i in range(len(self.replicas))]
-        self.wait([r.control.remote("init_weight_transfer", info) for r, info in zip(self.replicas, infos, strict=True)])
+        self.wait(
+            [r.control.remote("init_weight_transfer", info) for r, info in zip(self.replicas, infos, strict=True)]
+        )
 
     def start_weight_update(self) -> None:
         self.wait(self.submit("start_weight_update"))

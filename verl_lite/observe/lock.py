@@ -77,7 +77,9 @@ class FolderLock:
         return os.path.join(tempfile.gettempdir(), f"verl-lite-{os.getuid()}-{derive_seed(name):x}.lock")
 
     def _outwait(self, holder: dict[str, Any]) -> None:
-        log.info("Waiting up to %g s for a sign of life from %s, which had this run folder.", _LEASE_S, _describe(holder))
+        log.info(
+            "Waiting up to %g s for a sign of life from %s, which had this run folder.", _LEASE_S, _describe(holder)
+        )
         deadline = time.monotonic() + _LEASE_S
         while time.monotonic() < deadline:
             time.sleep(_BEAT_S / 3)
@@ -99,7 +101,9 @@ class FolderLock:
         return {}
 
     def _refusal(self, holder: dict[str, Any]) -> UsageError:
-        return UsageError(f"{self._folder.url} is in use by {_describe(holder)}. Stop it, or use another trainer.run_dir")
+        return UsageError(
+            f"{self._folder.url} is in use by {_describe(holder)}. Stop it, or use another trainer.run_dir"
+        )
 
 
 def _describe(holder: dict[str, Any]) -> str:

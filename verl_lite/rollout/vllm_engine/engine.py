@@ -101,8 +101,13 @@ class VllmEngine:
             self._llm.shutdown()
 
     async def _call(self, method: str, *arguments: object, **options: object) -> None:
+        """vLLM would wait for ever for the answer of a core that has died."""
+        call = asyncio.ensure_future(getattr(self._llm, method)(*arguments, **options))
         with self._noticing_death():
-            await getattr(self._llm, method)(*arguments, **options)
+            while not (await asyncio.wait([call], timeout=1))[0]:
+                if self._llm.errored:
+                    raise self._llm.dead_error
+            call.result()
 
     @contextlib.contextmanager
     def _noticing_death(self) -> Iterator[None]:
