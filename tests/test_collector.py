@@ -22,7 +22,11 @@ def collector_for(run_group, overrides=None, lockstep=False, slots=2**40, progre
     tasks = [Task([], None, "default", {})] * 9
     sampler = Sampler(config, ["default"] * 9, 100, 0, SamplerState())
     scheduler = Scheduler(config, sampler, Capacity(2, slots), {"all": [100]}, lockstep=lockstep)
-    return Collector(config, Dataset(tasks, tasks, 0), scheduler, run_group, progress)
+    return Collector(config, Dataset(tasks, tasks, 0), scheduler, run_group, progress, waits)
+
+
+async def waits():
+    return [("replica 1", 7.0), ("the tool bash", 90.0), ("the tool bash", 2.0)]
 
 
 @pytest.mark.parametrize(("lockstep", "overlapped"), [(False, True), (True, False)])
@@ -99,3 +103,22 @@ async def test_no_wait_outlasts_a_stall_or_a_failure(error):
         with pytest.raises(RunError, match="a replica died" if error else "stall_timeout_s"):
             await wait
     await collector.close()
+
+
+async def test_a_stall_is_reported_with_who_waits_for_what_and_then_ends_the_run(caplog):
+    async def run_group(order, task):
+        await asyncio.sleep(600 * order.draw.id)
+        return sample((0.1, 0.9), order.draw)
+
+    collector = collector_for(run_group, {"trainer.stall_timeout_s": 0.4})
+    collector.advance(0)
+    with pytest.raises(RunError, match="no group finished") as stall:
+        await collector.next_batch()
+    await collector.close()
+    report = [
+        "  step 1 waits for the source all: 1 of 2 groups are ready, 1 are running",
+        "  2 episode(s) wait for the tool bash, one since 90 s",
+        "  1 episode(s) wait for replica 1, one since 7 s",
+    ]
+    assert caplog.messages[0].splitlines() == ["No group has finished in 0.2 s.", *report]
+    assert str(stall.value).splitlines()[1:] == report

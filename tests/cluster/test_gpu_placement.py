@@ -115,7 +115,7 @@ async def test_on_one_gpu_each_pool_leaves_before_the_next_arrives(model_path, t
     )
     assert start == [
         *("ReferenceRank start", "ReferenceRank offload", "TrainerRank start", "TrainerRank offload"),
-        *("Replica start", "Replica pause", "Replica sleep", "TrainerRank connect ipc"),
+        *("Replica boot", "TrainerRank connect ipc"),
     ]
     sync = ["Replica wake_up weights", "TrainerRank send_weights", "Replica wake_up kv_cache"]
     assert first_sync == [*sync, "Replica resume 0"]

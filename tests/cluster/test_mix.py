@@ -57,12 +57,12 @@ def test_a_slow_source_that_is_mostly_rejected_keeps_its_half_and_its_groups_are
     assert {"val-core/fast/acc/mean@1", "val-core/slow/acc/mean@1"} <= before.keys()
     assert sum(line["source/slow/dynsam/groups_trained"] for line in lines) == last["ledger/slow/trained"]
     assert 0 < max(line["dispatch/kv_reserved/max"] for line in lines) < 1
-    records = read_lines(f"{run}/checkpoints/global_step_30/pass_rates.jsonl")
+    records = read_lines(f"{run}/checkpoints/global_step_30/sampler_1/pass_rates.jsonl")
     assert len(records) == last["curriculum/seen_tasks"] == 4 + 36
 
     # Going back to step 20 replays what was finished then, but for one file that is damaged.
     Path(run, "checkpoints/latest_checkpointed_iteration.txt").write_text("20")
-    stored = sorted(Path(run, "checkpoints/global_step_20/groups").glob("*/*.npz"))
+    stored = sorted(Path(run, "checkpoints/global_step_20/sampler_1/groups").glob("*/*.npz"))
     stored[0].write_bytes(stored[0].read_bytes()[:500])
     train(values | {"trainer.total_training_steps": 21})
     resumed = metrics_of(run)[-1]

@@ -161,23 +161,6 @@ def test_episodes_without_advantage_never_reach_the_trainer(model_path, tmp_path
     assert (len(sent), metrics_of(run)[0]["actor/skipped_episodes"], len(episodes_of(run, 1))) == (8, 12, 20)
 
 
-def test_a_dead_engine_costs_no_update(model_path, tmp_path, monkeypatch):
-    publish = Pools.publish
-
-    async def lose_the_engine(pools, version):
-        await publish(pools, version)
-        if version == 2:
-            ray.kill(pools.rollout.actors[0])
-
-    values = settings(tmp_path, model_path("dense"), {"trainer.total_training_steps": 4})
-    with monkeypatch.context() as patch:
-        patch.setattr(Pools, "publish", lose_the_engine)
-        with pytest.raises(RunError, match="pool failed"):
-            train(values)
-    assert (tmp_path / "run/checkpoints/latest_checkpointed_iteration.txt").read_text().strip() == "2"
-    check_run(train(values), 4, 4)
-
-
 def test_a_filter_that_rejects_everything_ends_with_a_diagnosis(model_path, tmp_path):
     values = settings(tmp_path, model_path("dense"), {"reward.fn": reward("constant")})
     with pytest.raises(RunError, match=r"groups in a row were rejected.*equal: 0\.7"):

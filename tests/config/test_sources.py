@@ -13,7 +13,7 @@ from tests.support.runs import command, reward
 from verl_lite.agent.blueprint import Blueprints
 from verl_lite.agent.chat import Chat
 from verl_lite.agent.preflight import load_work
-from verl_lite.checkpoint.shelf import fingerprints
+from verl_lite.checkpoint.identity import fingerprints
 from verl_lite.config.checks import evaluation_config, training_config
 from verl_lite.config.compose import compose
 from verl_lite.errors import UsageError

@@ -121,7 +121,7 @@ def test_stored_groups_top_up_the_first_batch_and_their_tasks_miss_one_turn():
     overrides = mix(fast=1, slow=1) | {"data.shuffle": False}
     sampler = sampler_for(overrides)
     stored = [sample(GOOD, draw) for draw in start_all(sampler_for(overrides)) if draw.source == "slow"]
-    sampler.replay(stored[1:])
+    sampler.top_up(stored[1:])
     assert [group.draw.task_index for group in sampler.ready()] == [21, 22]
     draws = start_all(sampler)
     assert [draw.task_index for draw in draws if draw.source == "slow"][:3] == [20, 23, 24]

@@ -26,7 +26,7 @@ def recorder(name, journal):
 
     class Recorder:
         start, offload, onload, pause = map(noting, ("start", "offload", "onload", "pause"))
-        send_weights = noting("send_weights")
+        boot, send_weights = noting("boot"), noting("send_weights", set())
         update, score = noting("update", {}), noting("score", [None, None])
 
         async def prepare(self, *arguments):
@@ -42,7 +42,8 @@ def recorder(name, journal):
             note("resume", version)
 
         async def control(self, *arguments):
-            note(*arguments)
+            if arguments != ("kv_tokens",):
+                note(*arguments)
 
     Recorder.__name__ = Recorder.__qualname__ = name  # Ray tells actor classes apart by name
     return Recorder

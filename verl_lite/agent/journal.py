@@ -26,6 +26,9 @@ class CannotResume(Exception):
 
 
 class Journal:
+    _world: World | None
+    _seconds: Callable[[], float]
+
     def __init__(self, draft: Draft | None = None) -> None:
         self.acting = asyncio.Lock()  # held by what may change the world
         self.on_clear: Callable[[], None] = lambda: None
@@ -101,4 +104,4 @@ class Journal:
         self._turns = [(turn.prompt, [turn.completion]) for turn in draft.turns]
         self._observations = list(draft.observations)
         self._turns_played = self._calls_played = 0
-        self._world: World | None = None
+        self._world = None

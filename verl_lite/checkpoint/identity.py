@@ -54,8 +54,8 @@ def fingerprints(config: Config, tasks: list[Task]) -> dict[str, str]:
 
 def _settings(config: Config) -> dict[str, Any]:
     sections = {
-        name: {key: value for key, value in dataclasses.asdict(section).items() if key not in _RESOURCE_KEYS}
-        for name, section in {"agent": config.agent, "sandbox": config.sandbox, "reward": config.reward}.items()
+        name: {k: value for k, value in dataclasses.asdict(getattr(config, name)).items() if k not in _RESOURCE_KEYS}
+        for name in ("agent", "sandbox", "reward")
     }
     return sections | {
         "rollout": {key: getattr(config.rollout, key) for key in _ROLLOUT_KEYS},

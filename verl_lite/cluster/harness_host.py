@@ -102,8 +102,10 @@ class HarnessHost:
     async def settle(self) -> None:
         """Just after a pause, the aborted turns are still on their way here."""
         start = self._last_completion = time.monotonic()
-        while time.monotonic() < min(self._last_completion + _QUIET_S, start + _SETTLE_S):
-            await asyncio.sleep(_QUIET_S / 3)
+        while True:
+            if (left := min(self._last_completion + _QUIET_S, start + _SETTLE_S) - time.monotonic()) <= 0:
+                return
+            await asyncio.sleep(left)
 
     async def capture(self) -> list[Group]:
         async def capture(group: _Running) -> Unfinished | None:

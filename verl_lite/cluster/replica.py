@@ -14,7 +14,7 @@ log = logging.getLogger(__name__)
 
 
 class Replica:
-    """Until `boot`, requests wait and all else is ignored: a replacement gets the calls that were meant for the dead."""
+    """Until `boot`, requests wait and all else is ignored: a replacement gets calls meant for the dead one."""
 
     def __init__(self) -> None:
         self._open = asyncio.Event()
