@@ -89,11 +89,21 @@ def test_a_dropped_task_is_drawn_again():
 
 
 @pytest.mark.parametrize(
-    ("scores", "diagnosis"), [(SOLVED, r"equal: 0\.7 in 128 groups"), ((None, None), "256 of their 256.*boom")]
+    ("scores", "rate", "diagnosis"),
+    [(SOLVED, 0.5, r"equal: 0\.7 in 128 groups"), ((None, None), 1, "256 of their 256.*boom")],
 )
-def test_rejecting_everything_ends_with_a_diagnosis(scores, diagnosis):
+def test_rejecting_everything_ends_with_a_diagnosis(scores, rate, diagnosis):
     with pytest.raises(RunError, match=diagnosis):
-        next(Run({}, lambda draw, rng: (1, scores)).batches(100))
+        next(Run({"trainer.max_failure_rate": rate}, lambda draw, rng: (1, scores)).batches(100))
+
+
+def test_a_high_failure_rate_ends_a_run_that_still_fills_its_batches():
+    def run(share):
+        return Run({}, lambda draw, rng: (1, (None, None) if rng.random() < share else GOOD)).batches(200)
+
+    assert len(list(run(0.3))) == 200
+    with pytest.raises(RunError, match=r"episodes got no score \(trainer.max_failure_rate=0.5\): \d+ with .*boom"):
+        list(run(0.7))
 
 
 def test_after_a_restart_only_groups_that_meet_the_filter_and_the_bound_are_replayed():
