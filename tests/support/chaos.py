@@ -36,7 +36,7 @@ def run_with_kills(values, kills, log, seed=0):
                 driver.process.wait()
                 driver.start()
         assert driver.wait() == 0, driver.output()
-        assert driver.left_behind() == []
+        assert not (left := driver.left_behind()), left
         return driver.output()
 
 

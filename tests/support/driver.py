@@ -93,8 +93,10 @@ class Driver:
         return self.process.returncode
 
     def left_behind(self, timeout_s=20):
+        """But for Ray's own agents, which take a minute to notice that their driver was killed."""
+        ours = [process for process in self.seen if not title_of(process).strip().endswith("Agent")]
         deadline = time.monotonic() + timeout_s
-        while (left := list(filter(is_alive, self.seen))) and time.monotonic() < deadline:
+        while (left := list(filter(is_alive, ours))) and time.monotonic() < deadline:
             time.sleep(0.2)
         return [f"{process.pid} {title_of(process):.100}" for process in left]
 

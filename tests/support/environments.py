@@ -79,6 +79,26 @@ class Ledger(Environment):
         self.db.close()
 
 
+class SavedLedger(Ledger):
+    def snapshot(self):
+        return self.db.serialize()
+
+    def restore(self, snapshot):
+        self.note("restore")
+        self.db.deserialize(snapshot)
+
+
+class BrokenLedger(SavedLedger):
+    def restore(self, snapshot):
+        raise OSError("the image is gone")
+
+
+class LargerLedger(SavedLedger):
+    @tool
+    def undo(self) -> None:
+        """A tool that the checkpoint's run did not have."""
+
+
 class Ranked(Ledger):
     def score_group(self, episodes, task):
         assert task.answer == "15"

@@ -64,3 +64,8 @@ def echo(data_source, solution_str, ground_truth, extra_info, scale=1):
 
 def from_episode(episode):
     return len(episode.messages)
+
+
+def kills_its_host():
+    os.kill(os.getppid(), signal.SIGKILL)
+    time.sleep(5)

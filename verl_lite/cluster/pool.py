@@ -108,4 +108,6 @@ def _explained(name: str, method: str) -> Iterator[None]:
 
 def _last_words(error: BaseException) -> str:
     """Ray's message begins with ids, and ends with the cause."""
+    if "Worker unexpectedly exits" in str(error):
+        return "its process has crashed or was killed, as by the kernel when memory runs out."
     return f"{str(error).strip().splitlines()[-1].strip():.400}"

@@ -1,0 +1,178 @@
+"""Faults that are steered from inside the controller, on one shared Ray."""
+
+import contextlib
+import json
+import shutil
+import signal
+import subprocess
+import threading
+import time
+from pathlib import Path
+
+import pytest
+import ray
+
+from tests.support.chaos import check_whole
+from tests.support.config import ROOT
+from tests.support.driver import Driver
+from tests.support.runs import metrics_of, reward, settings
+from tests.support.s3 import BUCKET, loopback_s3
+from verl_lite import RunError, UsageError, train
+from verl_lite.checkpoint.catalog import Checkpoints
+from verl_lite.checkpoint.group_files import unpack_group
+from verl_lite.cluster.pools import Pools
+from verl_lite.cluster.runtime import ray_session
+from verl_lite.draft import Unfinished
+from verl_lite.observe.run_folder import RunFolder
+from verl_lite.saver import Saver
+
+LONG = {"data.max_response_length": 200, "actor.optim.lr": 1e-4, "algorithm.filter_groups.enable": False}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def shared_ray():
+    with ray_session():
+        yield
+
+
+@pytest.fixture
+def trained(monkeypatch):
+    """The turns that reach the trainer, by their draw."""
+    turns, update = {}, Pools.update
+
+    def note(pools, plan, version):
+        for assignment in (assignment for mini_batch in plan for assignment in mini_batch):
+            [context] = ray.get(assignment.episode.payload).contexts
+            turns.setdefault(assignment.draw.id, []).append(context.segments[-1])
+        return update(pools, plan, version)
+
+    monkeypatch.setattr(Pools, "update", note)
+    return turns
+
+
+def half_generated(run):
+    """The draw and the tokens so far of each such episode in the last checkpoint."""
+    checkpoints = Checkpoints(RunFolder(str(run)))
+    shelf = Path(run, checkpoints.groups(checkpoints.open(checkpoints.latest_step())))
+    groups = [unpack_group(file.read_bytes()) for file in shelf.glob("*/*.npz")]
+    drafts = [(group.draw.id, draft) for group in groups if isinstance(group, Unfinished) for draft in group.payload]
+    return [(draw, t.completion) for draw, draft in drafts for t in draft.turns if len(t.completion.token_ids)]
+
+
+def continues(turn, saved):
+    count = len(saved.token_ids)
+    head = turn.token_ids[:count], turn.sampled.logprobs[:count], turn.sampled.versions[:count]
+    whole = saved.token_ids, saved.sampled.logprobs, saved.sampled.versions
+    return all(ours.tobytes() == theirs.tobytes() for ours, theirs in zip(head, whole, strict=True))
+
+
+def test_after_sigterm_episodes_go_on_from_their_tokens_logprobs_and_versions(model_path, tmp_path, trained, capfd):
+    overrides = {"trainer.total_training_steps": 10_000, "trainer.placement": "split", "data.train_batch_size": 4}
+    values = settings(tmp_path, model_path("dense"), LONG | overrides | {"trainer.save_freq": 10_000})
+    with Driver(values, tmp_path / "log") as driver:
+        driver.wait_for(lambda: driver.step() >= 3)
+        with pytest.raises(UsageError, match=f"in use by process {driver.process.pid}"):
+            train(values)
+        driver.signal_group(signal.SIGTERM)
+        start = time.monotonic()
+        assert driver.wait() == 143 and not driver.left_behind()
+    step, saved = driver.step(), half_generated(driver.run)
+    assert f"Saved step {step} before stopping" in driver.output() and "Traceback" not in driver.output()
+    with capfd.disabled():
+        tokens = sum(len(turn.token_ids) for _, turn in saved)
+        print(f"{len(saved)} episodes with {tokens} tokens at step {step}, in {time.monotonic() - start:.1f} s")
+    # Tokens that were sampled again would have the checkpoint's version.
+    assert any(turn.reason == "abort" and turn.sampled.versions[0] < step for _, turn in saved)
+
+    check_whole(train(values | {"trainer.total_training_steps": step + 6}), step + 6)
+    assert f"Resuming after step {step}, with its weights, optimizer" in capfd.readouterr().err
+    for draw, before in saved:
+        turn = next(turn for turn in trained[draw] if continues(turn, before))
+        assert (turn.sampled.versions[len(before.token_ids) :] >= step).all()
+
+
+def test_a_run_folder_of_format_1_resumes(tmp_path, trained, monkeypatch):
+    shutil.copytree(ROOT / "tests/fixtures/format_1", tmp_path, dirs_exist_ok=True)
+    monkeypatch.chdir(tmp_path)
+    saved, before = half_generated("run"), metrics_of("run")
+    values = json.loads(Path("settings.json").read_text()) | {"trainer.total_training_steps": (steps := 9)}
+    check_whole(train(values), steps)
+    assert metrics_of("run")[: len(before)] == before and metrics_of("run")[-1]["mixer/all/replayed"] > 0
+    assert saved and all(any(continues(turn, tokens) for turn in trained[draw]) for draw, tokens in saved)
+
+
+def test_ctrl_c_during_an_update_finishes_it_and_saves(model_path, tmp_path, monkeypatch):
+    update, handler = Pools.update, signal.getsignal(signal.SIGINT)
+
+    def interrupted(pools, plan, version):
+        signal.raise_signal(signal.SIGINT) if version == 1 else None
+        return update(pools, plan, version)
+
+    monkeypatch.setattr(Pools, "update", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        train(settings(tmp_path, model_path("dense"), {"algorithm.filter_groups.enable": False}))
+    check_whole(tmp_path / "run", 2)
+    assert signal.getsignal(signal.SIGINT) is handler
+    assert not any(isinstance(thread, threading.Timer) and thread.is_alive() for thread in threading.enumerate())
+
+
+def test_a_lost_store_costs_no_update_and_a_loss_that_repeats_ends_the_run(model_path, tmp_path, monkeypatch):
+    publish = Pools.publish
+
+    async def lose_the_store(pools, version):
+        await publish(pools, version)
+        if version == 2:
+            ray.kill(pools.store.actors[0])
+
+    monkeypatch.setattr(Pools, "publish", lose_the_store)
+    overrides = {"trainer.total_training_steps": 6, "trainer.max_restarts": 1, "rollout.max_staleness": 0}
+    with pytest.raises(RunError, match=r"(?s)(died|lost a worker).*restarted 1 times with no new step"):
+        train(settings(tmp_path, model_path("dense"), overrides))
+    check_whole(tmp_path / "run", 2)
+
+
+def test_a_reward_that_always_kills_its_host_ends_with_a_diagnosis(model_path, tmp_path):
+    overrides = {"reward.fn": reward("kills_its_host"), "trainer.max_restarts": 1}
+    with pytest.raises(RunError, match=r"(?s)reward host 0 died.*replaced 1 times since the last step"):
+        train(settings(tmp_path, model_path("dense"), overrides))
+
+
+def before_save(monkeypatch, step, action):
+    """`action` comes once the save has found its folder in order."""
+    groups = Saver._groups
+
+    def after_action(saver):
+        action() if saver._sampler.train_version == step else None
+        return groups(saver)
+
+    monkeypatch.setattr(Saver, "_groups", after_action)
+
+
+@contextlib.contextmanager
+def small_disk(folder, size):
+    """A real file system in a mount namespace of its own."""
+    script = f'mount -t tmpfs -o size={size} tmpfs "$0" && echo && read _'
+    line = ["unshare", "--user", "--map-root-user", "--mount", "sh", "-c", script, folder]
+    with subprocess.Popen(line, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
+        assert holder.stdout.readline()
+        yield Path(f"/proc/{holder.pid}/root{folder}")
+
+
+@pytest.mark.needs("unshare")
+def test_a_full_disk_is_named_and_the_checkpoint_before_loads(model_path, tmp_path, monkeypatch):
+    (tmp_path / "disk").mkdir()
+    with small_disk(tmp_path / "disk", "16m") as disk:
+
+        def fill():
+            if not (disk / "other").exists():
+                (disk / "other").write_bytes(bytes(shutil.disk_usage(disk).free - 2**18))
+
+        overrides = {"trainer.run_dir": str(disk / "run"), "trainer.save_freq": 2, "trainer.total_training_steps": 4}
+        values = settings(tmp_path, model_path("dense"), overrides | {"algorithm.filter_groups.enable": False})
+        with monkeypatch.context() as patch, pytest.raises(RunError, match=r"(?s)global_step_4.*disk is full") as full:
+            before_save(patch, 4, fill)
+            train(values)
+        print(full.value)
+        assert Checkpoints(RunFolder(str(disk / "run"))).steps() == [2]
+        (disk / "other").unlink()
+        check_whole(train(values), 4)
