@@ -20,7 +20,8 @@ REPLIES = [call("mark"), call("mark"), "Two marks are made"]
 
 
 def env(name, tmp_path):
-    return {"agent.env": f"{environments.__file__}:{name}", "agent.env_kwargs": {"journal": str(tmp_path / "life")}}
+    arguments = {"journal": str(tmp_path / "life")}
+    return {"agent.env": f"{environments.__file__}:{name}", "agent.env_kwargs": arguments, "reward.fn": None}
 
 
 async def play(running, generate, journal):
