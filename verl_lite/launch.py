@@ -12,9 +12,11 @@ import numpy as np
 from verl_lite.agent.blueprint import Blueprints
 from verl_lite.agent.chat import Chat
 from verl_lite.agent.preflight import load_work
+from verl_lite.cluster.nodes import check_nodes
 from verl_lite.cluster.placement import Placement
 from verl_lite.cluster.pools import Pools
 from verl_lite.cluster.runtime import ray_session
+from verl_lite.cluster.shipping import Shipment, ship
 from verl_lite.collector import Collector
 from verl_lite.config.checks import for_dense_model
 from verl_lite.config.reward_checks import refuse_idle_judge
@@ -73,7 +75,9 @@ def launch(config: Config) -> str:
         if obstacle:
             log.info("Using the torch engine: %s.", obstacle)
         _announce(run, placement.layout, engine)
-        asyncio.run(_train(run, Pools(config, placement, engine)))
+        check_nodes(config, placement, run.folder)
+        shipment = ship(config, run.dataset.train + run.dataset.validation, placement)
+        asyncio.run(_train(run, Pools(shipment.config, placement, engine), shipment))
     return run.folder.url
 
 
@@ -147,7 +151,7 @@ async def _scheduler(run: _Run, pools: Pools) -> Scheduler:
     return Scheduler(config, run.sampler, capacity, limits, lockstep=in_waves and config.rollout.max_staleness == 0)
 
 
-async def _train(run: _Run, pools: Pools) -> None:
+async def _train(run: _Run, pools: Pools, shipment: Shipment) -> None:
     config = run.config
     async with contextlib.AsyncExitStack() as stack:
         stack.push_async_callback(pools.close)
@@ -157,7 +161,7 @@ async def _train(run: _Run, pools: Pools) -> None:
         stack.callback(reporter.close)
 
         async def run_group(order: Order, task: Task) -> Sample:
-            reporter.notice_failures(sample := await pools.run_group(order, task))
+            reporter.notice_failures(sample := await pools.run_group(order, shipment.task(task)))
             return sample
 
         collector = Collector(config, run.dataset, await _scheduler(run, pools), run_group, pools.progress)

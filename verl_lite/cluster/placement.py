@@ -1,9 +1,12 @@
 """Reserves the run's nodes as a placement group, and starts actors on its seats."""
 
+import contextlib
 import os
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import ray
+from ray.exceptions import RayError
 from ray.util.placement_group import placement_group, placement_group_table, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
@@ -11,6 +14,7 @@ from verl_lite.config.schema import Config
 from verl_lite.errors import RunError, UsageError
 from verl_lite.schedule.layout import Seat, plan_layout
 
+T = TypeVar("T")
 _RESERVE_TIMEOUT_S = 15.0
 # glibc would return each large tensor to the system and fault it in again, which costs a CPU a third of a step.
 # Huge pages then speed up the matrix products.
@@ -30,8 +34,8 @@ class Placement:
     """
 
     def __init__(self, config: Config) -> None:
-        nodes = {n["NodeID"]: n["Resources"] for n in ray.nodes() if n["Alive"] and n["Resources"].get("CPU", 0) >= 1}
-        self.layout = plan_layout(config, [int(resources.get("GPU", 0)) for resources in nodes.values()])
+        nodes = {n["NodeID"]: n for n in ray.nodes() if n["Alive"] and n["Resources"].get("CPU", 0) >= 1}
+        self.layout = plan_layout(config, [int(node["Resources"].get("GPU", 0)) for node in nodes.values()])
         nnodes, gpus = self.layout.nnodes, self.layout.gpus_per_node
         bundle = {"CPU": 1.0, "GPU": float(gpus)} if gpus else {"CPU": 1.0}
         self._group = placement_group([bundle] * nnodes, strategy="STRICT_SPREAD")
@@ -44,16 +48,34 @@ class Placement:
                 f"trainer.nnodes); available beside other jobs are {free.get('GPU', 0):g} GPUs "
                 f"and {free.get('CPU', 0):g} CPUs"
             )
-        node_ids = placement_group_table(self._group)["bundles_to_node_id"]
-        self.cores = [int(nodes[node_ids[node]]["CPU"]) for node in range(nnodes)]
-        self._gpu_ids: list[list[str]] = []
-        if gpus:
-            probe = ray.remote(num_cpus=0, num_gpus=gpus)(_assigned_gpus)
-            probes = [probe.options(scheduling_strategy=self._on(node)).remote() for node in range(nnodes)]
-            if ray.wait(probes, num_returns=nnodes, timeout=config.trainer.stall_timeout_s)[1]:
-                remove_placement_group(self._group)
-                raise RunError("a node did not start a worker in time (trainer.stall_timeout_s)")
-            self._gpu_ids = ray.get(probes)
+        bundles = placement_group_table(self._group)["bundles_to_node_id"]
+        self.node_ids: list[str] = [bundles[node] for node in range(nnodes)]
+        self.addresses: list[str] = [nodes[node_id]["NodeManagerAddress"] for node_id in self.node_ids]
+        self.cores = [int(nodes[node_id]["Resources"]["CPU"]) for node_id in self.node_ids]
+        self.is_local: bool = self.node_ids == [ray.get_runtime_context().get_node_id()]  # the driver's node alone
+        self.working_dir: str | None = None  # of the actors that start from now on, where their node has it
+        self._timeout_s = config.trainer.stall_timeout_s
+        try:  # a lambda travels as code, so it also runs on a node that lacks this package
+            assigned = self.on_every_node(lambda: list(map(str, ray.get_gpu_ids())), gpus=gpus) if gpus else []
+        except RunError:
+            remove_placement_group(self._group)
+            raise
+        self._gpu_ids = [sorted(ids, key=lambda gpu: (len(gpu), gpu)) for ids in assigned]
+
+    def on_every_node(self, function: Callable[..., T], *arguments: object, gpus: int = 0) -> list[T]:
+        """The results by node index, within trainer.stall_timeout_s. Large arguments are stored once."""
+        task: Any = ray.remote(num_cpus=0, num_gpus=gpus, max_retries=0)(lambda call: call[0](*call[1]))
+        stored, results = ray.put((function, arguments)), []
+        calls = [task.options(scheduling_strategy=self._on(node)).remote(stored) for node in range(self.layout.nnodes)]
+        late = ray.wait(calls, num_returns=len(calls), timeout=self._timeout_s)[1]
+        for address, call in zip(self.addresses, calls, strict=True):
+            if call in late:
+                raise RunError(f"the node {address} did not answer in {self._timeout_s:g} s (trainer.stall_timeout_s)")
+            try:
+                results.append(ray.get(call))
+            except RayError as error:
+                raise RunError(f"a task on the node {address} failed: {getattr(error, 'cause', error)!r}") from error
+        return results
 
     def spawn(self, worker: type, seat: Seat, *arguments: object, threads: int = 0, is_async: bool = False) -> Any:
         """Only an actor that runs a model has `threads`."""
@@ -67,7 +89,7 @@ class Placement:
         }
         # Waiting requests count against an async actor's concurrency, and must not keep out the call that frees them.
         concurrency = {"max_concurrency": 1_000_000} if is_async else {}
-        actor_class: Any = ray.remote(worker)
+        actor_class: Any = ray.remote(_starting_in(self.working_dir, worker) if self.working_dir else worker)
         actor = actor_class.options(
             num_cpus=0, scheduling_strategy=self._on(seat.node), runtime_env={"env_vars": variables}, **concurrency
         ).remote(*arguments)
@@ -83,5 +105,12 @@ class Placement:
         return PlacementGroupSchedulingStrategy(self._group, node)
 
 
-def _assigned_gpus() -> list[str]:
-    return sorted(map(str, ray.get_gpu_ids()), key=lambda gpu: (len(gpu), gpu))
+def _starting_in(folder: str, worker: Any) -> type:
+    """Ray's own working_dir would upload the folder."""
+
+    def construct(self: object, *arguments: object) -> None:
+        with contextlib.suppress(OSError):
+            os.chdir(folder)
+        worker.__init__(self, *arguments)
+
+    return type(worker.__name__, (worker,), {"__init__": construct, "__module__": worker.__module__})

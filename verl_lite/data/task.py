@@ -21,9 +21,12 @@ class Task:
     source: str  # its name in data.sources, or else the row's data_source
     extra_info: dict[str, Any]
     data_source: str | None = None  # the row's, where a mix gives `source` another name
+    key: str | None = None  # of the task as it was read, where its paths now lead to a node's copies
 
 
 def task_key(task: Task) -> str:
+    if task.key:
+        return task.key
     fields = json.dumps([task.prompt, task.answer, task.extra_info], sort_keys=True, default=str)
     return hashlib.sha256(fields.encode()).hexdigest()[:24]
 

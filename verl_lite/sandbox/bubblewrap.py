@@ -9,6 +9,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+from verl_lite.assets.copies import mount_points
 from verl_lite.config.schema import SandboxConfig
 from verl_lite.errors import InfraError
 from verl_lite.sandbox.channel import BOOTSTRAP, Channel, ProcessChannel
@@ -32,8 +33,8 @@ async def open_bubblewrap(config: SandboxConfig, writable: list[str]) -> Channel
     for folder in dict.fromkeys(["/tmp", "/dev/shm", *writable]):  # in memory, so they go when the last process does
         argv += [*size, "--tmpfs", folder]
     argv += _host_programs()
-    for path in config.mounts:
-        argv += ["--ro-bind", path, path]
+    for path, inside in mount_points(config.mounts):
+        argv += ["--ro-bind", path, inside]
     argv += ["--remount-ro", "/dev", "--remount-ro", "/", "--chdir", "/", "--", sys.executable, *BOOTSTRAP]
     path = f"{Path(sys.executable).parent}:/usr/local/bin:/usr/bin:/bin"
     return await ProcessChannel.spawn(argv, {"PATH": path, "HOME": "/tmp", "LANG": "C.UTF-8"})

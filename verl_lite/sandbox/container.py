@@ -5,6 +5,7 @@ import contextlib
 import secrets
 import subprocess
 
+from verl_lite.assets.copies import mount_points
 from verl_lite.config.schema import SandboxConfig
 from verl_lite.sandbox.channel import BOOTSTRAP, Channel, ProcessChannel
 
@@ -21,7 +22,7 @@ async def open_container(program: str, config: SandboxConfig, image: str) -> Cha
     argv = [program, "run", "--rm", "--interactive", "--init=false", f"--name={name}", "--label=verl-lite=sandbox"]
     argv += ["--network=none", "--cap-drop=ALL", "--security-opt=no-new-privileges", "--log-driver=none"]
     argv += [f"--memory={memory}", f"--memory-swap={memory}", f"--pids-limit={2 * config.max_processes + 64}"]
-    argv += [f"--cpus={config.cpus:g}", *(f"--volume={path}:{path}:ro" for path in config.mounts)]
+    argv += [f"--cpus={config.cpus:g}", *(f"--volume={path}:{at}:ro" for path, at in mount_points(config.mounts))]
     if program == "podman":
         argv.append("--http-proxy=false")  # it would pass on the host's proxy variables, passwords included
     argv += ["--entrypoint=python3", "--", image, *BOOTSTRAP]

@@ -1,0 +1,117 @@
+"""Checks each node before weights load: its installation, its resources, and the folders that all must share."""
+
+import contextlib
+import os
+import secrets
+from collections.abc import Iterator
+from pathlib import Path
+
+from ray import cloudpickle
+
+from verl_lite.cluster import survey
+from verl_lite.cluster.placement import Placement
+from verl_lite.cluster.survey import Survey
+from verl_lite.config.schema import Config
+from verl_lite.errors import UsageError
+from verl_lite.observe.run_folder import RunFolder
+from verl_lite.schedule.layout import Layout
+
+_STORE_TIMEOUT_S = 60.0
+_JOB_FOLDER = "/runtime_resources/working_dir_files/"
+_SHARE = "Name a folder on a shared file system, or a URL such as s3://BUCKET/NAME"
+cloudpickle.register_pickle_by_value(survey)
+
+
+def check_nodes(config: Config, placement: Placement, folder: RunFolder) -> None:
+    """Raises UsageError for the first node that could not do its part."""
+    if _JOB_FOLDER in f"{folder.url}/":
+        raise UsageError(
+            f"trainer.run_dir: {folder.url} is in the job's working directory, which Ray deletes when the job ends. "
+            "Give an absolute path or a URL"
+        )
+    layout = placement.layout
+    if placement.is_local:
+        gpus = survey.visible_gpus() if layout.on_gpu else None
+        _refuse(placement.addresses[0], _shortages(config, layout, 0, survey.memory(), gpus))
+        return
+    shared = {"trainer.run_dir": folder}
+    if config.mixer.replay_dir:
+        shared["mixer.replay_dir"] = RunFolder(config.mixer.replay_dir, "mixer.replay_dir")
+    models = {reward.model.path: "reward.model.path" for reward in config.rewards} | {config.model.path: "model.path"}
+    local = {path: key for path, key in models.items() if path and os.path.isabs(path)}
+    timeout_s = min(_STORE_TIMEOUT_S, config.trainer.stall_timeout_s / 4)
+    with contextlib.ExitStack() as stack:
+        tokens = {key: stack.enter_context(_token(own, key, timeout_s)) for key, own in shared.items()}
+        surveys = placement.on_every_node(survey.survey, list(local), list(tokens.values()), layout.on_gpu, timeout_s)
+        versions, source = survey.versions(), survey.source()
+        if config.rollout.name == "torch":
+            versions.pop("vllm", None)
+        for node, (address, found) in enumerate(zip(placement.addresses, surveys, strict=True)):
+            _refuse(address, _differences(found, versions, source))
+            _refuse(address, _shortages(config, layout, node, found.memory, found.gpus))
+            _refuse(address, (f"has no folder {path} ({local[path]})" for path in found.missing))
+            for key, own in shared.items():
+                _refuse(address, _unshared(found, own, key, tokens[key], timeout_s))
+
+
+def _refuse(address: str, faults: Iterator[str]) -> None:
+    if found := list(faults):
+        raise UsageError(f"the node {address} {'; it '.join(found)}")
+
+
+def _differences(found: Survey, versions: dict[str, str], source: dict[str, str]) -> Iterator[str]:
+    if not found.source:
+        yield f"has no verl_lite in {found.python}"
+    elif changed := sorted(name for name, digest in source.items() if found.source.get(name) != digest):
+        yield f"has another version of verl_lite than the driver: {len(changed)} file(s) differ, such as {changed[0]}"
+    for name, version in versions.items():
+        if (own := found.versions.get(name)) != version:
+            yield f"has {f'{name} {own}' if own else f'no {name}'}, and the driver has {version}"
+
+
+def _shortages(config: Config, layout: Layout, node: int, memory: int, gpus: int | None) -> Iterator[str]:
+    if gpus is not None and gpus < layout.gpus_per_node:
+        yield f"shows {gpus} GPUs in nvidia-smi, and Ray gave the run {layout.gpus_per_node} there"
+    if node == layout.actor[0].node and (size := _weight_bytes(Path(config.model.path))) > memory:
+        yield (
+            f"has {memory / 2**30:.1f} GiB of memory, and rank 0 must read "
+            f"the {size / 2**30:.1f} GiB of weights in {config.model.path} there"
+        )
+
+
+def _weight_bytes(folder: Path) -> int:
+    """Of the smallest format, since a folder may hold the same weights in several."""
+    formats = ("model.safetensors", "model*-of-*.safetensors", "pytorch_model*.bin")
+    return min(filter(None, (sum(file.stat().st_size for file in folder.glob(own)) for own in formats)), default=0)
+
+
+def _unshared(found: Survey, folder: RunFolder, key: str, token: str, timeout_s: float) -> Iterator[str]:
+    if not (cause := found.errors.get(token)):
+        try:
+            survey.within(timeout_s, folder.fs.cat_file, folder.path(found.replies[token]))
+        except Exception as error:
+            cause = f"the driver cannot read a file that the node wrote ({type(error).__name__}: {error})"
+    if cause:
+        yield f"does not share {key}={folder.url} with the driver: {cause}. {_SHARE}"
+
+
+@contextlib.contextmanager
+def _token(folder: RunFolder, key: str, timeout_s: float) -> Iterator[str]:
+    """The URL of a new file, which goes with its replies. No cache can have an answer for a new name."""
+    name = f".node-check-{secrets.token_hex(8)}"
+    try:
+        survey.within(timeout_s, folder.fs.pipe_file, folder.path(name), name.encode())
+    except Exception as error:  # each file system has its own exceptions
+        raise UsageError(f"{key}: cannot write to {folder.url}: {type(error).__name__}: {error}") from error
+    try:
+        yield f"{folder.url}/{name}"
+    finally:
+        with contextlib.suppress(Exception):
+            survey.within(timeout_s, _remove_all, folder, name)
+
+
+def _remove_all(folder: RunFolder, prefix: str) -> None:
+    folder.fs.invalidate_cache()
+    for path in folder.fs.ls(folder.path(""), detail=False):
+        if path.rpartition("/")[2].startswith(prefix):
+            folder.fs.rm_file(path)
