@@ -75,7 +75,7 @@ def launch(config: Config) -> str:
         if obstacle:
             log.info("Using the torch engine: %s.", obstacle)
         _announce(run, placement.layout, engine)
-        check_nodes(config, placement, run.folder)
+        check_nodes(config, placement, engine, run.folder)
         shipment = ship(config, run.dataset.train + run.dataset.validation, placement)
         asyncio.run(_train(run, Pools(shipment.config, placement, engine), shipment))
     return run.folder.url

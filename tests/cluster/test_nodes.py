@@ -1,133 +1,135 @@
-"""Three real nodes with separate networks, of which only the head has the user's project."""
+"""Three real nodes with separate networks and files, of which only the head has the user's project."""
 
 import json
+import shutil
 import zlib
 
 import pytest
 
-from tests.support.nodes import SCRATCH, ray_nodes
-from tests.support.runs import as_arguments, episodes_of, metrics_of, settings
+from tests.support.nodes import PROGRAMS, PROJECT, ray_nodes
+from tests.support.runs import episodes_of, settings
 from tests.support.s3 import BUCKET
 
-pytestmark = pytest.mark.needs("minio", "ip", "unshare", "nsenter", "setpriv")
-_PROJECT = {
+pytestmark = pytest.mark.needs(*PROGRAMS)
+_FILES = {
     "grading/reward.py": """
-import json, socket
 from pathlib import Path
 from hashing import spread
 
 def score(solution_str, extra_info, offset_file):
     scale = float(Path(__file__).with_name("scale.txt").read_text())
-    return scale * spread(solution_str) + float(Path(offset_file).read_text())
+    return scale * spread(solution_str) + sum(float(Path(f).read_text()) for f in (offset_file, extra_info["bonus"]))
 """,
     "grading/hashing.py": "import zlib\nspread = lambda text: zlib.crc32(text.encode()) % 1000 / 1000",
     "grading/scale.txt": "0.5",
+    "grading/bonus.txt": "2",
     "grading/.env": "KEY=secret",
     "assets/offset.txt": "0.25",
 }
-# Each refusal would cost a command the seconds that it takes to import torch.
-_REFUSALS = """
-import json, os, sys, time, ray
+# One process for all cases, since each `verl-lite train` would spend seconds on importing torch.
+_CHECKS = """
+import json, os, sys, ray
 from verl_lite.cluster.nodes import check_nodes
 from verl_lite.cluster.placement import Placement
 from verl_lite.config.defaults import default_config
 from verl_lite.errors import UsageError
 from verl_lite.observe.run_folder import RunFolder
 
-ray.init(runtime_env=json.loads(sys.argv[1]), logging_level="ERROR")
-placement = Placement(default_config({"trainer.nnodes": 3}))
+ray.init(runtime_env={"env_vars": json.loads(sys.argv[1])}, logging_level="ERROR")
+placement, answers = Placement(default_config({"trainer.nnodes": 3})), []
 for url, overrides in json.loads(sys.argv[2]):
     (folder := RunFolder(url)).create()
     try:
-        check_nodes(default_config(overrides), placement, folder)
-        print("accepted")
+        answers.append(check_nodes(default_config(overrides), placement, "torch", folder))
     except UsageError as error:
-        print(error)
+        answers.append(str(error).splitlines())
+placement.release()
+print("answers:", json.dumps(answers))
 """
 
 
-@pytest.fixture(scope="module")
-def project(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("project")
-    for name, text in _PROJECT.items():
-        (folder / name).parent.mkdir(exist_ok=True)
-        (folder / name).write_text(text)
-    return folder
+def write(path, text):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(text)
 
 
 @pytest.fixture(scope="module")
-def cluster(tmp_path_factory, project):
-    with ray_nodes(tmp_path_factory.mktemp("cluster"), project) as cluster:
+def cluster(tmp_path_factory):
+    with ray_nodes(tmp_path_factory.mktemp("cluster")) as cluster:
+        for name, text in _FILES.items():
+            write(cluster.path(0, f"{PROJECT}/{name}"), text)
         yield cluster
 
 
-def test_a_run_trains_on_three_nodes_with_a_plugin_that_only_the_head_has(cluster, project, model_path, tmp_path):
-    overrides = {"trainer.nnodes": 3, "trainer.placement": "split", "actor.n_devices": 2, "rollout.n_devices": 2}
-    overrides |= {"data.train_files": f"{BUCKET}/tasks.jsonl", "trainer.run_dir": f"{BUCKET}/run"}
-    overrides |= {"reward.fn": "grading/reward.py:score", "+reward.kwargs.offset_file": "assets/offset.txt"}
-    values = settings(tmp_path, model_path("dense"), overrides | {"trainer.total_training_steps": 2})
-    cluster.s3("put_file", str(tmp_path / "tasks.jsonl"), f"{BUCKET}/tasks.jsonl")
-    run = cluster.start("-m", "verl_lite", "train", *as_arguments(values))
-    output = run.communicate(timeout=400)[0]
-    assert run.returncode == 0, output
+def checks(cluster, cases, variables=None):
+    """For each run folder and config, the lines of the refusal or None."""
+    output = cluster.start("-c", _CHECKS, json.dumps(variables or {}), json.dumps(cases)).finish()
+    return json.loads(output.partition("answers:")[2].splitlines()[0])
 
-    cluster.s3("get", f"{BUCKET}/run", str(folder := tmp_path / "run"), recursive=True)
-    assert [line["step"] for line in metrics_of(folder)] == [1, 2]
-    assert metrics_of(folder)[0]["train_infer_diff/max_abs"] < 1e-4
-    episodes = episodes_of(folder, 1) + episodes_of(folder, 2)
-    expected = [zlib.crc32(episode["response"].encode()) % 1000 / 2000 + 0.25 for episode in episodes]
-    assert len(episodes) == 16 and [episode["score"] for episode in episodes] == pytest.approx(expected)
-    assert len(list(folder.glob("checkpoints/global_step_2/actor/*.distcp"))) == 2
-    assert not list(folder.glob(".*"))
+
+def test_each_node_that_lacks_a_folder_is_named(cluster):
+    cluster.path(0, "/tmp/partial").mkdir(), cluster.path(1, "/tmp/partial").mkdir()
+    shared = f"{BUCKET}/checked"
+    cases = [("/tmp/run", {}), (shared, {"mixer.replay_dir": "/tmp/partial"}), (shared, {"model.path": "/tmp/partial"})]
+    run, replay, model, accepted = checks(cluster, [*cases, (shared, {})])
+    for lines, setting in ((run, "trainer.run_dir=/tmp/run"), (replay, "mixer.replay_dir=/tmp/partial")):
+        expected = [f"the node {address} cannot use {setting}" for address in cluster.addresses[1:]]
+        assert [line.partition(" (a file that the driver wrote is not there)")[0] for line in lines] == expected
+    assert model == [f"the node {cluster.addresses[2]} has no folder /tmp/partial (model.path)"]
+    assert accepted is None
+    assert not list(cluster.path(0, "/tmp/run").iterdir()) and not cluster.s3("find", shared)
+
+
+def test_nodes_with_other_versions_or_credentials_are_named(cluster):
+    write(cluster.path(1, "/tmp/other/torch-1.0.dist-info/METADATA"), "Name: torch\nVersion: 1.0")
+    write(cluster.path(2, "/tmp/other/verl_lite/__init__.py"), "raise ImportError")
+    write(cluster.path(2, "/tmp/other/sitecustomize.py"), "import os; os.environ['AWS_SECRET_ACCESS_KEY'] = 'wrong'")
+    [[first, second]] = checks(cluster, [(f"{BUCKET}/checked", {})], {"PYTHONPATH": "/tmp/other:${PYTHONPATH}"})
+    assert first.startswith(f"the node {cluster.addresses[1]} has torch 1.0, and the driver has 2.")
+    assert second.startswith(f"the node {cluster.addresses[2]} has another version of verl_lite")
+    assert f"it cannot use trainer.run_dir={BUCKET}/checked (PermissionError" in second
+
+
+def test_a_split_run_on_three_nodes_with_a_plugin_that_only_the_head_has(cluster, model_path, tmp_path):
+    for node in range(3):
+        shutil.copytree(model_path("dense"), cluster.path(node, "/tmp/model"))
+    rows = [{"prompt": f"What is {i} + 7?", "bonus": f"{PROJECT}/grading/bonus.txt"} for i in range(5)]
+    cluster.s3("pipe_file", tasks := f"{BUCKET}/tasks.jsonl", "\n".join(map(json.dumps, rows)).encode())
+    overrides = {"trainer.nnodes": 3, "trainer.placement": "split", "actor.n_devices": 2, "rollout.n_devices": 1}
+    overrides |= {"data.train_files": tasks, "trainer.run_dir": (run_dir := f"{BUCKET}/run")}
+    overrides |= {"reward.fn": "grading/reward.py:score", "+reward.kwargs.offset_file": "assets/offset.txt"}
+    run = cluster.train(settings(tmp_path, "/tmp/model", overrides))
+
+    run.wait_until(lambda: cluster.metrics(run_dir))
+    assert (cluster.nodes_of("TrainerRank"), cluster.nodes_of("Replica")) == ([0, 1], [2])
+    assert f"Copied {PROJECT}/assets/offset.txt, {PROJECT}/grading (5 files" in " ".join(run.finish().split())
+
+    lines = cluster.metrics(run_dir)
+    assert [line["step"] for line in lines] == [1, 2, 3]
+    assert all(line["train_infer_diff/max_abs"] < 1e-4 for line in lines[:2])  # so the weights crossed the network
+    cluster.s3("get", run_dir, str(folder := tmp_path / "run"), recursive=True)
+    episodes = [episode for step in (1, 2, 3) for episode in episodes_of(folder, step)]
+    expected = [zlib.crc32(episode["response"].encode()) % 1000 / 2000 + 2.25 for episode in episodes]
+    assert len(episodes) == 24 and [episode["score"] for episode in episodes] == pytest.approx(expected)
+    assert len(list(folder.glob("checkpoints/global_step_3/actor/*.distcp"))) == 2
     assert "verl-lite-files" not in (folder / "config.yaml").read_text()
     for node in (1, 2):
-        assert not list(cluster.path(node, project).iterdir())
-        (copy,) = cluster.path(node, SCRATCH).glob("verl-lite-files-*")
-        files = {str(path).partition(f"{project}/")[2] for path in copy.rglob("*") if path.is_file()}
-        assert {name for name in files if "__pycache__" not in name} == set(_PROJECT) - {"grading/.env"}
+        assert not cluster.path(node, PROJECT).exists()
+        (copy,) = cluster.path(node, "/tmp").glob("verl-lite-files-*")
+        files = {str(path).partition(f"{PROJECT}/")[2] for path in copy.rglob("*") if path.is_file()}
+        assert {name for name in files if "__pycache__" not in name} == set(_FILES) - {"grading/.env"}
 
 
-def refusals(cluster, cases, runtime_env=None):
-    process = cluster.start("-c", _REFUSALS, json.dumps(runtime_env), json.dumps(cases), stderr=None)
-    return process.communicate(timeout=120)[0].splitlines()
-
-
-def test_folders_that_only_the_head_has_are_refused(cluster, project, tmp_path):
-    replay = {"mixer.replay_dir": str(project / "grading")}
-    cases = [
-        (project / "run", {}),
-        (tmp_path, replay),
-        (tmp_path, {"model.path": str(project / "assets")}),
-        (tmp_path, {}),
-    ]
-    run, replay, model, shared = refusals(cluster, [(str(url), overrides) for url, overrides in cases])
-    for message in (run, replay, model):
-        assert message.split()[2] in cluster.addresses[1:]
-    assert f"does not share trainer.run_dir={project}/run" in run and "mixer.replay_dir" in replay
-    assert model.endswith(f"has no folder {project}/assets (model.path)")
-    assert shared == "accepted"
-    assert not [*project.rglob(".node-check*"), *tmp_path.iterdir()]
-
-
-def test_a_node_whose_package_cannot_even_be_imported_is_named(cluster, tmp_path):
-    package = cluster.path(2, f"{SCRATCH}/other/verl_lite")
-    package.mkdir(parents=True)
-    (package / "__init__.py").write_text("raise ImportError")
-    runtime_env = {"env_vars": {"PYTHONPATH": f"{SCRATCH}/other:${{PYTHONPATH}}"}}
-    (message,) = refusals(cluster, [(str(tmp_path), {})], runtime_env)
-    assert message.startswith(f"the node {cluster.addresses[2]} has another version of verl_lite")
-
-
-def test_ray_notices_a_removed_node_within_seconds(cluster):
+def test_ray_notices_a_removed_node(cluster):
     script = """
 import ray, time
 ray.init(logging_level="ERROR")
-print(flush=True)
+print("joined", flush=True)
 while not (dead := [node["NodeManagerAddress"] for node in ray.nodes() if not node["Alive"]]):
     time.sleep(0.1)
 print(*dead)
 """
-    process = cluster.start("-c", script, stderr=None)
-    process.stdout.readline()
-    cluster.remove(1)
-    assert cluster.addresses[1] in process.communicate(timeout=20)[0].splitlines()
+    watcher = cluster.start("-c", script)
+    watcher.wait_until(lambda: "joined" in watcher.output())
+    cluster.remove(2)
+    assert cluster.addresses[2] in watcher.finish().splitlines()

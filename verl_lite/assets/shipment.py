@@ -18,7 +18,7 @@ from verl_lite.errors import UsageError
 
 log = logging.getLogger(__name__)
 _HARNESSES = Path("/.harnesses")
-_SHOWN = 3
+_SHOWN = 5
 
 
 @dataclass(frozen=True)
@@ -62,18 +62,15 @@ def differing(entries: dict[Path, bool], left: list[Path], marks: dict[Path, str
 
 def to_copy(selection: Selection, differences: dict[str, list[Path]]) -> set[Path]:
     """The entries of each root that some node has otherwise. `differences` are by the node's address."""
-    for address, paths in differences.items():
-        for path in paths:
-            if path in selection.left and (name := selection.names.get(path)) and not os.path.samefile(path, "."):
-                raise UsageError(
-                    f"{name.key}: the node {address} has no {path}, which is not copied because "
-                    f"{selection.left[path]}. Put it at that path on every node"
-                )
+    absent = {path: address for address, paths in differences.items() for path in paths if path in selection.left}
+    for count, (path, address) in enumerate(absent.items()):
+        fault = f"the node {address} has no {path}, which is not copied because {selection.left[path]}"
+        # A bare word may match a file by chance.
+        if (name := selection.names.get(path)) and "/" in name.text:
+            raise UsageError(f"{name.key}: {fault}. Put it at that path on every node")
+        if count < _SHOWN:
+            log.warning("A plug-in may miss a file: %s.", fault)
     roots = {selection.root_of(path) for paths in differences.values() for path in paths if path in selection.entries}
-    if left := [f"{path} ({why})" for path, why in selection.left.items() if "system" not in why]:
-        more = f" and {len(left) - _SHOWN} more" if len(left) > _SHOWN else ""
-        shown = ", ".join(left[:_SHOWN]) + more
-        log.warning("Neither copied nor compared, so each node uses its own if it has one: %s.", shown)
     return {path for path in selection.entries if selection.root_of(path) in roots}
 
 

@@ -14,16 +14,18 @@ from verl_lite.cluster.survey import Survey
 from verl_lite.config.schema import Config
 from verl_lite.errors import UsageError
 from verl_lite.observe.run_folder import RunFolder
+from verl_lite.rollout.protocol import EngineName
 from verl_lite.schedule.layout import Layout
 
 _STORE_TIMEOUT_S = 60.0
 _JOB_FOLDER = "/runtime_resources/working_dir_files/"
-_SHARE = "Name a folder on a shared file system, or a URL such as s3://BUCKET/NAME"
+_UNSHARED = "cannot use {} ({}), which must be on a shared file system, or a URL such as s3://BUCKET/NAME"
+_SHOWN = 4
 cloudpickle.register_pickle_by_value(survey)
 
 
-def check_nodes(config: Config, placement: Placement, folder: RunFolder) -> None:
-    """Raises UsageError for the first node that could not do its part."""
+def check_nodes(config: Config, placement: Placement, engine: EngineName, folder: RunFolder) -> None:
+    """Raises UsageError, with a line for each node that could not do its part."""
     if _JOB_FOLDER in f"{folder.url}/":
         raise UsageError(
             f"trainer.run_dir: {folder.url} is in the job's working directory, which Ray deletes when the job ends. "
@@ -32,7 +34,7 @@ def check_nodes(config: Config, placement: Placement, folder: RunFolder) -> None
     layout = placement.layout
     if placement.is_local:
         gpus = survey.visible_gpus() if layout.on_gpu else None
-        _refuse(placement.addresses[0], _shortages(config, layout, 0, survey.memory(), gpus))
+        _refuse(placement.addresses, [list(_shortages(config, layout, 0, survey.memory(), gpus))])
         return
     shared = {"trainer.run_dir": folder}
     if config.mixer.replay_dir:
@@ -41,22 +43,27 @@ def check_nodes(config: Config, placement: Placement, folder: RunFolder) -> None
     local = {path: key for path, key in models.items() if path and os.path.isabs(path)}
     timeout_s = min(_STORE_TIMEOUT_S, config.trainer.stall_timeout_s / 4)
     with contextlib.ExitStack() as stack:
-        tokens = {key: stack.enter_context(_token(own, key, timeout_s)) for key, own in shared.items()}
-        surveys = placement.on_every_node(survey.survey, list(local), list(tokens.values()), layout.on_gpu, timeout_s)
-        versions, source = survey.versions(), survey.source()
-        if config.rollout.name == "torch":
-            versions.pop("vllm", None)
-        for node, (address, found) in enumerate(zip(placement.addresses, surveys, strict=True)):
-            _refuse(address, _differences(found, versions, source))
-            _refuse(address, _shortages(config, layout, node, found.memory, found.gpus))
-            _refuse(address, (f"has no folder {path} ({local[path]})" for path in found.missing))
-            for key, own in shared.items():
-                _refuse(address, _unshared(found, own, key, tokens[key], timeout_s))
+        tokens = {stack.enter_context(_token(own, key, timeout_s)): f"{key}={own.url}" for key, own in shared.items()}
+        surveys = placement.on_every_node(survey.survey, list(local), list(tokens), layout.on_gpu, timeout_s)
+    versions, source = survey.versions(), survey.source()
+    if engine != "vllm":
+        versions.pop("vllm", None)
+    faults = [
+        [
+            *_differences(found, versions, source),
+            *_shortages(config, layout, node, found.memory, found.gpus),
+            *(f"has no folder {path} ({local[path]})" for path in found.missing),
+            *(_UNSHARED.format(tokens[token], cause) for token, cause in found.errors.items()),
+        ]
+        for node, found in enumerate(surveys)
+    ]
+    _refuse(placement.addresses, faults)
 
 
-def _refuse(address: str, faults: Iterator[str]) -> None:
-    if found := list(faults):
-        raise UsageError(f"the node {address} {'; it '.join(found)}")
+def _refuse(addresses: list[str], faults: list[list[str]]) -> None:
+    lines = [f"the node {address} {'; it '.join(own)}" for address, own in zip(addresses, faults, strict=True) if own]
+    if lines:
+        raise UsageError("\n".join(lines[:_SHOWN] + [f"and {len(lines) - _SHOWN} more"] * (len(lines) > _SHOWN)))
 
 
 def _differences(found: Survey, versions: dict[str, str], source: dict[str, str]) -> Iterator[str]:
@@ -85,19 +92,9 @@ def _weight_bytes(folder: Path) -> int:
     return min(filter(None, (sum(file.stat().st_size for file in folder.glob(own)) for own in formats)), default=0)
 
 
-def _unshared(found: Survey, folder: RunFolder, key: str, token: str, timeout_s: float) -> Iterator[str]:
-    if not (cause := found.errors.get(token)):
-        try:
-            survey.within(timeout_s, folder.fs.cat_file, folder.path(found.replies[token]))
-        except Exception as error:
-            cause = f"the driver cannot read a file that the node wrote ({type(error).__name__}: {error})"
-    if cause:
-        yield f"does not share {key}={folder.url} with the driver: {cause}. {_SHARE}"
-
-
 @contextlib.contextmanager
 def _token(folder: RunFolder, key: str, timeout_s: float) -> Iterator[str]:
-    """The URL of a new file, which goes with its replies. No cache can have an answer for a new name."""
+    """The URL of a new file. No cache can have an answer for a new name."""
     name = f".node-check-{secrets.token_hex(8)}"
     try:
         survey.within(timeout_s, folder.fs.pipe_file, folder.path(name), name.encode())
@@ -107,11 +104,4 @@ def _token(folder: RunFolder, key: str, timeout_s: float) -> Iterator[str]:
         yield f"{folder.url}/{name}"
     finally:
         with contextlib.suppress(Exception):
-            survey.within(timeout_s, _remove_all, folder, name)
-
-
-def _remove_all(folder: RunFolder, prefix: str) -> None:
-    folder.fs.invalidate_cache()
-    for path in folder.fs.ls(folder.path(""), detail=False):
-        if path.rpartition("/")[2].startswith(prefix):
-            folder.fs.rm_file(path)
+            survey.within(timeout_s, folder.fs.rm_file, folder.path(name))

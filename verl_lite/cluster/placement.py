@@ -48,11 +48,13 @@ class Placement:
                 f"trainer.nnodes); available beside other jobs are {free.get('GPU', 0):g} GPUs "
                 f"and {free.get('CPU', 0):g} CPUs"
             )
-        bundles = placement_group_table(self._group)["bundles_to_node_id"]
-        self.node_ids: list[str] = [bundles[node] for node in range(nnodes)]
+        ids, own = placement_group_table(self._group)["bundles_to_node_id"], ray.get_runtime_context().get_node_id()
+        # The run cannot outlive the driver's node, so that comes first and gets trainer ranks rather than replicas.
+        self._bundles = sorted(ids, key=lambda index: (ids[index] != own, nodes[ids[index]]["NodeManagerAddress"]))
+        self.node_ids: list[str] = [ids[index] for index in self._bundles]
         self.addresses: list[str] = [nodes[node_id]["NodeManagerAddress"] for node_id in self.node_ids]
         self.cores = [int(nodes[node_id]["Resources"]["CPU"]) for node_id in self.node_ids]
-        self.is_local: bool = self.node_ids == [ray.get_runtime_context().get_node_id()]  # the driver's node alone
+        self.is_local: bool = self.node_ids == [own]  # the driver's node alone
         self.working_dir: str | None = None  # of the actors that start from now on, where their node has it
         self._timeout_s = config.trainer.stall_timeout_s
         try:  # a lambda travels as code, so it also runs on a node that lacks this package
@@ -60,7 +62,7 @@ class Placement:
         except RunError:
             remove_placement_group(self._group)
             raise
-        self._gpu_ids = [sorted(ids, key=lambda gpu: (len(gpu), gpu)) for ids in assigned]
+        self._gpu_ids = [sorted(names, key=lambda gpu: (len(gpu), gpu)) for names in assigned]
 
     def on_every_node(self, function: Callable[..., T], *arguments: object, gpus: int = 0) -> list[T]:
         """The results by node index, within trainer.stall_timeout_s. Large arguments are stored once."""
@@ -102,7 +104,7 @@ class Placement:
         remove_placement_group(self._group)
 
     def _on(self, node: int) -> PlacementGroupSchedulingStrategy:
-        return PlacementGroupSchedulingStrategy(self._group, node)
+        return PlacementGroupSchedulingStrategy(self._group, self._bundles[node])
 
 
 def _starting_in(folder: str, worker: Any) -> type:

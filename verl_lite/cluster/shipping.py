@@ -13,6 +13,7 @@ from verl_lite.errors import UsageError
 
 __all__ = ["Shipment", "ship"]
 log = logging.getLogger(__name__)
+_SHOWN = 5
 
 
 def ship(config: Config, tasks: list[Task], placement: Placement) -> Shipment:
@@ -37,5 +38,7 @@ def _copy(config: Config, tasks: list[Task], placement: Placement) -> Shipment |
                 f"the node {address} cannot keep the run's files in {folder}, the driver's TMPDIR: {error}"
             )
     size = sum(len(content) for content, _ in parcel.files.values())
-    log.info("Copied %d files (%.1f MiB) to %s on each node.", len(parcel.files), size / 2**20, folder)
+    roots = sorted({str(selection.root_of(path)) for path in copied})
+    names = ", ".join(roots[:_SHOWN]) + f" and {len(roots) - _SHOWN} more" * (len(roots) > _SHOWN)
+    log.info("Copied %s (%d files, %.1f MiB) to %s on each node.", names, len(parcel.files), size / 2**20, folder)
     return shipment

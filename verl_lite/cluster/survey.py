@@ -39,23 +39,22 @@ class Survey:
     memory: int  # bytes
     gpus: int | None  # None if that cannot be seen
     missing: list[str]  # of the folders that were asked about
-    replies: dict[str, str]  # for each token, the name of the file that answers it
-    errors: dict[str, str]  # or why there is none
+    errors: dict[str, str]  # for each token that it could not read, or write beside
 
 
 def survey(folders: list[str], tokens: list[str], on_gpu: bool, timeout_s: float) -> Survey:
     """`tokens` are the URLs of files that the driver has just written."""
-    replies, errors = {}, {}
+    errors = {}
     for token in tokens:
         try:
-            replies[token] = within(timeout_s, _answer, token)
+            within(timeout_s, _read_and_write, token)
         except FileNotFoundError:
             errors[token] = "a file that the driver wrote is not there"
         except Exception as error:  # each file system has its own exceptions
             errors[token] = f"{type(error).__name__}: {error}"
     missing = [folder for folder in folders if not os.path.isdir(folder)]
     gpus = visible_gpus() if on_gpu else None
-    return Survey(sys.executable, versions(), source(), memory(), gpus, missing, replies, errors)
+    return Survey(sys.executable, versions(), source(), memory(), gpus, missing, errors)
 
 
 def within(timeout_s: float, function: Callable[..., T], *arguments: object) -> T:
@@ -75,8 +74,8 @@ def within(timeout_s: float, function: Callable[..., T], *arguments: object) -> 
 
 
 def versions() -> dict[str, str]:
-    """Without suffixes such as +cpu, since a head with no GPU may have another build."""
-    found = {"Python": f"{sys.version_info.major}.{sys.version_info.minor}"}
+    """Without suffixes such as +cpu, since a head with no GPU may have another build. Ray compares its own."""
+    found: dict[str, str] = {}
     for distribution, name in _DISTRIBUTIONS.items():
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             found.setdefault(name, importlib.metadata.version(distribution).partition("+")[0])
@@ -113,10 +112,9 @@ def visible_gpus() -> int | None:
     return len(re.findall(r"^\s*(?:GPU \d+:|MIG )", listing, re.MULTILINE))
 
 
-def _answer(token: str) -> str:
+def _read_and_write(token: str) -> None:
     import fsspec  # here, so that its absence is an answer
 
     fs, path = fsspec.url_to_fs(token)
-    content = fs.cat_file(path)
-    fs.pipe_file(reply := f"{path}-{secrets.token_hex(4)}", content)
-    return reply.rpartition("/")[2]
+    fs.pipe_file(reply := f"{path}-{secrets.token_hex(4)}", fs.cat_file(path))
+    fs.rm_file(reply)
