@@ -68,7 +68,8 @@ def checks(cluster, cases, variables=None):
 
 
 def test_each_node_that_lacks_a_folder_is_named(cluster):
-    cluster.path(0, "/tmp/partial").mkdir(), cluster.path(1, "/tmp/partial").mkdir()
+    for node in (0, 1):
+        cluster.path(node, "/tmp/partial").mkdir()
     shared = f"{BUCKET}/checked"
     cases = [("/tmp/run", {}), (shared, {"mixer.replay_dir": "/tmp/partial"}), (shared, {"model.path": "/tmp/partial"})]
     run, replay, model, accepted = checks(cluster, [*cases, (shared, {})])
@@ -100,7 +101,7 @@ def test_a_split_run_on_three_nodes_with_a_plugin_that_only_the_head_has(cluster
     overrides |= {"reward.fn": "grading/reward.py:score", "+reward.kwargs.offset_file": "assets/offset.txt"}
     run = cluster.train(settings(tmp_path, "/tmp/model", overrides))
 
-    run.wait_until(lambda: cluster.metrics(run_dir))
+    run.wait_until(lambda: len(cluster.nodes_of("TrainerRank") + cluster.nodes_of("Replica")) == 3)
     assert (cluster.nodes_of("TrainerRank"), cluster.nodes_of("Replica")) == ([0, 1], [2])
     assert f"Copied {PROJECT}/assets/offset.txt, {PROJECT}/grading (5 files" in " ".join(run.finish().split())
 

@@ -148,7 +148,7 @@ class Cluster:
         return [node for node in range(len(self._nodes)) if self.pids(node, role)]
 
     def remove(self, node):
-        """Kills every process of the node, and takes its address off the network."""
+        """Kills every process of the node, whose address then refuses connections."""
         self._nodes[node].end()
 
     def path(self, node, path):
@@ -185,6 +185,8 @@ class Cluster:
 
     def _add_node(self, in_hub, node):
         machine = self._new_machine()
+        # The address outlives the node while this is open. Ray would wait 20 s for one that is silent.
+        self._stack.callback(os.close, os.open(f"/proc/{machine.pid}/ns/net", os.O_RDONLY))
         (disk := self.path(node, "/tmp")).mkdir()
         (disk / "ray_bootstrap_config.yaml").write_text("{}")  # or Ray would ask the clouds' metadata addresses
         cable = ["ip", "link", "add", f"node{node}", "up", "master", "hub", "type", "veth", "peer", "name", "eth0"]
