@@ -74,7 +74,7 @@ def test_an_environment_a_harness_its_tools_and_an_mcp_server_work_from_the_copy
     write({"tools/words.py": _TOOL, "my server/notes.py": Path(notes_server.__file__).read_text()})
     server = f"mcp:{sys.executable} '{project}/my server/notes.py'"
     write({"harnesses/mine.yaml": f'tools: [../tools/words.py:look_up, "{server}"]'})
-    overrides = {"agent.env": "env/env.py:Env", "agent.env_kwargs": {"table": "data/table.txt"}}
+    overrides = {"agent.env": "env/env.py:Env", "agent.env_kwargs": {"table": "data/table.txt"}, "reward.fn": None}
     shipment = shipped(project, overrides | {"agent.harness": ["harnesses/mine.yaml"]})
 
     monkeypatch.chdir(shipment.working_dir)
@@ -93,7 +93,7 @@ async def test_a_command_runs_from_the_copy_and_a_mount_keeps_its_path_in_the_sa
     sandbox = SandboxClient("bubblewrap", config.sandbox, 60)
     try:
         await sandbox.start()
-        assert (await sandbox.exec(f"{config.agent.command} {project}/library")).stdout == "found"
+        assert (await sandbox.run(f"{config.agent.command} {project}/library")).output == "found"
     finally:
         await sandbox.close()
 
@@ -121,7 +121,7 @@ def test_only_what_differs_on_a_node_is_copied(project):
 
 def test_secrets_outputs_weights_and_large_files_beside_a_plugin_stay(project, caplog):
     write({"reward.py": "", ".netrc": "", "venv/pyvenv.cfg": "", "old/config.yaml": "", "old/metrics.jsonl": ""})
-    write({"model.safetensors": "", "large.csv": "x" * (2**20 + 1), "small.csv": "x"})
+    write({"model.safetensors": "", "large.csv": "x" * (2**20 + 1), "small.csv": "x", "train.log": ""})
     _, _, copied = plan({"reward.fn": f"{project}/reward.py:score"})
     assert copied(project) == {project, project / "reward.py", project / "small.csv"}
     assert f"the node 10.0.0.2 has no {project}/large.csv" in caplog.text

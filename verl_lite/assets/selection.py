@@ -16,7 +16,8 @@ from verl_lite.data.task import Task
 MAX_BYTES, MAX_FILES = 256 * 2**20, 20_000
 _SYSTEM = ("/bin", "/dev", "/etc", "/lib", "/lib32", "/lib64", "/nix", "/proc", "/run", "/sbin", "/sys", "/usr")
 _TOO_WIDE = ("/", "/home", "/mnt", "/opt", "/tmp", "/var", "/var/tmp")
-_IGNORED = ("__pycache__", ".env", "wandb", "nohup.out", "slurm-*.out")
+_IGNORED = ("__pycache__", ".env")
+_LOGS = ("wandb", "*.log", "*.out")  # they grow meanwhile, so a shared folder would seem to differ
 _WEIGHTS = ("*.safetensors", "*.gguf", "*.ckpt", "*.distcp", "*.pt", "pytorch_model*.bin")
 # What a virtual environment, a cache and a run folder have in them.
 _MARKERS = (("pyvenv.cfg",), ("conda-meta",), ("CACHEDIR.TAG",), ("config.yaml", "metrics.jsonl"))
@@ -115,7 +116,7 @@ class _Walker:
         """Each path with its bytes. `above` has the real paths of the folders that lead to it."""
         if path in self._selection.left or (real := os.path.realpath(path)) in above:
             return
-        if not whole and self._is_generated(path):
+        if not whole and (self._is_generated(path) or _matches(path, _LOGS)):
             return
         if obstacle := self._obstacle(path, is_named=whole and not above):
             if whole:
