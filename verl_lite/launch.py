@@ -5,9 +5,11 @@ import contextlib
 import logging
 
 from verl_lite.checkpoint.resume import Start
+from verl_lite.cluster.nodes import check_nodes
 from verl_lite.cluster.placement import Placement, place_again
 from verl_lite.cluster.pools import Pools
 from verl_lite.cluster.runtime import ray_session
+from verl_lite.cluster.shipping import ship
 from verl_lite.collector import Collector
 from verl_lite.config.schema import Config
 from verl_lite.controller import Controller
@@ -68,8 +70,10 @@ async def _attempt(
     if obstacle:
         log.info("Using the torch engine: %s.", obstacle)
     _announce(run, start, sampler, layout, engine)
+    check_nodes(config, placement, engine, run.folder)
+    shipment = ship(config, run.dataset.train + run.dataset.validation, placement)
     async with contextlib.AsyncExitStack() as stack:
-        stack.push_async_callback((pools := Pools(config, placement, engine)).close)
+        stack.push_async_callback((pools := Pools(shipment.config, placement, engine)).close)
         await pools.start(run.limits, run.checkpoints.weights_url(start.step) if start.step else None, run.probe)
 
         run.lock.check()
@@ -77,7 +81,7 @@ async def _attempt(
         stack.callback((reporter := Reporter(config, run.folder, step, run.total_steps, on_gpu=layout.on_gpu)).close)
 
         async def run_group(order: Order, task: Task) -> Sample:
-            reporter.notice_failures(sample := await pools.hosts.run_group(order, task))
+            reporter.notice_failures(sample := await pools.hosts.run_group(order, shipment.task(task)))
             return sample
 
         scheduler = _scheduler(run, sampler, pools)

@@ -12,11 +12,10 @@ from pathlib import Path
 import pytest
 import ray
 
-from tests.support.chaos import check_whole
+from tests.support.chaos import before_save, check_whole
 from tests.support.config import ROOT
 from tests.support.driver import Driver
 from tests.support.runs import metrics_of, reward, settings
-from tests.support.s3 import BUCKET, loopback_s3
 from verl_lite import RunError, UsageError, train
 from verl_lite.checkpoint.catalog import Checkpoints
 from verl_lite.checkpoint.group_files import unpack_group
@@ -24,7 +23,6 @@ from verl_lite.cluster.pools import Pools
 from verl_lite.cluster.runtime import ray_session
 from verl_lite.draft import Unfinished
 from verl_lite.observe.run_folder import RunFolder
-from verl_lite.saver import Saver
 
 LONG = {"data.max_response_length": 200, "actor.optim.lr": 1e-4, "algorithm.filter_groups.enable": False}
 
@@ -135,17 +133,6 @@ def test_a_reward_that_always_kills_its_host_ends_with_a_diagnosis(model_path, t
     overrides = {"reward.fn": reward("kills_its_host"), "trainer.max_restarts": 1}
     with pytest.raises(RunError, match=r"(?s)reward host 0 died.*replaced 1 times since the last step"):
         train(settings(tmp_path, model_path("dense"), overrides))
-
-
-def before_save(monkeypatch, step, action):
-    """`action` comes once the save has found its folder in order."""
-    groups = Saver._groups
-
-    def after_action(saver):
-        action() if saver._sampler.train_version == step else None
-        return groups(saver)
-
-    monkeypatch.setattr(Saver, "_groups", after_action)
 
 
 @contextlib.contextmanager

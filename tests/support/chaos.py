@@ -11,6 +11,7 @@ import psutil
 
 from tests.support.driver import Driver, title_of
 from tests.support.runs import checkpoint_of, episodes_of, metrics_of
+from verl_lite.saver import Saver
 
 
 @dataclass(frozen=True)
@@ -92,3 +93,14 @@ def check_whole(run, steps):
     assert len(trained) == lines[-1]["ledger/sums/trained"]
     assert {int(own["step"]) for own in checkpoint_of(run, steps)["optimizer"].values()} == {steps}
     return lines[-1]
+
+
+def before_save(monkeypatch, step, action):
+    """`action` comes once the save has found its folder in order."""
+    groups = Saver._groups
+
+    def after_action(saver):
+        action() if saver._sampler.train_version == step else None
+        return groups(saver)
+
+    monkeypatch.setattr(Saver, "_groups", after_action)

@@ -33,7 +33,7 @@ def client_variables(address):
 @contextlib.contextmanager
 def minio(folder, address, prefix=()):
     """`prefix` is a command that runs it, as in another network namespace."""
-    (folder / "data" / BUCKET.removeprefix("s3://")).mkdir(parents=True)  # a folder there is a bucket
+    (folder / "data" / BUCKET.removeprefix("s3://")).mkdir(parents=True, exist_ok=True)  # a folder there is a bucket
     variables = {"MINIO_ROOT_USER": _USER, "MINIO_ROOT_PASSWORD": _PASSWORD, "MINIO_UPDATE": "off"}
     variables |= {"MINIO_BROWSER": "off", "HOME": str(folder), "PATH": os.environ["PATH"]}
     with open(folder / "minio.log", "wb") as log:
@@ -47,10 +47,10 @@ def minio(folder, address, prefix=()):
 
 
 @contextlib.contextmanager
-def loopback_s3(folder, patch):
+def loopback_s3(folder, patch, address=None):
     """Serves until the block ends, and points this process and its children at it."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
-        address = f"127.0.0.1:{probe.getsockname()[1]}"
+        address = address or f"127.0.0.1:{probe.getsockname()[1]}"
     with minio(folder, address) as server:
         for name, value in server.variables.items():
             patch.setenv(name, value)

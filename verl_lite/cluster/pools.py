@@ -195,7 +195,7 @@ class Pools:
             threads = self._threads(seats[index].node) if worker in (TrainerRank, ReferenceRank, Replica) else 0
             return self._placement.spawn(worker, seats[index], threads=threads, is_async=kind is ReplacingPool)
 
-        places = [f" on node {seat.node}" if self.layout.nnodes > 1 else "" for seat in seats]
+        places = [f" on {self._placement.addresses[seat.node]}" if self.layout.nnodes > 1 else "" for seat in seats]
         return kind(
             [f"{role} {i}{place}" for i, place in enumerate(places)], spawn, self._config.trainer.stall_timeout_s
         )
