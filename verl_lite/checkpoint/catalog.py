@@ -25,11 +25,17 @@ POINTER = "checkpoints/latest_checkpointed_iteration.txt"
 
 @dataclass(frozen=True)
 class Origin:
-    """What a run trains. `identity` has a digest of each thing that a resumed run must share with it."""
+    """What a run trains. `identity` has a digest of each thing that a resumed run must share with it.
+
+    The rest is for an export, and is as it was when the checkpoint was saved: a resumed run may change it.
+    """
 
     model_path: str
     trust_remote_code: bool
     identity: dict[str, str]
+    compute_dtype: str = "float32"
+    expert_format: str | None = None
+    template_kwargs: dict[str, object] = dataclasses.field(default_factory=dict)
 
 
 @dataclass(frozen=True)

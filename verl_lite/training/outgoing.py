@@ -33,7 +33,7 @@ class OutgoingWeights:
 
     def _convert(self, materialise: Callable[[str, Tensor], Tensor]) -> Iterator[tuple[str, Tensor]]:
         weights = weights_of(self._model.lm)
-        for _, names in itertools.groupby(sorted(weights), _layer_of):
+        for _, names in itertools.groupby(sorted(weights), layer_of):
             if self._checkpoint_names:
                 layer = {name: materialise(name, weights[name]) for name in names}
                 yield from revert_weight_conversion(self._model.lm, layer).items()
@@ -50,6 +50,6 @@ class OutgoingWeights:
         return compute_dtype(self._model.device) if isinstance(tensor, nn.Parameter) else tensor.dtype
 
 
-def _layer_of(name: str) -> str:
+def layer_of(name: str) -> str:
     match = _LAYER.match(name)
     return match[0] if match else name
