@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer, GenerationConfig
 
 from tests.support.episodes import random_ids, sequence_of, turn
 from tests.support.models import END, PAD, START, TEMPLATE, plain_logprobs, plain_model, save_model
@@ -107,7 +107,7 @@ def test_a_checkpoint_of_two_ranks_is_exported_by_the_command_alone(model_path, 
     checkpoints.commit(slot, Origin(path, False, {}), SamplerState(), None, None)
     line = [sys.executable, "-m", "verl_lite", "export", tmp_path, tmp_path / "out"]
     result = subprocess.run(line, capture_output=True, text=True)
-    assert result.returncode == 0 and "warn" not in result.stderr.lower(), result.stderr
+    assert result.returncode == 0 and len(result.stderr.splitlines()) == 2, result.stderr  # no warnings or bars
     assert gap(tmp_path / "out", logprobs) < 1e-4 < 0.05 < gap(path, logprobs)
 
 
@@ -116,6 +116,8 @@ def test_a_run_on_s3(model_path, tmp_path, monkeypatch):
     with loopback_s3(tmp_path, monkeypatch):
         logprobs = save(trained(model_path("dense")), f"{BUCKET}/run", model_path("dense"))
         assert gap(export(f"{BUCKET}/run/", tmp_path / "out"), logprobs) < 1e-4
+        with pytest.raises(UsageError, match="s3://misspelt/run has no checkpoints"):
+            export("s3://misspelt/run", tmp_path / "other")
 
 
 @pytest.mark.parametrize(
@@ -126,6 +128,31 @@ def test_the_chosen_step_is_exported(inside, options, step, dense, tmp_path):
     run, logprobs = dense
     export(f"{run}{inside}", tmp_path, *options)
     assert [number for number, own in enumerate(logprobs) if gap(tmp_path, own) < 1e-4] == [step]
+
+
+def test_the_best_step_is_found_when_the_latest_is_damaged(dense, tmp_path):
+    run = shutil.copytree(dense[0], tmp_path / "run")
+    (run / "checkpoints/global_step_3/actor/__0_0.distcp").unlink()
+    assert gap(export(run, tmp_path / "out", "--step", "best"), dense[1][2]) < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("kind", "text", "keeps_vision"), [("gemma3", "gemma3_text", True), ("qwen3_5", "qwen3_5", False)]
+)
+def test_a_model_that_takes_images(kind, text, keeps_vision, model_path, tmp_path, monkeypatch):
+    monkeypatch.setattr(exporting.log, "warning", lambda message, *_: warned.append(message))
+    base, warned = shutil.copytree(model_path(text), tmp_path / "base"), []
+    text_config = AutoConfig.from_pretrained(base).to_dict() | {"final_logit_softcapping": None}
+    vision = {"hidden_size": 48, "intermediate_size": 8, "depth": 1, "num_hidden_layers": 1, "image_size": 32}
+    config = AutoConfig.for_model(kind, text_config=text_config, vision_config=vision, mm_tokens_per_image=4)
+    AutoModelForImageTextToText.from_config(config).save_pretrained(base)
+    (base / "preprocessor_config.json").write_text("{}")
+    logprobs = save(trainer_for(str(base)), tmp_path, base)
+    out = export(tmp_path, tmp_path / "out")
+    assert gap(out, logprobs) < 1e-4
+    assert any("vis" in name for name in tensors_in(out)) == keeps_vision
+    assert (out / "preprocessor_config.json").exists() == keeps_vision
+    assert any("takes no images" in message for message in warned) != keeps_vision
 
 
 def test_a_run_in_bf16_gives_the_weights_that_it_computed_with(model_path, tmp_path):
@@ -209,6 +236,18 @@ def test_the_check_finds_a_lost_template(dense, tmp_path, monkeypatch):
     monkeypatch.setattr(exporting, "save_file", save_and_lose)
     with pytest.raises(RunError, match="chat template"):
         export(dense[0], tmp_path)
+    assert os.listdir(tmp_path) == []
+
+
+def test_no_model_is_there_until_the_check_has_passed(dense, tmp_path, monkeypatch):
+    def interrupt(*_):
+        assert os.listdir(tmp_path) == ["unfinished"]  # as a kill would leave it
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(exporting, "check_weights", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        export(dense[0], tmp_path)
+    assert os.listdir(tmp_path) == []
 
 
 @pytest.mark.parametrize(("value", "dtype"), [(float("nan"), "float32"), (1e5, "float16")])
@@ -244,7 +283,7 @@ def test_a_disk_that_takes_no_more_leaves_nothing(limit, dense, tmp_path):
         ("run run/checkpoints/latest_checkpointed_iteration.txt", "Not a directory"),
         ("run out --step 9", "has the steps 0, 1, 2, 3"),
         ("run out --step 0", "step 0 has no weights"),
-        ("run out --step 1", r"__0_0.distcp is missing or damaged"),
+        ("run out --step 1", r"__0_0.distcp is missing or damaged: it has 1,000 of [\d,]+ bytes$"),
         ("run/checkpoints/global_step_2 out --step 3", "already names step 2"),
         ("unscored out --step best", "has a validation score"),
         ("run out --model wider", "wider is not the model of this checkpoint"),

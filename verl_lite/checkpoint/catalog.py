@@ -94,6 +94,10 @@ class Checkpoints:
                     raise ValueError(f"it has {found.get(name, 0):,} of {size:,} bytes")
         return manifest
 
+    def best_step(self) -> int | None:
+        """Of those that led to the latest, whose weights may be damaged."""
+        return None if (latest := self.latest_step()) is None else self._manifest(latest).best_step
+
     def sampler_state(self, manifest: Manifest) -> SamplerState:
         with self._reading(manifest.step, f"{manifest.sampler}/state.json") as name:
             state = SamplerState.from_json(json.loads(self.folder.read(name) or ""))
@@ -168,10 +172,12 @@ class Checkpoints:
         try:
             yield f"{_name(step)}/{file}"
         except (ValueError, KeyError, TypeError, AttributeError) as error:
-            earlier = [other for other in self.steps() if other < step]
+            earlier = [other for other in self.steps() if other < step] if step == self.latest_step() else []
             advice = f". To go back to the one before, write {earlier[-1]} into {POINTER}" if earlier else ""
             cause = error if type(error) is ValueError else repr(error)
-            raise UsageError(f"{self.folder.url}/{_name(step)}/{file} is missing or damaged: {cause}{advice}") from error
+            raise UsageError(
+                f"{self.folder.url}/{_name(step)}/{file} is missing or damaged: {cause}{advice}"
+            ) from error
 
     def _remove(self, step: int) -> None:
         self.folder.remove(f"{_name(step)}/manifest.json")  # first, so that no part of it passes as whole

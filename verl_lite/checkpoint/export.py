@@ -12,6 +12,7 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor, nn
 from transformers.core_model_loading import revert_weight_conversion
+from transformers.utils import logging as transformers_logging
 
 from verl_lite.agent.chat import Chat
 from verl_lite.algo.mxfp4 import round_to_mxfp4
@@ -22,7 +23,7 @@ from verl_lite.checkpoint.saved_weights import SavedWeights
 from verl_lite.checkpoint.staging import writing
 from verl_lite.config.schema import ModelConfig
 from verl_lite.errors import UsageError
-from verl_lite.modeling.loading import CausalLM, build_skeleton
+from verl_lite.modeling.loading import CausalLM, build_skeleton, read_architecture
 from verl_lite.modeling.state import weights_of
 from verl_lite.training.moe import round_experts
 from verl_lite.training.outgoing import layer_of
@@ -33,6 +34,7 @@ _SHARD_BYTES = 2**29
 
 def export(url: str, origin: Origin, folder: Path, dtype_name: str | None, model_path: str | None) -> None:
     """Writes the weights at `url` into the empty `folder`, with the other files of `model_path` or of the origin."""
+    transformers_logging.disable_progress_bar()
     dtype = getattr(torch, dtype_name or origin.compute_dtype)
     base = ModelConfig(os.path.expanduser(model_path or origin.model_path), origin.trust_remote_code, False)
     try:
@@ -46,6 +48,8 @@ def export(url: str, origin: Origin, folder: Path, dtype_name: str | None, model
             f"--model: {base.path} is not the model of this checkpoint. They differ in the name or shape of "
             f"{len(differing)} tensors, such as {differing[0]}"
         )
+    if hasattr(read_architecture(base), "vision_config") and not hasattr(model.config, "vision_config"):
+        log.warning("The run trained only the text part of %s, so the export takes no images.", base.path)
     write_model_files(model, base, chat.stop_ids, origin.template_kwargs, folder)
     checksums = _write_weights(model, saved, origin, folder)
     log.info("Loading the export to check it.")

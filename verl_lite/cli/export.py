@@ -59,6 +59,6 @@ def _choose(checkpoints: Checkpoints, wanted: str) -> int:
         raise UsageError(f"RUN_DIR: no save in {url} has finished. If its checkpoint was copied there, give --step N")
     if wanted == "latest":
         return latest
-    if (best := checkpoints.open(latest).best_step) is None:
+    if (best := checkpoints.best_step()) is None:
         raise UsageError(f"--step best: no trained checkpoint of {url} has a validation score")
     return best
