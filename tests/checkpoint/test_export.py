@@ -201,7 +201,7 @@ def test_a_moved_model_with_its_own_code_and_the_runs_own_template(base, tmp_pat
     save(trainer, tmp_path, base, remote=True, template_kwargs={"chat_template": template, "prefix": "So"})
     moved = base.rename(tmp_path / "moved")
     (moved / "model.safetensors").unlink()
-    with pytest.raises(UsageError, match=f"--model must name .* {base}"):
+    with pytest.raises(UsageError, match=f"--model must name .* there is no folder {base}"):
         export(tmp_path, tmp_path / "out")
     out = export(tmp_path, tmp_path / "out", "--model", moved)
     shutil.rmtree(moved)
@@ -226,6 +226,13 @@ def test_the_check_finds_a_bad_shard(damage, cause, dense, tmp_path, monkeypatch
     with pytest.raises(RunError, match=cause):
         export(dense[0], tmp_path / "out")
     assert not (tmp_path / "out").exists()
+
+
+def test_a_file_of_zeros_is_called_damaged(dense, tmp_path):
+    file = shutil.copytree(dense[0], tmp_path / "run") / "checkpoints/global_step_3/actor/__0_0.distcp"
+    file.write_bytes(bytes(file.stat().st_size))
+    with pytest.raises(RunError, match="global_step_3/actor: its data is damaged"):
+        export(tmp_path / "run", tmp_path / "out")
 
 
 def test_the_check_finds_a_lost_template(dense, tmp_path, monkeypatch):
@@ -281,7 +288,8 @@ def test_a_disk_that_takes_no_more_leaves_nothing(limit, dense, tmp_path):
         ("run run", "run is not empty"),
         ("run killed", "is running, or was killed"),
         ("run run/checkpoints/latest_checkpointed_iteration.txt", "Not a directory"),
-        ("run out --step 9", "has the steps 0, 1, 2, 3"),
+        ("run out --step 9", "has the steps 0, 1, 2, 3, 4"),
+        ("run out --step 4", "a save that did not finish"),
         ("run out --step 0", "step 0 has no weights"),
         ("run out --step 1", r"__0_0.distcp is missing or damaged: it has 1,000 of [\d,]+ bytes$"),
         ("run/checkpoints/global_step_2 out --step 3", "already names step 2"),
@@ -293,6 +301,7 @@ def test_a_mistake_names_its_cause(arguments, cause, dense, tmp_path, monkeypatc
     monkeypatch.chdir(tmp_path)
     shutil.copytree(dense[0], "run")
     os.truncate("run/checkpoints/global_step_1/actor/__0_0.distcp", 1000)
+    os.makedirs("run/checkpoints/global_step_4/actor")
     os.makedirs("killed/unfinished")
     unscored = Checkpoints(RunFolder(str(tmp_path / "unscored")))
     unscored.commit(unscored.begin(0), Origin("model", False, {}), SamplerState(), None, None)

@@ -158,7 +158,9 @@ class Checkpoints:
 
     def _manifest(self, step: int) -> Manifest:
         with self._reading(step, "manifest.json") as name:
-            values = json.loads(self.folder.read(name) or "")
+            if (text := self.folder.read(name)) is None:
+                raise ValueError("there is no such file, as after a save that did not finish")
+            values = json.loads(text)
             if values["format_version"] > FORMAT_VERSION:
                 raise UsageError(f"{self.folder.url}/{name} has format {values['format_version']}; upgrade verl_lite")
             lineage = [(int(number), score) for number, score in values["lineage"]]

@@ -40,7 +40,8 @@ def export(url: str, origin: Origin, folder: Path, dtype_name: str | None, model
     try:
         chat, model = Chat(base, origin.template_kwargs), build_skeleton(base, dtype)
     except UsageError as error:
-        cause = str(error).removeprefix("model.path: ")
+        is_gone = os.path.isabs(base.path) and not os.path.isdir(base.path)  # transformers takes it for a hub name
+        cause = f"there is no folder {base.path}" if is_gone else str(error).removeprefix("model.path: ")
         raise UsageError(f"--model must name the run's model, for its config and tokenizer: {cause}") from error
     saved, wanted = SavedWeights(url), {name: tensor.shape for name, tensor in weights_of(model).items()}
     if differing := sorted(dict(wanted.items() ^ saved.shapes.items())):

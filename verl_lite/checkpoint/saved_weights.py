@@ -1,6 +1,7 @@
 """Reads single weights from a checkpoint of any number of ranks, with no process group."""
 
 import contextlib
+import pickle
 from collections.abc import Iterator
 
 import torch
@@ -43,6 +44,8 @@ class SavedWeights:
     def _reading(self, name: str) -> Iterator[None]:
         try:
             yield
-        except Exception as error:  # each store, and pickle, has its own exceptions
+        except pickle.UnpicklingError as error:  # torch's message advises an unsafe load
+            raise RunError(f"cannot read {name} from {self._url}: its data is damaged") from error
+        except Exception as error:  # each store has its own exceptions
             cause = str(error).partition("\n")[0]
             raise RunError(f"cannot read {name} from {self._url}: {type(error).__name__}: {cause}") from error
