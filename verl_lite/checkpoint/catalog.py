@@ -25,11 +25,17 @@ POINTER = "checkpoints/latest_checkpointed_iteration.txt"
 
 @dataclass(frozen=True)
 class Origin:
-    """What a run trains. `identity` has a digest of each thing that a resumed run must share with it."""
+    """What a run trains. `identity` has a digest of each thing that a resumed run must share with it.
+
+    The rest is for an export, and is as it was when the checkpoint was saved: a resumed run may change it.
+    """
 
     model_path: str
     trust_remote_code: bool
     identity: dict[str, str]
+    compute_dtype: str = "float32"
+    expert_format: str | None = None
+    template_kwargs: dict[str, object] = dataclasses.field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -87,6 +93,10 @@ class Checkpoints:
                 if found.get(name) != size:
                     raise ValueError(f"it has {found.get(name, 0):,} of {size:,} bytes")
         return manifest
+
+    def best_step(self) -> int | None:
+        """Of those that led to the latest, whose weights may be damaged."""
+        return None if (latest := self.latest_step()) is None else self._manifest(latest).best_step
 
     def sampler_state(self, manifest: Manifest) -> SamplerState:
         with self._reading(manifest.step, f"{manifest.sampler}/state.json") as name:
@@ -148,7 +158,9 @@ class Checkpoints:
 
     def _manifest(self, step: int) -> Manifest:
         with self._reading(step, "manifest.json") as name:
-            values = json.loads(self.folder.read(name) or "")
+            if (text := self.folder.read(name)) is None:
+                raise ValueError("there is no such file, as after a save that did not finish")
+            values = json.loads(text)
             if values["format_version"] > FORMAT_VERSION:
                 raise UsageError(f"{self.folder.url}/{name} has format {values['format_version']}; upgrade verl_lite")
             lineage = [(int(number), score) for number, score in values["lineage"]]
@@ -162,7 +174,7 @@ class Checkpoints:
         try:
             yield f"{_name(step)}/{file}"
         except (ValueError, KeyError, TypeError, AttributeError) as error:
-            earlier = [other for other in self.steps() if other < step]
+            earlier = [other for other in self.steps() if other < step] if step == self.latest_step() else []
             advice = f". To go back to the one before, write {earlier[-1]} into {POINTER}" if earlier else ""
             cause = error if type(error) is ValueError else repr(error)
             raise UsageError(
