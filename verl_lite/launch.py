@@ -90,8 +90,7 @@ async def _attempt(
         stack.push_async_callback((saver := Saver(run, pools, sampler, collector.interrupt)).close)
         with signals.passed_to(collector.interrupt):
             await Controller(run, pools, collector, saver, reporter, faults).train(start)
-    latest = run.checkpoints.latest_step()
-    reporter.summarise(latest, run.checkpoints.open(latest).best_step if latest else None)
+    reporter.summarise(run.checkpoints.latest_step(), run.checkpoints.best_step())
 
 
 def _sampler(run: Run, start: Start) -> Sampler:

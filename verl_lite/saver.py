@@ -7,6 +7,7 @@ import math
 import shutil
 import time
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from statistics import fmean
 
 from verl_lite.checkpoint.catalog import Slot
@@ -26,6 +27,7 @@ class Saver:
     def __init__(self, run: Run, pools: Pools, sampler: Sampler, on_failure: Callable[[BaseException], None]) -> None:
         self._run, self._pools, self._sampler, self._on_failure = run, pools, sampler, on_failure
         self._config, self._checkpoints = run.config.trainer, run.checkpoints
+        self._origin = replace(run.origin, compute_dtype="bfloat16") if pools.layout.on_gpu else run.origin
         self._writing: asyncio.Task[None] | None = None
         self._last_save, self._has_warned = time.monotonic(), False
 
@@ -101,7 +103,7 @@ class Saver:
             raise type(error)(f"{error}{hint}") from None
         await asyncio.to_thread(self._run.lock.check)
         keep = self._config.max_actor_ckpt_to_keep
-        await asyncio.to_thread(self._checkpoints.commit, slot, self._run.origin, state, score, keep)
+        await asyncio.to_thread(self._checkpoints.commit, slot, self._origin, state, score, keep)
 
     async def _groups(self) -> list[Group]:
         if not self._run.config.mixer.replay:

@@ -102,16 +102,16 @@ def test_a_split_run_with_the_heads_plugin_finishes_though_a_node_is_removed(clu
     overrides |= {"data.train_files": tasks, "trainer.run_dir": (run_dir := f"{BUCKET}/run")}
     overrides |= {"reward.fn": "grading/reward.py:score", "+reward.kwargs.offset_file": "assets/offset.txt"}
     overrides |= {"trainer.total_training_steps": (steps := 16), "trainer.node_wait_s": 2, "actor.optim.lr": 1e-4}
-    overrides |= {"algorithm.filter_groups.enable": False}
+    overrides |= {"algorithm.filter_groups.enable": False, "trainer.save_freq": 2}
     run = cluster.train(settings(tmp_path, "/tmp/model", overrides))
 
     run.wait_until(lambda: len(cluster.nodes_of("TrainerRank") + cluster.nodes_of("Replica")) == 3)
     assert (cluster.nodes_of("TrainerRank"), cluster.nodes_of("Replica")) == ([0, 1], [2])
-    run.wait_until(lambda: len(cluster.metrics(run_dir)) >= 3)
+    run.wait_until(lambda: len(cluster.metrics(run_dir)) >= 5)
     cluster.remove(2)
     print(output := run.finish())
     assert f"Copied {PROJECT}/assets/offset.txt, {PROJECT}/grading (5 files" in output
-    assert "2 of 3 nodes are left" in output
+    assert "2 of 3 nodes are left" in output and "with its weights" in output
 
     cluster.s3("get", run_dir, str(folder := tmp_path / "run"), recursive=True)
     assert check_whole(folder, steps)["faults/restarts"] >= 1

@@ -15,7 +15,7 @@ import ray
 from tests.support.chaos import before_save, check_whole
 from tests.support.config import ROOT
 from tests.support.driver import Driver
-from tests.support.runs import metrics_of, reward, settings
+from tests.support.runs import command, metrics_of, reward, settings
 from verl_lite import RunError, UsageError, train
 from verl_lite.checkpoint.catalog import Checkpoints
 from verl_lite.checkpoint.group_files import unpack_group
@@ -96,6 +96,7 @@ def test_a_run_folder_of_format_1_resumes(tmp_path, trained, monkeypatch):
     values = json.loads(Path("settings.json").read_text()) | {"trainer.total_training_steps": (steps := 9)}
     check_whole(train(values), steps)
     assert metrics_of("run")[: len(before)] == before and metrics_of("run")[-1]["mixer/all/replayed"] > 0
+    assert command("export", "run", "exported", "--step", "3", "--model", "model").returncode == 0
     assert saved and all(any(continues(turn, tokens) for turn in trained[draw]) for draw, tokens in saved)
 
 

@@ -27,6 +27,7 @@ def test_a_run_on_s3_stops_when_the_store_dies_in_a_save_and_resumes_from_the_on
     values = settings(tmp_path, model_path("dense"), overrides | {"algorithm.filter_groups.enable": False})
     parquet.write_table(pyarrow.Table.from_pylist(read_lines(tmp_path / "tasks.jsonl")), table := io.BytesIO())
     (disk := tmp_path / "s3").mkdir()
+    monkeypatch.setenv("AWS_MAX_ATTEMPTS", "1")  # or the error would take a minute
     times = []
     with loopback_s3(disk, monkeypatch) as server, ray_session():
         s3 = fsspec.filesystem("s3", use_listings_cache=False)

@@ -33,7 +33,7 @@ class Origin:
     model_path: str
     trust_remote_code: bool
     identity: dict[str, str]
-    compute_dtype: str = "float32"
+    compute_dtype: str = "float32"  # the saver knows the devices
     expert_format: str | None = None
     template_kwargs: dict[str, object] = dataclasses.field(default_factory=dict)
 

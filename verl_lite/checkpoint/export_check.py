@@ -39,7 +39,7 @@ def check_weights(exported: ModelConfig, written: dict[str, int], dtype: torch.d
     """`written` has a tied tensor once, so a tie that came apart shows as a further tensor."""
     found: dict[Tensor, int] = {}
 
-    def hollow(_: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
+    def hollow(_: nn.Module, name: str, parameter: nn.Parameter) -> Any:
         if parameter.is_meta:
             return parameter
         empty = nn.Parameter(parameter.to("meta"), parameter.requires_grad)

@@ -34,7 +34,8 @@ def origin_of(config: Config, dataset: Dataset) -> Origin:
         TASKS: _digest([dataset.fingerprint(), bool(config.data.sources)]),
         ORDER: _digest([config.trainer.seed, config.data.shuffle]),
     }
-    return Origin(config.model.path, config.model.trust_remote_code, identity)
+    model, template_kwargs = config.model, config.data.apply_chat_template_kwargs
+    return Origin(model.path, model.trust_remote_code, identity, "float32", config.actor.expert_format, template_kwargs)
 
 
 def fingerprints(config: Config, tasks: list[Task]) -> dict[str, str]:
