@@ -14,7 +14,7 @@ elif [[ ${LOCAL:-0} == 1 ]]; then
   if nvidia-smi -L 2>/dev/null | grep -q GPU; then gpus=1; fi
   # So small a model earns next to nothing, and the filter would reject every group.
   overrides=(
-    trainer.n_gpus_per_node=$gpus data.train_batch_size=2 rollout.n=4 rollout.max_staleness=0
+    "trainer.n_gpus_per_node=$gpus" data.train_batch_size=2 rollout.n=4 rollout.max_staleness=0
     agent.max_turns=4 agent.max_turn_tokens=128 algorithm.filter_groups.enable=false trainer.total_training_steps=2
   )
 else
@@ -62,4 +62,4 @@ while [[ ${1:-} == -* ]]; do
     *) flags+=("$1") && shift ;;
   esac
 done
-exec "$program" train ${flags[@]+"${flags[@]}"} "recipe=$recipe" "${overrides[@]}" "$@"
+exec "$program" train ${flags[@]+"${flags[@]}"} "recipe=${recipe:?}" "${overrides[@]}" "$@"

@@ -1,3 +1,4 @@
+# shellcheck shell=sh
 # Runs in a task's repository before the model does, and removes what could give the fix away.
 # $1 is the base commit, or empty for HEAD. $2 is "image" if build products that git does not track must stay.
 # It prints the id of the tree that the model starts from.
