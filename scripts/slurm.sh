@@ -61,7 +61,7 @@ echo "Ray's logs are in $scratch on each node" >&2
 any_ports=(--min-worker-port=0 --max-worker-port=0 --dashboard-agent-listen-port=0)
 HOME=$scratch ray start --head --block --node-ip-address="$ip" --port=0 "${any_ports[@]}" --temp-dir="$scratch" \
   --num-cpus=0 --num-gpus=0 --object-store-memory=1000000000 \
-  --include-dashboard=false --include-log-monitor=false --ray-client-server-port=0 >/dev/null &
+  --include-dashboard=false --include-log-monitor=false >/dev/null &
 head=$!
 deadline=$((SECONDS + join_timeout_s))
 until [[ -s $scratch/ray_current_cluster ]]; do

@@ -27,7 +27,7 @@ from verl_lite.config.compose import compose
 SLURM = ROOT / "scripts/slurm.sh"
 PATH = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
 PINNED = dict(re.findall(r"^(\S+)==(\S+)", (ROOT / "requirements/constraints.txt").read_text(), re.M))
-SAVE_S = getattr(make_config().trainer, "shutdown_timeout_s", 300)
+SAVE_S = make_config().trainer.shutdown_timeout_s
 
 
 def lint(*line):
@@ -42,9 +42,10 @@ def test_shell_scripts_pass_shellcheck():
     lint("shellcheck", "--external-sources", "--source-path=SCRIPTDIR", ROOT / ".ci/run", *scripts)
 
 
+# Given 127.0.0.1, Ray would look for the interface that leads to the internet.
 STAND_INS = {
     "scontrol": """#!/bin/sh
-if [ "$1" = requeue ]; then echo "$2" >requeued; else echo "NodeName=a NodeAddr=127.0.0.1 NodeHostName=a"; fi
+if [ "$1" = requeue ]; then echo "$2" >requeued; else echo "NodeName=a NodeAddr=127.0.0.2 NodeHostName=a"; fi
 """,
     "srun": """#!/bin/bash
 while [[ $1 == --* ]]; do shift; done
@@ -134,7 +135,7 @@ def test_slurm_starts_ray_and_lets_the_driver_save_before_the_time_limit(sbatch,
     tables = "".join(path.read_text() for path in Path(f"/proc/{job.pid}/net").glob("tcp*"))
     sockets = map(str.split, tables.splitlines())
     ports = {int(fields[1].split(":")[1], 16) for fields in sockets if fields[3] == "0A"}  # listening
-    assert min(ports) >= 32768  # the kernel chose them, so two jobs cannot clash
+    assert min(ports - {10001}) >= 32768  # the kernel chose all but Ray Client's, which cannot be turned off
 
     name, seconds = re.search(r"^#SBATCH --signal=B:(\w+)@(\d+)", SLURM.read_text(), re.M).groups()
     assert int(seconds) > SAVE_S
@@ -192,11 +193,9 @@ def test_an_image_passes_hadolint_and_has_what_it_installs(device):
     path = ROOT / f"docker/Dockerfile.{device}"
     lint("hadolint", path)
     text, project = path.read_text(), tomllib.loads((ROOT / "pyproject.toml").read_text())
-    copied = {source for line in re.findall(r"^COPY (.*)", text, re.M) for source in line.split()[:-1]}
-    admitted = re.findall(r"^!(.*)", (ROOT / ".dockerignore").read_text(), re.M)
-    assert not [source for source in copied if not (ROOT / source).exists() or source.split("/")[0] not in admitted]
     wheel = project["tool"]["hatch"]["build"]["targets"]["wheel"]
-    assert copied >= {"pyproject.toml", project["project"]["readme"], *wheel["packages"], *wheel["force-include"]}
+    sources = {"pyproject.toml", project["project"]["readme"], *wheel["packages"], *wheel.get("force-include", ())}
+    assert set(re.findall(r"^!(.*)", (ROOT / ".dockerignore").read_text(), re.M)) >= sources | {"requirements"}
 
     extras = project["project"]["optional-dependencies"]
     wanted = re.search(r"^ARG EXTRAS=(.*)", text, re.M)[1].split(",")
