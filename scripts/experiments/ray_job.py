@@ -14,6 +14,7 @@ import time
 from pathlib import Path
 
 import yaml
+from ray.job_submission import JobSubmissionClient
 
 from tests.support.config import ROOT
 from tests.support.models import save_model
@@ -36,6 +37,10 @@ def ray(*arguments):
 def submit(name, work, variables, *line):
     options = ["--submission-id", name, "--working-dir", work, "--no-wait"]
     ray("job", "submit", *options, "--runtime-env-json", json.dumps({"env_vars": variables}), "--", *line)
+
+
+def has_ended(name):
+    return JobSubmissionClient().get_job_status(name).is_terminal()
 
 
 def until(condition):
@@ -68,7 +73,9 @@ def experiment(folder):
         values = {"data.train_files": "tasks.jsonl", "reward.fn": "reward.py:score", "trainer.run_dir": str(run)}
         values |= {"trainer.total_training_steps": 10_000 if stop else 3, "trainer.save_freq": 10_000}
         submit(name, work, variables, "verl-lite", "train", *as_arguments(settings(work, model, values)))
-        until((run / "episodes/step_2.jsonl").exists)
+        trained = (run / "episodes/step_2.jsonl").exists
+        until(lambda name=name, trained=trained: trained() or has_ended(name))
+        assert trained(), ray("job", "logs", name)
         subprocess.run(stop or ["ray", "job", "logs", "--follow", name], check=True, stdout=subprocess.DEVNULL)
         saved = [path.name for path in run.glob("checkpoints/global_step_*")]
         status = next(line for line in ray("job", "status", name).splitlines() if f"'{name}'" in line)
