@@ -21,13 +21,14 @@ from packaging.requirements import Requirement
 from ray.runtime_env import RuntimeEnv
 
 from tests.support.config import ROOT, make_config
+from verl_lite import stopping
 from verl_lite.config.checks import training_config
 from verl_lite.config.compose import compose
 
 SLURM = ROOT / "scripts/slurm.sh"
 PATH = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
 PINNED = dict(re.findall(r"^(\S+)==(\S+)", (ROOT / "requirements/constraints.txt").read_text(), re.M))
-SAVE_S = make_config().trainer.shutdown_timeout_s
+SAVE_S = make_config().trainer.shutdown_timeout_s + stopping._CLEAN_UP_S
 
 
 def lint(*line):
