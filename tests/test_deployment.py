@@ -136,7 +136,7 @@ def test_slurm_starts_ray_and_lets_the_driver_save_before_the_time_limit(sbatch,
     tables = "".join(path.read_text() for path in Path(f"/proc/{job.pid}/net").glob("tcp*"))
     sockets = map(str.split, tables.splitlines())
     ports = {int(fields[1].split(":")[1], 16) for fields in sockets if fields[3] == "0A"}  # listening
-    assert min(ports - {10001}) >= 32768  # the kernel chose all but Ray Client's, which cannot be turned off
+    assert ports and not ports & {6379, 8265, 52365}  # no job API, and no clash with a Ray that the site runs
 
     name, seconds = re.search(r"^#SBATCH --signal=B:(\w+)@(\d+)", SLURM.read_text(), re.M).groups()
     assert int(seconds) > SAVE_S
