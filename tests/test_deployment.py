@@ -225,7 +225,7 @@ def test_the_rayjob_is_valid_fits_its_run_and_leaves_time_to_save():
     before_kill_s = int(environment.env_vars()["RAY_JOB_STOP_WAIT_TIME_S"])
     lingers_s = int(group["template"]["spec"]["containers"][0]["lifecycle"]["preStop"]["exec"]["command"][1])
     for pod in (head, worker):
-        assert SAVE_S < min(before_kill_s, lingers_s, pod.spec.termination_grace_period_seconds)
+        assert min(before_kill_s, lingers_s, pod.spec.termination_grace_period_seconds) > SAVE_S
         assert fence.items() <= pod.metadata.labels.items()
         (shared,) = (mount.name for mount in pod.spec.containers[0].volume_mounts if mount.mount_path == "/dev/shm")
         assert {volume.name: volume for volume in pod.spec.volumes}[shared].empty_dir.medium == "Memory"
