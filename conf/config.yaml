@@ -2,7 +2,7 @@
 defaults:
   - _self_
   - recipe: null  # a folder of recipes/
-  - preset: null  # mimo: the settings of the report
+  - preset: null  # mimo: the settings of the report; ppo; mopd
   - hardware: null  # cpu, gpu, node or cluster
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none
@@ -11,6 +11,11 @@ model:
   path: null  # a Hugging Face name or folder; required
   trust_remote_code: false  # run the Python files that come with the model
   enable_gradient_checkpointing: false  # recompute each layer in the backward pass, to save memory
+  enable_activation_offload: false  # the same, and each layer's input waits in CPU memory
+  mlp_tile_tokens: null  # run each dense MLP on this many tokens at a time, and recompute each tile
+  lora_rank: 0  # above 0, only LoRA adapters of this rank are trained
+  lora_alpha: 16  # an adapter's output is scaled by this over the rank
+  target_modules: all-linear  # or the names of the layers' linear maps that get adapters, such as [q_proj, v_proj]
 
 data:
   train_files: null  # JSONL or parquet paths, URLs or globs, or FILE.py:NAME returning rows; required without sources
@@ -20,6 +25,8 @@ data:
   blocked: null  # files from verl-lite audit RUN_DIR; the tasks that they list are left out
   prompt_key: prompt  # column with the prompt, as text or messages
   answer_key: null  # column with the answer; null reads reward_model.ground_truth, else answer
+  messages_key: messages  # column with a transcript, for verl-lite sft and distill.prefixes
+  tools_key: tools  # column with its tools' schemas; a row without it gets the agent's tools and system prompt
   default_source: default  # source of rows that have no data_source
   train_batch_size: 32  # prompts a step
   max_prompt_length: 1024  # tokens of the rendered prompt; longer tasks are left out and counted
@@ -109,7 +116,7 @@ actor:
   max_nonfinite_steps: 3  # a non-finite gradient skips its update; this many in a row stop the run
   loss_agg_mode: prompt-mean  # or token-mean, seq-mean-token-mean, seq-mean-token-sum
   policy_loss:
-    loss_mode: mimo  # mimo: masked importance weights (Eq. 1); vanilla: PPO's clipped loss
+    loss_mode: mimo  # mimo: masked importance weights (Eq. 1); vanilla: PPO's clipped loss; gspo; sft
     positive_bounds: [0.2, 5.0]  # mimo: ratios kept where the advantage is at least 0
     negative_bounds: [0.2, 5.0]  # mimo: ratios kept where the advantage is negative
     retune:
@@ -119,14 +126,15 @@ actor:
       dead_zone: 0.1  # a smaller relative error changes nothing
       rate: 0.05  # change of w a step, for each unit of relative error
       limit: 0.5  # of |w|
-  clip_ratio_low: 0.2  # vanilla: the ratio is clipped at 1 minus this
-  clip_ratio_high: 0.2  # vanilla: the ratio is clipped at 1 plus this
+  clip_ratio_low: 0.2  # vanilla and gspo: the ratio is clipped at 1 minus this
+  clip_ratio_high: 0.2  # vanilla and gspo: the ratio is clipped at 1 plus this
   clip_ratio_c: 3.0  # vanilla: dual clip for negative advantages; null is off
-  kl_loss_coef: 0.0  # weight of the KL to the starting model; above 0 starts the reference pool
+  kl_loss_coef: 0.0  # weight of the KL to the starting model; above 0 starts the reference pool, but for LoRA
   kl_loss_type: low_var_kl  # or kl, abs, mse
   entropy_coeff: 0.0  # weight of the entropy bonus
   ppo_mini_batch_size: null  # prompts an optimizer step; null is the whole batch
   ppo_max_token_len_per_gpu: null  # tokens of a micro-batch; null is 16384 on a GPU, 1024 on a CPU
+  ulysses_sequence_parallel_size: 1  # ranks that split each micro-batch between them
   logits_chunk_mb: 256  # size of the fp32 logits computed at once
   use_torch_compile: false  # compile the layers and the head; pays on long runs, and needs a C++ compiler
   freeze_router: true  # keep a mixture of experts' routers fixed
@@ -134,12 +142,29 @@ actor:
   expert_format: null  # mxfp4: engine and trainer compute with experts rounded to it; the masters stay exact
   fsdp_config:
     offload_policy: false  # keep weights, gradients and optimizer state in CPU memory
+    fsdp_size: -1  # ranks that share one copy of the model, such as a node's; -1 is all
 
 ref:
   n_devices: null  # GPUs under split (null: shares the actor's); without GPUs, processes (null: 1)
 
+critic:  # for algorithm.adv_estimator=gae; it shares the actor's devices, and takes its other settings
+  model:
+    path: null  # a causal LM with the actor's vocabulary; null is the actor's starting model
+  optim:
+    lr: 1.0e-5  # of AdamW
+    lr_warmup_steps: 0  # steps of linear warm-up
+  grad_clip: 1.0  # largest gradient norm
+  cliprange_value: 0.5  # a value gets no gradient for moving further than this in one step; null is off
+
+distill:  # a source of a mix may have its own
+  teacher: null  # a Hugging Face name or folder; its log-prob less the student's joins each token's advantage
+  outcome_coef: 0.0  # α: weight of the reward's advantage beside it; at 0 no reward is needed, and no group is filtered
+  prefixes: false  # rows are transcripts, and the student writes one turn in the place of each of the model's
+
 algorithm:
-  adv_estimator: grpo  # reward minus the group's mean
+  adv_estimator: grpo  # reward minus the group's mean; rloo: minus the others' mean; gae: from a critic
+  gamma: 1.0  # gae: discount for each generated token
+  lam: 1.0  # gae: λ
   norm_adv_by_std_in_grpo: false  # also divide by the group's standard deviation
   filter_groups:
     enable: true  # replace groups whose rewards are all equal
@@ -219,6 +244,8 @@ trainer:
   experiment_name: null  # the same; null takes a new name each time
   run_dir: null  # a path or fsspec URL; null is runs/PROJECT/EXPERIMENT
   resume_allow_changes: false  # resume although the model, the tasks or their order differ from the checkpoint's
+  init_from: null  # another run's folder or checkpoints/global_step_N, whose weights and optimizer this run starts from
+  critic_warmup: 0  # steps in which only the critic learns
   seed: 0  # of the task order and all sampling
   logger: [console]  # any of console, wandb, tensorboard; metrics.jsonl is always written
   stall_timeout_s: 3600.0  # stop if a pool does not answer, or no group finishes, for this long

@@ -27,14 +27,14 @@ def write_run(folder: str, name: str, layers: int) -> int:
     from transformers import AutoConfig
 
     from tests.support.models import save_model
-    from verl_lite.config.schema import ModelConfig
+    from verl_lite.config.defaults import default_config
     from verl_lite.modeling.loading import build_skeleton
     from verl_lite.modeling.state import weights_of
 
     base = save_model(name, f"{folder}/base")
     sizes = SIZES[name] | {"hidden_size": 2048, "num_attention_heads": 64, "vocab_size": 32_768}
     AutoConfig.from_pretrained(base, num_hidden_layers=layers, **sizes).save_pretrained(base)
-    weights = weights_of(build_skeleton(ModelConfig(base, False, False), torch.float32))
+    weights = weights_of(build_skeleton(default_config({"model.path": base}).model, torch.float32))
     values = {shape: torch.randn(shape) for shape in {tensor.shape for tensor in weights.values()}}
     checkpoints = Checkpoints(RunFolder(folder))
     slot = checkpoints.begin(1)

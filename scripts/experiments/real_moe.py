@@ -50,8 +50,7 @@ async def check(path: str, engine_name: str, overrides: dict[str, object]) -> No
         rows = await compare("After a sync")
     with torch.no_grad():
         for _, batch in model.micro_batches(rows):
-            model.forward(batch)
-            model.count_load(batch)
+            model.forward(batch, counts_load=True)
     print({name: round(value, 3) for name, value in model.expert_load.take_metrics().items() if "layer" not in name})
 
 

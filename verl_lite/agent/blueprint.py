@@ -14,6 +14,7 @@ from verl_lite.config.schema import Config
 from verl_lite.config.sources import naming
 from verl_lite.data.dataset import Reader
 from verl_lite.data.task import Task
+from verl_lite.data.transcripts import Transcripts
 from verl_lite.errors import InfraError, UsageError
 from verl_lite.grading.judge import Judge, open_judge
 from verl_lite.plugins import describe_error, load_plugin
@@ -29,15 +30,16 @@ class Blueprint:
     def __init__(self, config: Config) -> None:
         self.config, agent = config, config.agent
         self.environment = _load_environment(agent.env) if agent.env else None
-        self.verifies = bool(method_of(self.environment, "verify"))
-        self.scores_groups = bool(method_of(self.environment, "score_group"))
+        self.reads_transcripts = config.is_supervised or config.distill.prefixes  # the agent then only lends its prompt
+        self.verifies = bool(method_of(self.environment, "verify")) and not self.reads_transcripts
+        self.scores_groups = bool(method_of(self.environment, "score_group")) and not self.reads_transcripts
         self._methods = [method for _, method in inspect.getmembers(self.environment, inspect.isfunction)]
         self.asks_judge = bool(config.reward.judge.base_url) and _any_takes(self._methods, "judge")
         if self.asks_judge:
             require_judge(config.reward.judge, "agent.env")
         if self.verifies and config.reward.fn:
             raise UsageError("agent.env has a verify method and reward.fn is set, and only one can give the score")
-        if not (self.verifies or config.reward.fn):
+        if config.needs_reward and not (self.verifies or config.reward.fn):
             raise UsageError("reward.fn is required, since agent.env has no verify method: add reward.fn=…")
         self.training = self._harnesses(agent.harness or ["default"])
         self.validation = self._harnesses(agent.val_harness) or self.training
@@ -50,13 +52,15 @@ class Blueprint:
         return World(self.config, self.environment, task, judge)
 
     def reader(self, source: str | None) -> Reader:
-        adapt = None
+        adapt, data = None, self.config.data
+        if self.reads_transcripts:
+            return Reader(data, False, source, transcripts=Transcripts(data, not self.config.is_supervised))
         if self.environment and method_of(self.environment, "read_task"):
             try:
                 adapt = self.environment(**copy.deepcopy(self.config.agent.env_kwargs)).read_task
             except Exception as error:
                 raise UsageError(f"agent.env cannot be constructed: {describe_error(error)}") from error
-        return Reader(self.config.data, self.config.reward.fn in BUILT_INS, source, adapt)
+        return Reader(data, self.config.reward.fn in BUILT_INS, source, adapt)
 
     async def check_sandbox(self) -> None:
         """Starts one, if the run's code asks for any. Where each task brings its image, there is none to try."""

@@ -49,6 +49,8 @@ class Chat:
         self.knows_tools = is_readable and "probe_word" in self._probe([_PROBE_USER], [_PROBE_TOOL])
         self._knows_system = "probe_word" in self._probe([{"role": "system", "content": "probe_word"}, _PROBE_USER])
         self._knows_reasoning = "reasoning_content" in str(self._tokenizer.chat_template)
+        ending = self._probe([_PROBE_USER, {"role": "assistant", "content": "probe_word"}]).partition("probe_word")[2]
+        self._end_of_turn = [i for i in (*self.encode(ending), *declared[:1], *self.stop_ids) if i in self.stop_ids][:1]
 
     def render(self, messages: Sequence[Message], tools: Sequence[ToolSchema] = ()) -> list[int]:
         """The prompt's ids, up to where the model's reply begins."""
@@ -70,7 +72,24 @@ class Chat:
             return {"role": "assistant", "reasoning_content": reasoning, "content": rest}, prompt + reply
         return {"role": "assistant", "content": opened + reply}, prompt + reply
 
-    def text(self, adapted: Sequence[Message], tools: Sequence[ToolSchema]) -> str:
+    def spell(self, messages: Sequence[Message], tools: Sequence[ToolSchema]) -> list[int]:
+        """The ids that the model would sample to write the last of `messages`, up to its stop id."""
+        *earlier, reply = messages
+        prompt, reasoning = self.text(adapted := self.adapt(earlier), tools), reply.get("reasoning_content")
+        inline = f"<think>{reasoning}</think>" if reasoning and "</think>" not in reply["content"] else ""
+        plain = reply | {"content": inline + reply["content"]}
+        whole = self.text([*adapted, *self.adapt([reply if self._knows_reasoning else plain])], tools, ends=True)
+        written = _after(prompt, whole) if self.has_template else None
+        if written is None or (reasoning and "</think>" not in prompt[-32:] + written):  # the template drops a part
+            written = without_tool_roles([self._vocabulary.defuse(plain)])[0]["content"]
+            if opens_reasoning(prompt):
+                written = written.lstrip().removeprefix("<think>") if "</think>" in written else f"</think>{written}"
+        ids = self.encode(written)
+        stop = next((index for index, token in enumerate(ids) if token in self.stop_ids), None)
+        return [*ids, *self._end_of_turn] if stop is None else ids[: stop + 1]
+
+    def text(self, adapted: Sequence[Message], tools: Sequence[ToolSchema], *, ends: bool = False) -> str:
+        """Unless it `ends`, the text goes on to where the model's next reply begins."""
         if not self.has_template:
             return "\n".join(message["content"] for message in adapted)
         messages, tools = list(adapted), self._vocabulary.defuse(tools)
@@ -79,7 +98,7 @@ class Chat:
             messages.insert(0, {"role": "system", "content": "\n\n".join([*system, describe_tools(tools)])})
         if messages[0]["role"] == "system" and messages[1:] and not self._knows_system:
             messages[:2] = [messages[1] | {"content": f"{messages[0]['content']}\n\n{messages[1]['content']}"}]
-        return self._apply(messages, tools if self.knows_tools else ())
+        return self._apply(messages, tools if self.knows_tools else (), ends=ends)
 
     def encode(self, text: str) -> list[int]:
         return self._vocabulary.encode(text)
@@ -106,8 +125,9 @@ class Chat:
     def _without_stop(self, token_ids: list[int]) -> list[int]:
         return token_ids[:-1] if token_ids and token_ids[-1] in self.stop_ids else token_ids
 
-    def _apply(self, messages: list[Message], tools: Sequence[ToolSchema]) -> str:
+    def _apply(self, messages: list[Message], tools: Sequence[ToolSchema], *, ends: bool = False) -> str:
         options = {"add_generation_prompt": True} | self._template_kwargs | ({"tools": list(tools)} if tools else {})
+        options |= {"add_generation_prompt": False} if ends else {}
         return str(self._tokenizer.apply_chat_template(messages, **options | {"tokenize": False}))
 
     def _probe(self, messages: list[Message], tools: Sequence[ToolSchema] = ()) -> str:

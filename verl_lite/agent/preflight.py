@@ -4,7 +4,7 @@ import asyncio
 import functools
 import itertools
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from verl_lite.agent.blueprint import Blueprint, Blueprints
 from verl_lite.agent.chat import Chat
@@ -12,8 +12,9 @@ from verl_lite.agent.harness import Harness
 from verl_lite.config.schema import Config
 from verl_lite.config.sources import naming
 from verl_lite.data.dataset import Dataset, Reader
+from verl_lite.data.task import Task
 from verl_lite.errors import UsageError
-from verl_lite.trajectory import Message, ToolSchema
+from verl_lite.trajectory import ToolSchema
 
 log = logging.getLogger(__name__)
 
@@ -77,13 +78,17 @@ def _load_part(
 
     harness, tools = offers[0] if config.agent.is_plain else max(offers, key=length)
 
-    def render(prompt: list[Message]) -> list[int]:
-        return chat.render(harness.opening(prompt), tools)
+    def render(task: Task) -> list[int]:
+        return chat.render(
+            *((harness.opening(task.prompt), tools) if task.tools is None else (task.prompt, task.tools))
+        )
 
+    if reader.transcripts and not config.agent.is_plain:
+        reader = replace(reader, transcripts=replace(reader.transcripts, offer=offers[0]))
     dataset = reader.load(render, config.trainer.seed)
     if config.reward.fn and all(task.answer is None for task in dataset.train or dataset.validation):
         log.warning("No task has an answer, so the reward function gets ground_truth=None. See data.answer_key.")
-    needed = dataset.longest_prompt + data.max_response_length
+    needed = dataset.longest_prompt + (0 if config.is_supervised else data.max_response_length)
     if chat.max_positions and needed > chat.max_positions:
         raise UsageError(
             f"data.max_response_length={data.max_response_length} and the longest prompt's {dataset.longest_prompt} "

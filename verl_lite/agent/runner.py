@@ -18,6 +18,7 @@ from verl_lite.agent.journal import CannotResume, Journal
 from verl_lite.agent.loop import Loop
 from verl_lite.agent.model import Model, RequestError
 from verl_lite.agent.penalties import Rules
+from verl_lite.agent.rehearsal import rehearse
 from verl_lite.agent.verifying import score_group, verify
 from verl_lite.agent.world import World
 from verl_lite.background import tracked
@@ -84,7 +85,8 @@ class Runner:
         `on_generated` learns that an episode needs its model no more, which is before it is verified. `usage` counts
         what the environment asks the judge. `journals` are those that the models write to.
         """
-        blueprint, rules = self.blueprints.of(task), Rules(self._config.algorithm.penalties, acts=training)
+        acts = training and not self._config.is_supervised
+        blueprint, rules = self.blueprints.of(task), Rules(self._config.algorithm.penalties, acts=acts)
         judge = self.judge and self.judge.counting_in(Counter() if usage is None else usage)
         journals = journals or [Journal() for _ in models]
         parts = [
@@ -112,24 +114,39 @@ class Runner:
 
     async def _play(self, part: _Part) -> Played:
         journal = part.journal
+        config = (blueprint := self.blueprints.of(part.task)).config
         if not journal.draft.sequence:
-            config = self.blueprints.of(part.task).config
+            play = self._from_transcript if blueprint.reads_transcripts else self._in_world
             is_capped = config.agent.max_concurrent or not config.agent.is_plain
             async with self._slots if is_capped else contextlib.nullcontext():
                 try:
-                    await self._in_world(part)
+                    await play(part)
                 except CannotResume as error:
                     log.warning("An episode starts again from its prompt: %s.", error)
                     journal.clear()
-                    await self._in_world(part)
+                    await play(part)
         part.on_generated()
         sequence, verdict = journal.draft.sequence, journal.draft.verdict
         assert sequence
-        if verdict is None:
+        if verdict is None and not config.reward.fn:  # a teacher or a transcript stands in for it
+            verdict = Verdict(0.0)
+        elif verdict is None:
             assert self._score
             journal.finish(sequence, verdict := await self._score(part.task, sequence))
         sequence = replace(sequence, score=verdict.score, artifacts=dict(verdict.artifacts or {}))
         return sequence, replace(verdict, artifacts=None)
+
+    async def _from_transcript(self, part: _Part) -> None:
+        task, is_prefix = part.task, not self._config.is_supervised
+        dialogue = Dialogue(
+            part.model, len(task.prompt), part.harness.max_turn_tokens if is_prefix else None, part.rules
+        )
+        await part.journal.enter(World(self._config, None, task), self.clock.seconds)
+        try:
+            ending = await rehearse(dialogue, task, is_prefix=is_prefix)
+            part.journal.finish(dialogue.record(task.prompt, ending, None), None)
+        except RequestError as error:
+            part.journal.finish(dialogue.record(task.prompt, "error", None), Verdict(None, "error", str(error)))
 
     async def _in_world(self, part: _Part) -> None:
         """Leaves the result in the journal."""

@@ -7,6 +7,7 @@ import logging
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
+from typing import TypeVar
 
 import numpy as np
 
@@ -19,6 +20,7 @@ from verl_lite.seeds import derive_seed
 from verl_lite.trajectory import Context, Ints, Message, Routes, Segment
 
 log = logging.getLogger(__name__)
+T = TypeVar("T")
 Generate = Callable[[Request], Awaitable[Completion]]
 # Off the event loop, since a long history takes a while; one thread, since tokenizers are not safe on several.
 _TEXT_THREAD = ThreadPoolExecutor(1, "tokenizer")
@@ -63,8 +65,8 @@ class TokenModel:
         self._journal.on_clear = self._records.clear
 
     async def answer(self, ask: Ask, turn: int, earlier: _Branch | None) -> tuple[Reply, _Branch]:
-        loop, generator = asyncio.get_running_loop(), self._generator
-        branch, added = await loop.run_in_executor(_TEXT_THREAD, self._extend, ask, earlier)
+        generator = self._generator
+        branch, added = await on_text_thread(self._extend, ask, earlier)
         prompt = np.concatenate([*(segment.token_ids for segment, _ in branch.record.turns), added])
         if (room := branch.limit - len(prompt)) <= ask.reserve:
             raise ContextFull(
@@ -79,9 +81,7 @@ class TokenModel:
         routed = sum(map(len, branch.record.routes))
         request = Request(prompt, budget, self._chat.stop_ids, generator.sampling, seed, generator.wave, routed)
         completion = await complete_turn(generator.generate, request, self._journal.parts_after(prompt))
-        segment, reply, branch = await loop.run_in_executor(
-            _TEXT_THREAD, self._read, completion, ask, branch, len(prompt), turn
-        )
+        segment, reply, branch = await on_text_thread(self._read, completion, ask, branch, len(prompt), turn)
         if not branch.record.turns:
             self._records.append(branch.record)
         branch.record.turns += [(Segment(added), None), (segment, reply)]
@@ -135,6 +135,10 @@ class TokenModel:
         reply = Reply(shown, content, reasoning, calls, prompt_tokens, len(ids), truncated, stop)
         reply = replace(reply, token_ids=segment.token_ids, has_stray_ids=self._chat.has_stray_ids(ids))
         return segment, reply, replace(branch, adapted=[*branch.adapted, message], text=so_far, seen=branch.seen + 1)
+
+
+async def on_text_thread(function: Callable[..., T], *arguments: object) -> T:
+    return await asyncio.get_running_loop().run_in_executor(_TEXT_THREAD, function, *arguments)
 
 
 @functools.cache

@@ -37,6 +37,22 @@ def ppo_loss(
     return -advantages * clipped, _by_kind(is_positive, ratio < clipped, ratio > clipped)
 
 
+def gspo_loss(
+    logprobs: Tensor, anchor: Tensor, advantages: Tensor, lengths: list[int], clip_low: float, clip_high: float
+) -> tuple[Tensor, Tensor]:
+    """PPO's loss with one ratio for each sequence of `lengths`: the geometric mean of its tokens' π/anchor."""
+    shifts = (logprobs.detach() - anchor).split(lengths)
+    means = torch.cat([own.mean().expand_as(own) for own in shifts])
+    return ppo_loss(logprobs, logprobs.detach() - means, advantages, clip_low, clip_high, None)
+
+
+def value_loss(values: Tensor, before: Tensor, returns: Tensor, clip: float | None) -> tuple[Tensor, Tensor]:
+    """½·max((V − R)², (V' − R)²), where V' is V held within `clip` of `before`. Also returns where V' counts."""
+    plain = (values - returns).square()
+    held = (values.clamp(before - clip, before + clip) - returns).square() if clip else plain
+    return 0.5 * torch.where(held > plain, held, plain), held > plain
+
+
 def kl_estimate(logprobs: Tensor, reference: Tensor, estimator: KlEstimator) -> Tensor:
     """An estimate of KL(π ‖ reference) from tokens sampled from π."""
     log_ratio = logprobs - reference

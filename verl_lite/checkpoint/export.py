@@ -21,7 +21,7 @@ from verl_lite.checkpoint.export_check import check_chat, check_weights, checksu
 from verl_lite.checkpoint.model_files import write_model_files
 from verl_lite.checkpoint.saved_weights import SavedWeights
 from verl_lite.checkpoint.staging import writing
-from verl_lite.config.schema import ModelConfig
+from verl_lite.config.defaults import default_config
 from verl_lite.errors import UsageError
 from verl_lite.modeling.loading import CausalLM, build_skeleton, read_architecture
 from verl_lite.modeling.state import weights_of
@@ -36,7 +36,8 @@ def export(url: str, origin: Origin, folder: Path, dtype_name: str | None, model
     """Writes the weights at `url` into the empty `folder`, with the other files of `model_path` or of the origin."""
     transformers_logging.disable_progress_bar()
     dtype = getattr(torch, dtype_name or origin.compute_dtype)
-    base = ModelConfig(os.path.expanduser(model_path or origin.model_path), origin.trust_remote_code, False)
+    path = os.path.expanduser(model_path or origin.model_path)
+    base = default_config({"model.path": path, "model.trust_remote_code": origin.trust_remote_code}).model
     try:
         chat, model = Chat(base, origin.template_kwargs), build_skeleton(base, dtype)
     except UsageError as error:

@@ -1,6 +1,6 @@
 """The type and range of every key. Defaults and descriptions are in conf/config.yaml."""
 
-from dataclasses import dataclass, fields, replace
+from dataclasses import asdict, dataclass, fields, replace
 from typing import Annotated, Any, Literal
 
 from verl_lite.config.parse import Rule
@@ -28,6 +28,11 @@ class ModelConfig:
     path: str
     trust_remote_code: bool
     enable_gradient_checkpointing: bool
+    enable_activation_offload: bool
+    mlp_tile_tokens: Count | None
+    lora_rank: Natural
+    lora_alpha: Count
+    target_modules: Annotated[list[str], Rule("at least one name", bool)]
 
 
 @dataclass(frozen=True)
@@ -39,6 +44,8 @@ class DataConfig:
     blocked: list[str]
     prompt_key: str
     answer_key: str | None
+    messages_key: str
+    tools_key: str
     default_source: str
     train_batch_size: Count
     max_prompt_length: Count
@@ -162,7 +169,7 @@ class RetuneConfig:
 
 @dataclass(frozen=True)
 class PolicyLossConfig:
-    loss_mode: Literal["mimo", "vanilla"]
+    loss_mode: Literal["mimo", "vanilla", "gspo", "sft"]
     positive_bounds: Bounds
     negative_bounds: Bounds
     retune: RetuneConfig
@@ -171,6 +178,7 @@ class PolicyLossConfig:
 @dataclass(frozen=True)
 class FsdpConfig:
     offload_policy: bool
+    fsdp_size: CountOrOff
 
 
 @dataclass(frozen=True)
@@ -189,6 +197,7 @@ class ActorConfig:
     entropy_coeff: float
     ppo_mini_batch_size: Count | None
     ppo_max_token_len_per_gpu: Count | None
+    ulysses_sequence_parallel_size: Count
     logits_chunk_mb: Positive
     use_torch_compile: bool
     freeze_router: bool
@@ -200,6 +209,36 @@ class ActorConfig:
 @dataclass(frozen=True)
 class ReferenceConfig:
     n_devices: Count | None
+
+
+@dataclass(frozen=True)
+class CriticModelConfig:
+    path: str | None
+
+
+@dataclass(frozen=True)
+class CriticOptimizerConfig:
+    lr: NonNegative
+    lr_warmup_steps: Natural
+
+
+@dataclass(frozen=True)
+class CriticConfig:
+    model: CriticModelConfig
+    optim: CriticOptimizerConfig
+    grad_clip: Positive
+    cliprange_value: Positive | None
+
+
+@dataclass(frozen=True)
+class DistillConfig:
+    teacher: str | None
+    outcome_coef: NonNegative
+    prefixes: bool
+
+    @property
+    def ignores_reward(self) -> bool:
+        return bool(self.teacher) and not self.outcome_coef
 
 
 @dataclass(frozen=True)
@@ -253,7 +292,9 @@ class PenaltiesConfig:
 
 @dataclass(frozen=True)
 class AlgorithmConfig:
-    adv_estimator: Literal["grpo"]
+    adv_estimator: Literal["grpo", "rloo", "gae"]
+    gamma: Fraction
+    lam: Fraction
     norm_adv_by_std_in_grpo: bool
     filter_groups: FilterConfig
     max_rejected_groups: Count | None
@@ -331,8 +372,10 @@ class SourceConfig:
     agent: AgentConfig
     sandbox: SandboxConfig
     reward: RewardConfig
+    distill: DistillConfig
 
 
+SOURCE_SECTIONS = ("agent", "sandbox", "reward", "distill")
 SOURCE_DATA_KEYS = ("val_fraction", "prompt_key", "answer_key", "max_prompt_length", "max_response_length")
 
 
@@ -366,6 +409,8 @@ class TrainerConfig:
     experiment_name: str | None
     run_dir: str | None
     resume_allow_changes: bool
+    init_from: str | None
+    critic_warmup: Natural
     seed: int
     logger: list[Literal["console", "wandb", "tensorboard"]]
     stall_timeout_s: Positive
@@ -405,6 +450,8 @@ class Config:
     sandbox: SandboxConfig
     actor: ActorConfig
     ref: ReferenceConfig
+    critic: CriticConfig
+    distill: DistillConfig
     algorithm: AlgorithmConfig
     reward: RewardConfig
     trainer: TrainerConfig
@@ -413,7 +460,41 @@ class Config:
 
     @property
     def needs_reference(self) -> bool:
-        return self.actor.kl_loss_coef > 0
+        """Whether there is a reference pool. Under LoRA the trainer is its own reference."""
+        return (self.actor.kl_loss_coef > 0 and not self.model.lora_rank) or bool(self.teachers)
+
+    @property
+    def teachers(self) -> list[str]:
+        return sorted({own for name in self.weights if (own := self.distill_of(name).teacher)})
+
+    @property
+    def has_critic(self) -> bool:
+        return self.algorithm.adv_estimator == "gae"
+
+    @property
+    def is_supervised(self) -> bool:
+        return self.actor.policy_loss.loss_mode == "sft"
+
+    @property
+    def needs_reward(self) -> bool:
+        """Of one of `parts`."""
+        is_validated = bool(self.data.val_files or self.data.val_fraction)
+        return not self.is_supervised and (is_validated or not self.distill.ignores_reward)
+
+    def distill_of(self, source: str) -> DistillConfig:
+        return (self.data.sources.get(source) or self).distill
+
+    def for_model(self, path: str) -> "Config":
+        """For a teacher or a critic, which has nothing to match in the engines."""
+        actor = replace(self.actor, expert_format=None, restore_router=False)
+        rollout = replace(self.rollout, enable_rollout_routing_replay=False)
+        return replace(self, model=replace(self.model, path=path), actor=actor, rollout=rollout)
+
+    def for_critic(self) -> "Config":
+        """With the critic's settings in the place of the actor's."""
+        critic, config = self.critic, self.for_model(self.critic.model.path or self.model.path)
+        optim = replace(self.actor.optim, name="adamw", **asdict(critic.optim))
+        return replace(config, actor=replace(config.actor, optim=optim, grad_clip=critic.grad_clip))
 
     @property
     def rewards(self) -> list[RewardConfig]:
@@ -439,7 +520,7 @@ class Config:
             return self
         own = {key: getattr(source, key) for key in (*SOURCE_DATA_KEYS, "val_files")}
         data = replace(self.data, train_files=source.files, default_source=name, sources={}, **own)
-        return replace(self, data=data, agent=source.agent, sandbox=source.sandbox, reward=source.reward)
+        return replace(self, data=data, **{section: getattr(source, section) for section in SOURCE_SECTIONS})
 
     def parts(self) -> "dict[str | None, Config]":
         """The config of each source. Under None are the top-level keys, if any tasks are played with them."""

@@ -7,11 +7,10 @@ from dataclasses import replace
 from typing import Any
 
 from verl_lite.config.parse import parse
-from verl_lite.config.schema import SOURCE_DATA_KEYS, Config
+from verl_lite.config.schema import SOURCE_DATA_KEYS, SOURCE_SECTIONS, Config
 from verl_lite.errors import UsageError
 
 _NAME = re.compile(r"[A-Za-z0-9][\w-]*", re.ASCII)  # it is a part of keys, metric names and paths
-_SECTIONS = ("agent", "sandbox", "reward")
 RUN_WIDE = {"agent": ("max_concurrent", "num_workers"), "reward": ("judge",)}
 # A source that names its own plug-in does not get the arguments of the top-level one.
 _ARGUMENTS: dict[str, tuple[str, dict[str, Any]]] = {
@@ -36,12 +35,12 @@ def parse_config(values: dict[str, Any]) -> Config:
 
 
 def map_parts(config: Config, change: Callable[[Config], Config]) -> Config:
-    """Applies `change` to the agent, sandbox and reward keys of each of `config.parts()`."""
+    """Applies `change` to the agent, sandbox, reward and distill keys of each of `config.parts()`."""
     sources = dict(config.data.sources)
     for name, part in config.parts().items():
         with naming(config, name):
             changed = change(part)
-        sections = {section: getattr(changed, section) for section in _SECTIONS}
+        sections = {section: getattr(changed, section) for section in SOURCE_SECTIONS}
         if name is None:
             config = replace(config, **sections)
         else:
@@ -71,7 +70,7 @@ def _fill(name: str, own: object, values: dict[str, Any]) -> dict[str, Any]:
     if own.get("val_files"):
         inherited["val_fraction"] = 0.0
     filled = inherited | own
-    for section in _SECTIONS:
+    for section in SOURCE_SECTIONS:
         top, given = values[section], own.get(section) or {}
         if not isinstance(given, dict):
             continue  # parsing says so

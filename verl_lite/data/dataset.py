@@ -11,12 +11,12 @@ from verl_lite.config.schema import DataConfig
 from verl_lite.data.adapting import Adapt, adapted_task
 from verl_lite.data.files import read_rows
 from verl_lite.data.task import Row, Task, parse_task, task_key
+from verl_lite.data.transcripts import Transcripts
 from verl_lite.errors import UsageError
 from verl_lite.seeds import derive_seed
-from verl_lite.trajectory import Message
 
 log = logging.getLogger(__name__)
-Render = Callable[[list[Message]], list[int]]
+Render = Callable[[Task], list[int]]
 
 
 @dataclass(frozen=True)
@@ -41,6 +41,7 @@ class Reader:
     needs_answer: bool
     source: str | None = None
     adapt: Adapt | None = None
+    transcripts: Transcripts | None = None
 
     def load(self, render: Render, seed: int) -> Dataset:
         config = self.config
@@ -71,9 +72,9 @@ class Reader:
         specs, task = self.config.val_files if validation else self.config.train_files, None
         for spec in specs:
             for place, row in read_rows(spec, self._key(validation)):
-                task = self.parse(row, place)
-                is_renamed = self.source and self.source != task.source
-                yield place, replace(task, source=str(self.source), data_source=task.source) if is_renamed else task
+                for task in self.transcripts.tasks(row, place) if self.transcripts else [self.parse(row, place)]:
+                    is_renamed = self.source and self.source != task.source
+                    yield place, replace(task, source=str(self.source), data_source=task.source) if is_renamed else task
         if task is None:
             raise UsageError(f"{self._key(validation)}: there are no rows in {', '.join(specs)}")
 
@@ -96,12 +97,16 @@ class Reader:
 
     def _measure(self, render: Render, *, validation: bool) -> tuple[list[Task], int]:
         config, tasks, too_long, longest = self.config, [], [], 0
+        what, keys, limit = "prompts", "data.max_prompt_length", config.max_prompt_length
+        if self.transcripts and not self.transcripts.as_prefixes:
+            what, keys, limit = "transcripts", f"{keys} + data.max_response_length", limit + config.max_response_length
         for place, task in self._kept(validation=validation):
             try:
-                length = len(render(task.prompt))
+                length = len(render(task))
             except Exception as error:  # a template raises what its author chose
-                raise UsageError(f"{place}: the chat template cannot render {config.prompt_key}: {error}") from error
-            if length > config.max_prompt_length:
+                field = config.messages_key if self.transcripts else config.prompt_key
+                raise UsageError(f"{place}: the chat template cannot render {field}: {error}") from error
+            if length > limit:
                 too_long.append((length, place))
             else:
                 tasks.append(task)
@@ -109,8 +114,8 @@ class Reader:
         if too_long:
             length, place = max(too_long)
             report = (
-                f"{self._key(validation)}: {len(too_long)} of {len(too_long) + len(tasks)} prompts are longer than "
-                f"data.max_prompt_length={config.max_prompt_length}; the longest has {length} tokens ({place})"
+                f"{self._key(validation)}: {len(too_long)} of {len(too_long) + len(tasks)} {what} are longer than "
+                f"{keys}={limit}; the longest has {length} tokens ({place})"
             )
             if not tasks:
                 raise UsageError(report)

@@ -7,7 +7,7 @@ from typing import Any
 
 from verl_lite.config.schema import DataConfig
 from verl_lite.errors import UsageError
-from verl_lite.trajectory import Message
+from verl_lite.trajectory import Message, ToolSchema
 
 Row = dict[str, Any]
 _ABSENT = object()
@@ -21,13 +21,14 @@ class Task:
     source: str  # its name in data.sources, or else the row's data_source
     extra_info: dict[str, Any]
     data_source: str | None = None  # the row's, where a mix gives `source` another name
+    tools: list[ToolSchema] | None = None  # of a transcript; they are offered to the model, and never run
     key: str | None = None  # of the task as it was read, where its paths now lead to a node's copies
 
 
 def task_key(task: Task) -> str:
     if task.key:
         return task.key
-    fields = json.dumps([task.prompt, task.answer, task.extra_info], sort_keys=True, default=str)
+    fields = json.dumps([task.prompt, task.answer, task.extra_info, *(task.tools or ())], sort_keys=True, default=str)
     return hashlib.sha256(fields.encode()).hexdigest()[:24]
 
 

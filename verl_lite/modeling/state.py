@@ -14,10 +14,13 @@ _ALIGNMENT = 64
 
 
 def weights_of(model: nn.Module) -> dict[str, Tensor]:
-    """Parameters and persistent buffers. A tied tensor appears once, under its first name."""
+    """Parameters and persistent buffers. A tied tensor appears once, under its first name.
+
+    A weight that peft has wrapped keeps the name that it had before.
+    """
     persistent = model.state_dict(keep_vars=True).keys()
     buffers = {name: buffer for name, buffer in model.named_buffers() if name in persistent}
-    return dict(model.named_parameters()) | buffers
+    return {name.replace(".base_layer.", "."): tensor for name, tensor in model.named_parameters()} | buffers
 
 
 @dataclass(frozen=True)

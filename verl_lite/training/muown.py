@@ -1,14 +1,14 @@
 """Muown: Muon on the directions of a matrix's rows, and Adam on their lengths. docs/algorithms.md has the formulas."""
 
-from typing import Any
+from typing import Any, cast
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 from verl_lite.config.schema import OptimizerConfig
 from verl_lite.modeling.loading import compute_dtype
+from verl_lite.training.sharding import SHARD
 
 _COEFFICIENTS = 3.4445, -4.7750, 2.0315
 _TINY = 1e-12
@@ -35,6 +35,7 @@ class Muown(torch.optim.Optimizer):
         """`inputs` has each parameter's input dimension, along which a row runs."""
         super().__init__(list(inputs), {"lr": config.lr})
         self._inputs, self._config, self._device = inputs, config, device
+        self._mesh = cast(DTensor, next(iter(inputs))).device_mesh[SHARD]  # each copy of the model works by itself
         for parameter, dimension in inputs.items():
             column = parameter.detach().narrow(dimension, 0, 1)
             self.state[parameter] = {name: torch.zeros_like(column) for name in _ROW_STATE}
@@ -42,7 +43,7 @@ class Muown(torch.optim.Optimizer):
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
-        parameters, ranks = [p for p in self._inputs if p.grad is not None], dist.get_world_size()
+        parameters, ranks = [p for p in self._inputs if p.grad is not None], self._mesh.size()
         for start in range(0, len(parameters), ranks):  # each rank takes one matrix of a turn
             turn = parameters[start : start + ranks]
             directions = self._orthogonalise([self._direction(parameter) for parameter in turn])
@@ -62,13 +63,13 @@ class Muown(torch.optim.Optimizer):
         d_rows = (gradient - unit * d_gain).mul_(state["gain"] / state["norm"])
         d_rows.add_(state["momentum"].mul_(mu).add_(d_rows), alpha=mu)
         layout = {"shape": parameter.shape, "stride": parameter.stride()}
-        return DTensor.from_local(d_rows.to(self._device), parameter.device_mesh, parameter.placements, **layout)
+        return DTensor.from_local(d_rows.to(self._device), self._mesh, parameter.placements[-1:], **layout)
 
     def _orthogonalise(self, directions: list[DTensor]) -> list[Tensor]:
         """This rank's part of each."""
         steps = self._config.muown.newton_schulz_steps
         results = [d.full_tensor() if d.ndim == 2 else newton_schulz(d.to_local(), steps) for d in directions]
-        if (rank := dist.get_rank()) < len(results) and results[rank].ndim == 2:
+        if (rank := self._mesh.get_local_rank()) < len(results) and results[rank].ndim == 2:
             results[rank] = newton_schulz(results[rank], steps).contiguous()
         return [
             distribute_tensor(result, d.device_mesh, d.placements, src_data_rank=owner).to_local()

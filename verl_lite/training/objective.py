@@ -5,12 +5,12 @@ import torch.distributed as dist
 from torch import Tensor
 
 from verl_lite.algo.bounds import Tuning
-from verl_lite.algo.losses import CLIP_KINDS, kl_estimate, masked_importance_loss, ppo_loss
+from verl_lite.algo.losses import CLIP_KINDS, gspo_loss, kl_estimate, masked_importance_loss, ppo_loss
 from verl_lite.config.schema import ActorConfig
 from verl_lite.training.microbatch import MicroBatch
 
 # The columns that a row may need.
-REFERENCE, ANCHOR = "reference_logprobs", "anchor_logprobs"
+REFERENCE, ANCHOR, TEACHER, ADVANTAGES = "reference_logprobs", "anchor_logprobs", "teacher_logprobs", "advantages"
 _SUMS = ("pg_loss", "kl_loss", "tokens", "entropy", "compared", "sampler_kl", "fresh", "fresh_gap", *CLIP_KINDS)
 
 
@@ -27,14 +27,8 @@ class Objective:
         """This micro-batch's part of the whole batch's loss."""
         config = self._config
         sampled = batch.per_token(lambda row: row.sampled.logprobs)
-        advantages, weights = batch.per_token(lambda row: row.advantage), batch.per_token(lambda row: row.weight)
-        anchor = batch.per_token(lambda row: row.columns[ANCHOR]) if ANCHOR in batch.rows[0].columns else None
-
-        if config.policy_loss.loss_mode == "mimo":
-            losses, clipped = masked_importance_loss(logprobs, sampled, advantages, *self._bounds)
-        else:
-            clips = config.clip_ratio_low, config.clip_ratio_high, config.clip_ratio_c
-            losses, clipped = ppo_loss(logprobs, logprobs.detach() if anchor is None else anchor, advantages, *clips)
+        weights = batch.per_token(lambda row: row.weight)
+        losses, clipped = self._policy_loss(batch, logprobs, sampled)
         counted = weights > 0  # a row without weight is here only to be compared with the sampler
         self._add(pg_loss=weights * losses, entropy=entropy * counted, tokens=counted)
         self._add(**dict(zip(CLIP_KINDS, clipped & counted, strict=True)))
@@ -54,6 +48,7 @@ class Objective:
         """Reduces over ranks, so all must call it."""
         totals = torch.stack(list(self._sums.values()))
         dist.all_reduce(totals)
+        totals /= self._config.ulysses_sequence_parallel_size  # whose ranks all compute the whole loss
         dist.all_reduce(self._largest_gap, dist.ReduceOp.MAX)
         sums = dict(zip(self._sums, totals.tolist(), strict=True))
         metrics = {
@@ -72,6 +67,24 @@ class Objective:
             metrics["train_infer_diff/max_abs"] = self._largest_gap.item()
             metrics["train_infer_diff/mean_abs"] = sums["fresh_gap"] / sums["fresh"]
         return metrics
+
+    def _policy_loss(self, batch: MicroBatch, logprobs: Tensor, sampled: Tensor) -> tuple[Tensor, Tensor]:
+        config, has_anchor = self._config, ANCHOR in batch.rows[0].columns
+        anchor = batch.per_token(lambda row: row.columns[ANCHOR]) if has_anchor else logprobs.detach()
+        advantages = batch.per_token(lambda row: row.columns.get(ADVANTAGES, row.advantage))
+        if any(TEACHER in row.columns for row in batch.rows):
+            lead = batch.per_token(lambda row: row.columns.get(TEACHER, 0.0)) - anchor
+            advantages = advantages + torch.where(batch.per_token(lambda row: TEACHER in row.columns) > 0, lead, 0.0)
+        clips = config.clip_ratio_low, config.clip_ratio_high
+        match config.policy_loss.loss_mode:
+            case "mimo":
+                return masked_importance_loss(logprobs, sampled, advantages, *self._bounds)
+            case "vanilla":
+                return ppo_loss(logprobs, anchor, advantages, *clips, config.clip_ratio_c)
+            case "gspo":
+                return gspo_loss(logprobs, anchor, advantages, [len(row.positions) for row in batch.rows], *clips)
+            case "sft":
+                return -logprobs, logprobs.new_zeros(len(CLIP_KINDS), len(logprobs), dtype=torch.bool)
 
     def _compare(self, logprobs: Tensor, sampled: Tensor, fresh: Tensor) -> None:
         """Only a fresh token, sampled by the very weights that scored it, must have no gap."""

@@ -6,9 +6,9 @@ from torch import nn
 from verl_lite.config.schema import OptimizerConfig
 from verl_lite.errors import UsageError
 from verl_lite.modeling.experts import experts_of, matrices_of, routers_of
+from verl_lite.modeling.layers import layers_of
 from verl_lite.modeling.loading import CausalLM
 from verl_lite.training.muown import Muown
-from verl_lite.training.sharding import layers_of
 
 
 def build_optimizers(lm: CausalLM, config: OptimizerConfig, device: torch.device) -> list[torch.optim.Optimizer]:

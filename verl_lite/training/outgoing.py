@@ -12,6 +12,7 @@ from transformers.core_model_loading import revert_weight_conversion
 from verl_lite.algo.mxfp4 import round_to_mxfp4
 from verl_lite.modeling.loading import compute_dtype
 from verl_lite.modeling.state import weights_of
+from verl_lite.training.lora import factors_of, is_adapter, merged
 from verl_lite.training.model import ShardedModel
 
 _LAYER = re.compile(r".*?\.\d+\.")
@@ -32,7 +33,8 @@ class OutgoingWeights:
         return self._convert(lambda _, tensor: torch.empty(tensor.shape, dtype=self._dtype(tensor), device="meta"))
 
     def _convert(self, materialise: Callable[[str, Tensor], Tensor]) -> Iterator[tuple[str, Tensor]]:
-        weights = weights_of(self._model.lm)
+        self._weights = weights_of(self._model.lm)
+        weights = {name: tensor for name, tensor in self._weights.items() if not is_adapter(name)}
         for _, names in itertools.groupby(sorted(weights), layer_of):
             if self._checkpoint_names:
                 layer = {name: materialise(name, weights[name]) for name in names}
@@ -41,9 +43,14 @@ class OutgoingWeights:
                 yield from ((name, materialise(name, weights[name])) for name in names)
 
     def _gather(self, name: str, tensor: Tensor) -> Tensor:
-        moved = tensor.detach().to(self._model.device, self._dtype(tensor))
-        whole = moved.full_tensor() if isinstance(moved, DTensor) else moved
+        whole, weights = self._whole(tensor, self._dtype(tensor)), self._weights
+        if factors_of(name)[0] in weights:
+            return merged(whole, name, lambda own: self._whole(weights[own], whole.dtype), self._model.lora_scale)
         return round_to_mxfp4(whole, self._model.rounded[name]) if name in self._model.rounded else whole
+
+    def _whole(self, tensor: Tensor, dtype: torch.dtype) -> Tensor:
+        moved = tensor.detach().to(self._model.device, dtype)
+        return moved.full_tensor() if isinstance(moved, DTensor) else moved
 
     def _dtype(self, tensor: Tensor) -> torch.dtype:
         """Buffers, such as a router's balancing bias, keep their precision."""

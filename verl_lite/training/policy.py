@@ -16,6 +16,19 @@ from verl_lite.trajectory import Candidates
 _MALLOC_TRIM = getattr(ctypes.CDLL(None), "malloc_trim", None)
 
 
+def through_backbone(lm: CausalLM, batch: MicroBatch) -> tuple[Tensor, Tensor]:
+    """The input of the head, and the logits of the first row's last position: the only one that passes the head."""
+    captured: list[Tensor] = []
+
+    def intercept(_: nn.Module, arguments: tuple[Tensor, ...]) -> Tensor:
+        captured.append(arguments[0])
+        return arguments[0][:1, -1:].detach()
+
+    with lm.get_output_embeddings().register_forward_pre_hook(intercept):
+        logits = lm(**batch.inputs, use_cache=False).logits
+    return captured[0], logits
+
+
 class Policy(nn.Module):
     """The distribution that the engine samples from: at the run's temperature, over the recorded candidates."""
 
@@ -48,18 +61,11 @@ class Policy(nn.Module):
         return self.score(hidden, rows, targets, sets)
 
     def _hidden_states(self, batch: MicroBatch) -> Tensor:
-        """The input of the head, [positions, hidden]. The model itself runs its head on one position only."""
-        captured: list[Tensor] = []
-
-        def intercept(_: nn.Module, arguments: tuple[Tensor, ...]) -> Tensor:
-            captured.append(arguments[0])
-            return arguments[0][:1, -1:].detach()
-
-        with self.lm.get_output_embeddings().register_forward_pre_hook(intercept):
-            output = self.lm(**batch.inputs, use_cache=False)
+        """The input of the head, [positions, hidden]."""
+        hidden, logits = through_backbone(self.lm, batch)
         if not self._head_checked:
-            self._check_head(captured[0][:1, -1:], output.logits)
-        return captured[0].flatten(0, 1)
+            self._check_head(hidden[:1, -1:], logits)
+        return hidden.flatten(0, 1)
 
     @torch.no_grad()
     def _check_head(self, hidden: Tensor, expected: Tensor) -> None:

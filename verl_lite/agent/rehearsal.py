@@ -1,0 +1,35 @@
+"""Episodes from transcripts. They take the path of any other episode, so they are rendered as a rollout is."""
+
+import numpy as np
+
+from verl_lite.agent.chat import Chat
+from verl_lite.agent.dialogue import Dialogue
+from verl_lite.agent.model import Ask
+from verl_lite.agent.token_model import Generator, TokenModel, on_text_thread
+from verl_lite.data.task import Task
+from verl_lite.data.transcripts import model_turns
+from verl_lite.rollout.protocol import Completion, Request, Sampling
+from verl_lite.trajectory import Ending, Sampled
+
+_NO_LIMIT = 2**30  # transcripts were measured when they were read
+
+
+def reciting(chat: Chat, task: Task, version: int) -> TokenModel:
+    """A model that says the transcript's turns. Nothing sampled them, so they have no log-probs."""
+    turns = iter(model_turns(task.prompt))
+
+    def extend(_: Request) -> Completion:
+        ids = np.array(chat.spell(task.prompt[: next(turns) + 1], task.tools or []), np.int32)
+        return Completion(ids, Sampled(np.full(len(ids), np.nan, np.float32), np.full_like(ids, version)), "stop")
+
+    async def generate(request: Request) -> Completion:
+        return await on_text_thread(extend, request)
+
+    return TokenModel(Generator(chat, generate, Sampling(), _NO_LIMIT, 2 * _NO_LIMIT), 0)
+
+
+async def rehearse(dialogue: Dialogue, task: Task, *, is_prefix: bool) -> Ending:
+    """Asks for each model turn of a transcript, or for the one after a prefix. No tool is run."""
+    for end in [len(task.prompt)] if is_prefix else model_turns(task.prompt):
+        reply = await dialogue.reply(Ask(task.prompt[:end], task.tools or []))
+    return "length" if reply.truncated else "finished"

@@ -1,0 +1,144 @@
+"""A sharded model with fp32 masters, its optimizer and its checkpoint. The actor and the critic add their losses."""
+
+import concurrent.futures
+import logging
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from verl_lite.config.schema import Config
+from verl_lite.errors import RunError, UsageError
+from verl_lite.modeling.experts import routers_of
+from verl_lite.modeling.state import weights_of
+from verl_lite.seeds import derive_seed
+from verl_lite.training.lora import is_adapter
+from verl_lite.training.microbatch import MicroBatch
+from verl_lite.training.model import ShardedModel
+from verl_lite.training.optimizers import build_optimizers
+from verl_lite.training.rows import Row
+from verl_lite.training.stored import failing_to, load_weights
+
+log = logging.getLogger(__name__)
+Loss = Callable[[MicroBatch, Tensor, Tensor], Tensor]  # of a micro-batch and what `forward` gave for it
+
+
+class Learner(ShardedModel):
+    role = "actor"  # in the names of keys and metrics
+
+    def __init__(self, config: Config, device: torch.device) -> None:
+        super().__init__(config, device, trainable=True)
+        self._config = config.actor
+        self.trained = {name: p for name, p in weights_of(self.lm).items() if p.requires_grad}
+        self.optimizers = build_optimizers(self.lm, config.actor.optim, device)
+        self._nonfinite_in_a_row = 0
+        torch.manual_seed(derive_seed(config.trainer.seed, "rank", dist.get_rank()))
+        # A save's collectives run beside those of training, so they need a group of their own.
+        self._save_group = dist.new_group(backend="gloo", timeout=timedelta(seconds=config.trainer.stall_timeout_s))
+        self._saving: tuple[str, Any]
+
+    def accumulate(self, rows: list[Row], loss_of: Loss) -> None:
+        """Leaves the gradient of the loss over all ranks' rows. Without gradients on, it only computes the loss."""
+        for indices, batch in self.micro_batches(rows):
+            first, second = self.forward(batch, counts_load=True)
+            loss = loss_of(batch, first, second) if indices else first.sum() * 0
+            if torch.is_grad_enabled():
+                (loss * dist.get_world_size()).backward()  # FSDP averages over ranks, and the weights want a sum
+        self.policy.reshard()  # type: ignore[operator]
+
+    def optimise(self, backward: Callable[[int], None], steps: int, updates: int) -> dict[str, float]:
+        """`steps` of the optimizer, each after `backward(its number)`. `updates` counts the calls before this."""
+        optim, norms = self._config.optim, []
+        lr = optim.lr * min(1.0, (updates + 1) / max(optim.lr_warmup_steps, 1))
+        for optimizer in self.optimizers:
+            optimizer.param_groups[0]["lr"] = lr
+        for index in range(steps):
+            backward(index)
+            norms.append(self._step())
+        applied = [norm for norm in norms if norm is not None]
+        return {
+            f"{self.role}/lr": lr,
+            f"{self.role}/grad_norm": sum(applied) / len(applied) if applied else float("nan"),
+            f"{self.role}/skipped_steps": len(norms) - len(applied),
+        }
+
+    def save(self, url: str) -> None:
+        self.start_save(url)
+        self.has_saved(wait_s=None)
+
+    def start_save(self, url: str) -> None:
+        """Copies the state into CPU memory, from where a thread writes it while training goes on."""
+        state = {"model": self._weights(), "optimizer": self.optimizer_state(), **self._progress()}
+        with failing_to(f"write the checkpoint {url}"):
+            self._saving = url, dcp.async_save(state, checkpoint_id=url, process_group=self._save_group)
+
+    def has_saved(self, wait_s: float | None = 0) -> bool:
+        url, future = self._saving
+        if not concurrent.futures.wait([future], wait_s).done:
+            return False
+        with failing_to(f"write the checkpoint {url}"):
+            future.result()
+        return True
+
+    def load(self, url: str, *, resumes: bool = True) -> None:
+        """A tensor that was frozen, or had another optimizer, starts with a new optimizer state.
+
+        The checkpoint may be from before there were adapters. Unless this `resumes` its run, only the weights and
+        the optimizer are taken.
+        """
+        weights, moments = self._weights(), self.optimizer_state()
+        if self._config.restore_router:  # they stay as model.path has them
+            if not (routers := tuple(f"{name}." for name in routers_of(self.lm))):
+                raise UsageError("actor.restore_router: the routers of this model were not found")
+            weights = {name: tensor for name, tensor in weights.items() if not name.startswith(routers)}
+            moments = {name: state for name, state in moments.items() if not name.startswith(routers)}
+        adapters, progress = {n: weights.pop(n) for n in list(weights) if is_adapter(n)}, self._progress()
+        load_weights(url, weights, {"model": adapters, "optimizer": moments, **(progress if resumes else {})})
+        self._go_on_from(progress)
+        new = sum(not own.get("step", own.get("updates")) for own in moments.values())
+        if new and dist.get_rank() == 0:
+            log.warning("The checkpoint has no state of this optimizer for %d tensors, so theirs starts afresh.", new)
+
+    def optimizer_state(self) -> dict[str, dict[str, Any]]:
+        states = {parameter: state for optimizer in self.optimizers for parameter, state in optimizer.state.items()}
+        return {name: states[parameter] for name, parameter in self.trained.items()}
+
+    def _progress(self) -> dict[str, Any]:
+        """The rest of a checkpoint. Settings such as the learning rate come from the config, never from here."""
+        cuda = {"cuda": torch.cuda.get_rng_state()} if self.device.type == "cuda" else {}
+        return {"rng": {str(dist.get_rank()): {"cpu": torch.get_rng_state()} | cuda}}  # a new rank keeps its own
+
+    def _go_on_from(self, progress: dict[str, Any]) -> None:
+        torch.set_rng_state((states := progress["rng"][str(dist.get_rank())])["cpu"])
+        if self.device.type == "cuda":
+            torch.cuda.set_rng_state(states["cuda"])
+
+    def _step(self) -> float | None:
+        """The gradient norm before clipping, or None if it was not finite. All ranks see the same norm."""
+        total = torch.nn.utils.get_total_norm([p.grad for p in self.trained.values() if p.grad is not None])
+        norm = total.full_tensor() if isinstance(total, DTensor) else total
+        finite = bool(norm.isfinite())
+        if finite:
+            if norm > self._config.grad_clip:
+                torch.nn.utils.clip_grads_with_norm_(self.trained.values(), self._config.grad_clip, norm)
+            for optimizer in self.optimizers:
+                optimizer.step()
+        self.lm.zero_grad()
+        self._nonfinite_in_a_row = 0 if finite else self._nonfinite_in_a_row + 1
+        if self._nonfinite_in_a_row >= self._config.max_nonfinite_steps:
+            raise RunError(
+                f"the gradient was not finite {self._nonfinite_in_a_row} times in a row (actor.max_nonfinite_steps). "
+                f"Check the size of the rewards, or lower {self.role}.optim.lr"
+            )
+        return norm.item() if finite else None
+
+    def _move(self, device: torch.device) -> None:
+        super()._move(device)
+        if not self._always_offloaded:
+            for state in self.optimizer_state().values():
+                state.update({name: tensor.to(device) for name, tensor in state.items()})
