@@ -32,7 +32,8 @@ class Controller:
     reporter: Reporter
     faults: Faults
     step: int = 0  # updates so far, which is also the version of the trainer's weights
-    _boundary: SamplerState | None = None  # the sampler as of `step`; None while an update may be half applied
+    _boundary: SamplerState | None = None  # the sampler as of `step`; None until its update is whole and recorded
+    _score: float | None = None  # of `step`, for choosing the best checkpoint
 
     async def train(self, start: Start) -> None:
         self.step, self._replay = start.step, Replay(self.run, self.pools.hosts)
@@ -42,26 +43,29 @@ class Controller:
         except (RunError, Stopped) as error:
             # The draws that a mistake has used up, such as a broken reward, are to be drawn again after its fix.
             is_live = isinstance(error, WorkerLost | Stopped) and self.collector.sampler.train_version == self.step
-            can_save = is_live or self._boundary
-            await self.saver.rescue(self.step if can_save else None, None if is_live else self._boundary)
+            can_save = self._boundary or (is_live and self.step == start.step)
+            await self.saver.rescue(self.step if can_save else None, self._score, None if is_live else self._boundary)
             raise
 
     async def _begin(self, start: Start) -> None:
         await self._replay.restore(start, self.collector.sampler)
         await self.pools.publish(self.step)
-        if not start.manifest and self.run.dataset.validation and self.run.config.trainer.val_before_train:
-            self.reporter.report(0, validation_metrics(await self.collector.validate(0)))
+        if not start.manifest and self.run.validates_at(0):
+            self.reporter.report(0, await self._validate())
+        elif self.run.owes_validation(start):
+            self.reporter.report(self.step, metrics := await self._validate(), amends=True)
+            await self.saver.start(self.step, self.saver.score(self.step, metrics))
 
     async def _loop(self) -> None:
         clock = Stopwatch()
         while self.step < self.run.total_steps:
-            metrics = await self._train_step(clock)
+            await self._train_step(clock)
             if self.saver.is_due(self.step):  # last, so that a run never resumes after a step whose metrics are missing
                 with clock.time("save_checkpoint"):
-                    await self.saver.start(self.step, self.saver.score(self.step, metrics))
+                    await self.saver.start(self.step, self._score)
         await self.saver.finish()
 
-    async def _train_step(self, clock: Stopwatch) -> Metrics:
+    async def _train_step(self, clock: Stopwatch) -> None:
         config, version, sampler = self.run.config, self.step, self.collector.sampler
         self.collector.advance(version)
         with clock.time("gen"):
@@ -73,7 +77,7 @@ class Controller:
             work = await self.pools.prepare_update(needed)
             self._boundary = None
             metrics = await self.pools.update(work, version)
-        self.step, self._boundary = version + 1, sampler.state()
+        self.step, boundary = version + 1, sampler.state()
         metrics |= batch_metrics(batch.samples, batch.rejected, plan, version)
         metrics |= shaping_metrics(batch.samples, batch.rejected, [a for part in plan for a in part], config)
         metrics |= source_metrics(batch, sampler.labels(), version)
@@ -85,19 +89,16 @@ class Controller:
             await self.pools.hosts.log_episodes(self.run.folder, self.step, logged)
             if version == 0:
                 await self._replay.keep_first(batch.samples)
-            metrics |= await self._publish_and_validate(clock)
+            with clock.time("update_weights"):
+                await self.pools.publish(self.step)
+            if self.run.validates_at(self.step):
+                with clock.time("testing"):
+                    metrics |= await self._validate()
         finally:  # the update has happened, whatever followed it
             metrics |= scheduler_metrics(self.collector.scheduler) | self.faults.after_step(self.step, self.pools)
             metrics |= clock.lap(metrics["perf/total_num_tokens"])
             self.reporter.report(self.step, metrics)
-        return metrics
+            self._boundary, self._score = boundary, self.saver.score(self.step, metrics)
 
-    async def _publish_and_validate(self, clock: Stopwatch) -> Metrics:
-        with clock.time("update_weights"):
-            await self.pools.publish(self.step)
-        frequency = self.run.config.trainer.test_freq
-        is_due = frequency > 0 and (self.step % frequency == 0 or self.step == self.run.total_steps)
-        if not (self.run.dataset.validation and is_due):
-            return {}
-        with clock.time("testing"):
-            return validation_metrics(await self.collector.validate(self.step))
+    async def _validate(self) -> Metrics:
+        return validation_metrics(await self.collector.validate(self.step))

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+from dataclasses import replace
 
 from verl_lite.checkpoint.resume import Start
 from verl_lite.cluster.nodes import check_nodes
@@ -35,7 +36,7 @@ def launch(config: Config) -> str:
     """Trains, and returns the run folder."""
     run = prepare(config)
     with run.lock.held():
-        if (start := run.find_start()).step >= run.total_steps:
+        if run.is_done(start := run.find_start()):
             advice = "Raise trainer.total_training_steps to go on"
             log.info("%s is at step %d already. %s.", run.folder.url, start.step, advice)
         else:
@@ -44,7 +45,7 @@ def launch(config: Config) -> str:
 
 
 def _train_to_the_end(run: Run, start: Start) -> None:
-    trainer, sampler = run.config.trainer, _sampler(run, start)
+    trainer, sampler, first_step = run.config.trainer, _sampler(run, start), start.step
     faults, signals = Faults(trainer.max_restarts), StopSignals(trainer.shutdown_timeout_s)
     with ray_session(trainer.nnodes), signals.handled():  # in this order, since Ray sets a handler of its own
         placement = Placement(run.config)
@@ -57,8 +58,10 @@ def _train_to_the_end(run: Run, start: Start) -> None:
                 log.warning("%s\nThe run starts again from its last checkpoint.", error)
             finally:
                 placement.release()
-            if (start := run.find_start()).step >= run.total_steps:
+            if run.is_done(start := run.find_start()):
                 return log.info("The last step was saved, so the run is done. The results are in %s", run.folder.url)
+            if start.step != first_step:  # these weights were trained since the routers were restored
+                run = replace(run, config=replace(run.config, actor=replace(run.config.actor, restore_router=False)))
             sampler, placement = _sampler(run, start), place_again(run.config, placement.layout)
 
 
@@ -87,7 +90,7 @@ async def _attempt(
         scheduler = _scheduler(run, sampler, pools)
         collector = Collector(config, run.dataset, scheduler, run_group, pools.hosts.progress, pools.hosts.waits)
         stack.push_async_callback(collector.close)
-        stack.push_async_callback((saver := Saver(run, pools, sampler, collector.interrupt)).close)
+        stack.push_async_callback((saver := Saver(run, pools, scheduler, collector.interrupt)).close)
         with signals.passed_to(collector.interrupt):
             await Controller(run, pools, collector, saver, reporter, faults).train(start)
     reporter.summarise(run.checkpoints.latest_step(), run.checkpoints.best_step())

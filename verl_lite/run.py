@@ -53,6 +53,19 @@ class Run:
     def find_start(self) -> Start:
         return find_start(self.checkpoints, self.origin, allow_changes=self.config.trainer.resume_allow_changes)
 
+    def validates_at(self, step: int) -> bool:
+        trainer = self.config.trainer
+        is_due = trainer.test_freq > 0 and (step % trainer.test_freq == 0 or step == self.total_steps)
+        return bool(self.dataset.validation) and (is_due if step else trainer.val_before_train)
+
+    def owes_validation(self, start: Start) -> bool:
+        """Whether a signal or a fault has cut short that of the checkpoint's step."""
+        recorded = self.folder.metrics_of(start.step) if start.step and self.validates_at(start.step) else {}
+        return bool(recorded) and not any(name.startswith("val-") for name in recorded)
+
+    def is_done(self, start: Start) -> bool:
+        return start.step > self.total_steps or (start.step == self.total_steps and not self.owes_validation(start))
+
     def shelf(self, of: Manifest | Slot) -> Shelf:
         return Shelf(self.folder, self.checkpoints.groups(of), self.fingerprints)
 

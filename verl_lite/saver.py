@@ -15,17 +15,21 @@ from verl_lite.checkpoint.group_files import Group
 from verl_lite.cluster.pools import Pools
 from verl_lite.errors import RunError, UsageError, WorkerLost
 from verl_lite.run import Run
-from verl_lite.schedule.sampler import Sampler
+from verl_lite.schedule.scheduler import Scheduler
 from verl_lite.schedule.state import SamplerState
 
 log = logging.getLogger(__name__)
 _POLL_S = 0.05
+_TOOL_WAIT_S = 5.0  # a save holds up the next step, so it does not wait long for a call to end
 _FULL_BYTES = 2**26
 
 
 class Saver:
-    def __init__(self, run: Run, pools: Pools, sampler: Sampler, on_failure: Callable[[BaseException], None]) -> None:
-        self._run, self._pools, self._sampler, self._on_failure = run, pools, sampler, on_failure
+    def __init__(
+        self, run: Run, pools: Pools, scheduler: Scheduler, on_failure: Callable[[BaseException], None]
+    ) -> None:
+        self._run, self._pools, self._on_failure = run, pools, on_failure
+        self._scheduler, self._sampler, self._patience_s = scheduler, scheduler.sampler, _TOOL_WAIT_S
         self._config, self._checkpoints = run.config.trainer, run.checkpoints
         self._origin = replace(run.origin, compute_dtype="bfloat16") if pools.layout.on_gpu else run.origin
         self._writing: asyncio.Task[None] | None = None
@@ -40,7 +44,7 @@ class Saver:
         """By which the best checkpoint is chosen."""
         name = self._config.best_metric
         values = [value for key, value in metrics.items() if (key == name if name else key.startswith("val-core/"))]
-        if name and not values and not self._has_warned:
+        if name and not values and not self._has_warned and self.is_due(step):
             log.warning("trainer.best_metric: step %d has no %s, so its checkpoint cannot be the best.", step, name)
             self._has_warned = True
         return fmean(values) if values and all(map(math.isfinite, values)) else None
@@ -61,8 +65,9 @@ class Saver:
             self._writing = None
             writing.result()
 
-    async def rescue(self, step: int | None, state: SamplerState | None) -> None:
+    async def rescue(self, step: int | None, score: float | None, state: SamplerState | None) -> None:
         """Lets the save under way end, then saves `step` with every group that is left. None is no step to save."""
+        self._patience_s = self._config.shutdown_timeout_s / 4
         try:
             async with asyncio.timeout(self._config.shutdown_timeout_s):
                 if self._config.saves:
@@ -70,7 +75,7 @@ class Saver:
                 with contextlib.suppress(RunError):
                     await self.finish()
                 if step is not None and self._config.saves:
-                    await self.start(step, state=state)
+                    await self.start(step, score, state)
                     await self.finish()
                     log.info("Saved step %d before stopping.", step)
         except (RunError, UsageError, TimeoutError) as error:
@@ -108,8 +113,9 @@ class Saver:
     async def _groups(self) -> list[Group]:
         if not self._run.config.mixer.replay:
             return []
-        running = [group for group in await self._pools.hosts.capture() if self._sampler.is_running(group.draw)]
-        return [*self._sampler.ready(), *self._sampler.unfinished(), *running]
+        running = [g for g in await self._pools.hosts.capture(self._patience_s) if self._sampler.is_running(g.draw)]
+        groups: list[Group] = [*running, *self._sampler.unfinished(), *self._scheduler.finished()]
+        return list({group.draw: group for group in groups}.values())
 
     async def _weights(self, slot: Slot) -> None:
         deadline = time.monotonic() + (timeout_s := self._config.stall_timeout_s)

@@ -26,7 +26,7 @@ COMMON = {
     "algorithm.filter_groups.enable": False,
 }
 SPLIT = {"trainer.placement": "split", "actor.n_devices": 2, "rollout.n_devices": 2, "actor.kl_loss_coef": 0.1}
-VLLM = {"rollout.name": "vllm", "rollout.engine_kwargs": {"kv_cache_memory_bytes": 2**25}}
+VLLM = {"rollout.name": "vllm", "+rollout.engine_kwargs.kv_cache_memory_bytes": 2**25}
 AGENTS = {
     "agent.env": f"{environments.__file__}:Files",
     "agent.harness": "bash",

@@ -45,7 +45,7 @@ async def captured(model, overrides, replies):
 
         playing = asyncio.create_task(play(running, generate, journal))
         await is_stuck.wait()
-        group = Unfinished.of(Draw(0, 0, "default"), [await journal.capture()], 1.0)
+        group = Unfinished.of(Draw(0, 0, "default"), [await journal.capture(5)], 1.0)
         playing.cancel()
     return group and pack_group(group)
 
@@ -94,3 +94,25 @@ async def test_an_episode_that_cannot_be_restored_starts_again_in_a_new_world(
     sequence, verdict = await resumed(agent_model(), env(name, tmp_path), stored, REPLIES[1:])
     assert cause in caplog.text and verdict.score == 1 and observations(sequence) == ["1"]
     assert len(trained_ids(sequence)) == 2
+
+
+async def test_a_save_that_cannot_wait_for_a_call_keeps_the_capture_before(agent_model, tmp_path):
+    async with stage(agent_model(), env("SavedLedger", tmp_path)) as running:
+        journal, counts = Journal(), []
+
+        async def slow_call():
+            counts.append(len((await journal.capture(5)).observations))
+            captures.extend(asyncio.create_task(later(patience_s)) for patience_s in (0.01, 5))
+            return call("wait", seconds=0.6)
+
+        async def later(patience_s):
+            await asyncio.sleep(0.2)
+            counts.append(len((await journal.capture(patience_s)).observations))
+
+        async def last_reply():
+            await asyncio.gather(*captures)
+            return "Done"
+
+        captures = []
+        await play(running, Script(running.chat, [call("mark"), slow_call, last_reply]).generate, journal)
+    assert counts == [1, 1, 2]

@@ -155,7 +155,25 @@ def test_the_last_and_the_best_are_kept(checkpoints):
         save(checkpoints, step, score=score, keep=2)
         assert checkpoints.steps() == kept
     save(checkpoints, 6, keep=2)  # as a signal does
-    assert checkpoints.open(6).best_step == 6
+    assert checkpoints.best_step() == 6
+
+
+def test_after_going_back_a_step_that_was_deleted_is_not_the_best(checkpoints):
+    for step, score in enumerate([0.8, 0.1, 0.2, 0.9], 1):
+        save(checkpoints, step, score=score, keep=3)
+    checkpoints.folder.write(POINTER, "3")
+    assert checkpoints.best_step() == 3
+    for step, score in enumerate([0.7, 0.1, 0.1, 0.1], 4):
+        save(checkpoints, step, score=score, keep=3)
+    assert (checkpoints.steps(), checkpoints.best_step()) == ([4, 5, 6, 7], 4)
+
+
+def test_without_a_pointer_the_last_whole_checkpoint_counts(checkpoints):
+    for step in (1, 2):
+        save(checkpoints, step)
+    checkpoints.folder.write("checkpoints/global_step_3/actor/.metadata", "of a save that failed")
+    checkpoints.folder.remove(POINTER)
+    assert start_of(checkpoints).step == checkpoints.latest_step() == 2
 
 
 def test_another_model_or_other_tasks_are_refused_unless_allowed(checkpoints):

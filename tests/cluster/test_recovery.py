@@ -1,5 +1,6 @@
 """Faults that are steered from inside the controller, on one shared Ray."""
 
+import asyncio
 import contextlib
 import json
 import shutil
@@ -100,7 +101,7 @@ def test_a_run_folder_of_format_1_resumes(tmp_path, trained, monkeypatch):
     assert saved and all(any(continues(turn, tokens) for turn in trained[draw]) for draw, tokens in saved)
 
 
-def test_ctrl_c_during_an_update_finishes_it_and_saves(model_path, tmp_path, monkeypatch):
+def test_ctrl_c_during_an_update_finishes_it_and_saves_and_its_validation_is_made_up(model_path, tmp_path, monkeypatch):
     update, handler = Pools.update, signal.getsignal(signal.SIGINT)
 
     def interrupted(pools, plan, version):
@@ -108,9 +109,13 @@ def test_ctrl_c_during_an_update_finishes_it_and_saves(model_path, tmp_path, mon
         return update(pools, plan, version)
 
     monkeypatch.setattr(Pools, "update", interrupted)
+    overrides = {"trainer.total_training_steps": 2, "data.val_files": str(tmp_path / "tasks.jsonl")}
+    values = settings(tmp_path, model_path("dense"), overrides | {"algorithm.filter_groups.enable": False})
     with pytest.raises(KeyboardInterrupt):
-        train(settings(tmp_path, model_path("dense"), {"algorithm.filter_groups.enable": False}))
-    check_whole(tmp_path / "run", 2)
+        train(values)
+    assert "val-core/sums/acc/mean@1" not in check_whole(tmp_path / "run", 2)
+    assert "val-core/sums/acc/mean@1" in check_whole(train(values), 2)
+    assert Checkpoints(RunFolder(str(tmp_path / "run"))).best_step() == 2
     assert signal.getsignal(signal.SIGINT) is handler
     assert not any(isinstance(thread, threading.Timer) and thread.is_alive() for thread in threading.enumerate())
 
@@ -122,11 +127,14 @@ def test_a_lost_store_costs_no_update_and_a_loss_that_repeats_ends_the_run(model
         await publish(pools, version)
         if version == 2:
             ray.kill(pools.store.actors[0])
+            await asyncio.Event().wait()  # or the next update might begin
 
     monkeypatch.setattr(Pools, "publish", lose_the_store)
-    overrides = {"trainer.total_training_steps": 6, "trainer.max_restarts": 1, "rollout.max_staleness": 0}
+    overrides = {"trainer.total_training_steps": 9, "trainer.max_restarts": 1, "trainer.placement": "split"}
+    overrides |= LONG | {"data.train_batch_size": 4}  # so that groups are running
     with pytest.raises(RunError, match=r"(?s)(died|lost a worker).*restarted 1 times with no new step"):
         train(settings(tmp_path, model_path("dense"), overrides))
+    assert not (tmp_path / "run/superseded").exists()
     check_whole(tmp_path / "run", 2)
 
 

@@ -18,7 +18,6 @@ from verl_lite.rollout.protocol import Completion
 from verl_lite.trajectory import Ints, Sequence, Verdict
 
 log = logging.getLogger(__name__)
-_TOOL_WAIT_S = 5.0  # a save holds up the next step, so it does not wait long for a call to end
 
 
 class CannotResume(Exception):
@@ -76,8 +75,8 @@ class Journal:
         self._load(Draft())
         self.on_clear()
 
-    async def capture(self) -> Draft:
-        """An empty draft if tools have changed a world that cannot be restored."""
+    async def capture(self, patience_s: float) -> Draft:
+        """An empty draft if tools have changed a world that cannot be restored. An older one if a call is too slow."""
         if not (world := self._world):
             return self.draft
         if not self._observations or world.is_stateless:
@@ -85,15 +84,16 @@ class Journal:
         if not world.can_snapshot:
             return Draft()
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(self.acting.acquire(), _TOOL_WAIT_S)
+            await asyncio.wait_for(self.acting.acquire(), patience_s)
             try:
                 snapshot = await world.snapshot() if self._world is world else None
-                return self._so_far(snapshot) if self._world is world else self.draft  # it may have ended meanwhile
+                if self._world is world:  # it may have ended meanwhile
+                    self.draft = self._so_far(snapshot)
             except Exception as error:
                 log.warning("agent.env: snapshot failed with %s", describe_error(error))
             finally:
                 self.acting.release()
-        return self.draft  # an older one is as consistent
+        return self.draft
 
     def _so_far(self, snapshot: str | bytes | None) -> Draft:
         turns = tuple(Turn(prompt, Completion.join(parts)) for prompt, parts in self._turns if parts)

@@ -49,10 +49,6 @@ class Manifest:
     lineage: list[tuple[int, float | None]]
     format_version: int = FORMAT_VERSION
 
-    @property
-    def best_step(self) -> int | None:
-        return _best(self.lineage)
-
 
 @dataclass(frozen=True)
 class Slot:
@@ -96,7 +92,14 @@ class Checkpoints:
 
     def best_step(self) -> int | None:
         """Of those that led to the latest, whose weights may be damaged."""
-        return None if (latest := self.latest_step()) is None else self._manifest(latest).best_step
+        return None if (latest := self.latest_step()) is None else _best(self._surviving(self._manifest(latest)))
+
+    def adopt(self) -> int | None:
+        """Where there is no pointer, points to the last checkpoint that has a manifest, such as one that was copied."""
+        steps = [step for step in self.steps() if self.folder.read(f"{_name(step)}/manifest.json") is not None]
+        if steps:
+            self.folder.write(POINTER, str(steps[-1]))
+        return max(steps, default=None)
 
     def sampler_state(self, manifest: Manifest) -> SamplerState:
         with self._reading(manifest.step, f"{manifest.sampler}/state.json") as name:
@@ -128,7 +131,7 @@ class Checkpoints:
         rest = dataclasses.asdict(dataclasses.replace(state, tasks=[]))
         self.folder.write(f"{name}/{slot.sampler}/state.json", json.dumps(rest))
 
-        scores = dict(before.lineage if before else ())
+        scores = dict(self._surviving(before) if before else ())
         scores[slot.step] = scores.get(slot.step) if score is None else score
         lineage = list(scores.items())
         kept = {*list(scores)[-(keep or len(scores)) :], _best(lineage)}
@@ -146,6 +149,11 @@ class Checkpoints:
             self._prune(manifest, scores.keys() - kept)
         except RunError as error:
             log.warning("An old checkpoint stays: %s", error)
+
+    def _surviving(self, manifest: Manifest) -> list[tuple[int, float | None]]:
+        """Of its lineage, which later saves or the user may have pruned."""
+        steps = self.steps()
+        return [entry for entry in manifest.lineage if entry[0] in steps]
 
     def _prune(self, latest: Manifest, old: set[int]) -> None:
         """A whole checkpoint of another lineage stays, as after going back to an earlier step."""

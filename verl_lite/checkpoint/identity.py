@@ -8,6 +8,7 @@ import hashlib
 import json
 import os
 import re
+import zlib
 from collections import defaultdict
 from pathlib import Path
 from typing import Any
@@ -32,6 +33,7 @@ def origin_of(config: Config, dataset: Dataset) -> Origin:
     identity = {
         "model.path": _model_digest(config.model.path),
         TASKS: _digest([dataset.fingerprint(), bool(config.data.sources)]),
+        "extra_info": _digest([_without_folders(task.extra_info) for task in dataset.train]),
         ORDER: _digest([config.trainer.seed, config.data.shuffle]),
     }
     model, template_kwargs = config.model, config.data.apply_chat_template_kwargs
@@ -91,6 +93,10 @@ def _model_digest(path: str) -> str:
                 content.seek(start)
                 digest.update(content.read(_SAMPLE_BYTES))
     return digest.hexdigest()[:16]
+
+
+def _without_folders(extra_info: dict[str, Any]) -> int:
+    return zlib.crc32(re.sub(r'"/[^"]*/', '"', json.dumps(extra_info, sort_keys=True, default=str)).encode())
 
 
 def _file_digest(path: str) -> str:

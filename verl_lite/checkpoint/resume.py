@@ -20,7 +20,7 @@ class Start:
 
 
 def find_start(checkpoints: Checkpoints, origin: Origin, *, allow_changes: bool) -> Start:
-    if (step := checkpoints.latest_step()) is None:
+    if (step := checkpoints.latest_step()) is None and (step := checkpoints.adopt()) is None:
         return Start()
     manifest = checkpoints.open(step)
     changed = [key for key, digest in manifest.origin.identity.items() if origin.identity.get(key, digest) != digest]

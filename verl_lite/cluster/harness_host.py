@@ -107,13 +107,16 @@ class HarnessHost:
                 return
             await asyncio.sleep(left)
 
-    async def capture(self) -> list[Group]:
-        async def capture(group: _Running) -> Unfinished | None:
-            drafts = await asyncio.gather(*(journal.capture() for journal in group.journals))
-            return Unfinished.of(group.order.draw, drafts, self._runner.clock.seconds() - group.start)
+    async def capture(self, patience_s: float) -> list[Group]:
+        async def capture(group: _Running) -> Group | None:
+            drafts = await asyncio.gather(*(journal.capture(patience_s) for journal in group.journals))
+            unfinished = Unfinished.of(group.order.draw, drafts, self._runner.clock.seconds() - group.start)
+            with contextlib.suppress(RayActorError):  # a dead store must not keep the weights from being saved
+                return unfinished and await self._stored(unfinished)
+            return None
 
         groups = await asyncio.gather(*(capture(group) for group in self._running if not group.order.validation))
-        return await asyncio.gather(*(self._stored(group) for group in groups if group))
+        return [group for group in groups if group]
 
     async def log_episodes(self, folder: RunFolder, step: int, logs: dict[str, list[LoggedEpisode]]) -> None:
         for name, episodes in logs.items():

@@ -48,9 +48,9 @@ class Hosts:
     async def log_episodes(self, folder: RunFolder, step: int, logs: dict[str, list[LoggedEpisode]]) -> None:
         await self._pool.call_first("log_episodes", folder, step, logs)
 
-    async def capture(self) -> list[Unfinished]:
+    async def capture(self, patience_s: float) -> list[Unfinished]:
         """The running groups, with the tokens that they had at the engines' last pause."""
-        return [group for own in await self._pool.call("capture", among=self.in_use) for group in own]
+        return [group for own in await self._pool.call("capture", patience_s, among=self.in_use) for group in own]
 
     async def store_groups(self, shelf: Shelf, groups: Sequence[Group]) -> None:
         await self._share_out("store_groups", shelf, groups)

@@ -31,8 +31,8 @@ class Reporter:
         self._warnings: Counter[str] = Counter()
         self._validation: dict[str, list[float]] = {}
 
-    def report(self, step: int, metrics: Mapping[str, float]) -> None:
-        self.folder.append_metrics(step, metrics)
+    def report(self, step: int, metrics: Mapping[str, float], *, amends: bool = False) -> None:
+        self.folder.amend_metrics(metrics) if amends else self.folder.append_metrics(step, metrics)
         for tracker in self._trackers:
             tracker.log(step, metrics)
         for kind, message in alarms(metrics, self._batch_size, on_gpu=self._on_gpu):

@@ -91,8 +91,17 @@ class RunFolder:
         self.write("config.yaml", yaml.safe_dump(without_secrets(config), sort_keys=False, allow_unicode=True))
 
     def append_metrics(self, step: int, metrics: Mapping[str, float]) -> None:
-        finite = {name: value if math.isfinite(value) else None for name, value in metrics.items()}
-        self._append("metrics.jsonl", json.dumps({"step": step} | finite) + "\n")
+        self._append("metrics.jsonl", json.dumps({"step": step} | _finite(metrics)) + "\n")
+
+    def metrics_of(self, step: int) -> dict[str, Any]:
+        lines = (self.read("metrics.jsonl") or "").splitlines(keepends=True)
+        own = [line for line in lines if line.startswith(f'{{"step": {step},') and line.endswith("\n")]
+        return dict(json.loads(own[-1])) if own else {}
+
+    def amend_metrics(self, metrics: Mapping[str, float]) -> None:
+        """Those of the last step."""
+        *earlier, last = (self.read("metrics.jsonl") or "").splitlines(keepends=True)
+        self.write("metrics.jsonl", "".join(earlier) + json.dumps(json.loads(last) | _finite(metrics)) + "\n")
 
     def write_episodes(self, step: int, lines: list[dict[str, Any]], log: str = EPISODES) -> None:
         self.write(f"{log}/step_{step}.jsonl", "".join(json.dumps(line, default=str) + "\n" for line in lines))
@@ -151,6 +160,10 @@ class RunFolder:
                 raise
         finally:
             os.close(descriptor)
+
+
+def _finite(metrics: Mapping[str, float]) -> dict[str, float | None]:
+    return {name: value if math.isfinite(value) else None for name, value in metrics.items()}
 
 
 def _describe(error: Exception) -> str:

@@ -107,6 +107,10 @@ class Scheduler:
         stall_s, silent_since = self._config.trainer.stall_timeout_s, min(self._silent_since.values(), default=math.inf)
         return min(self._stalled_since + stall_s, silent_since + (self._config.mixer.starved_after_s or stall_s))
 
+    def finished(self) -> list[Sample]:
+        """All groups that have ended and are not trained or rejected yet, also those that wait for their wave."""
+        return [*self.sampler.ready(), *self._finished]
+
     def cancelled(self) -> list[Draw]:
         """The running groups that were dropped since the last call. Their results must not come back."""
         draws, self._cancelled = self._cancelled, []
