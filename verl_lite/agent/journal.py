@@ -25,6 +25,8 @@ class CannotResume(Exception):
 
 
 class Journal:
+    draft: Draft  # the one that it came with, or the last that was captured
+    _observations: list[Observation]
     _world: World | None
     _seconds: Callable[[], float]
 
