@@ -73,10 +73,10 @@ class Controller:
 
         with clock.time("update_actor"):
             plan = plan_step(batch.samples, config)
-            needed = [with_gradient(mini_batch, config.actor) for mini_batch in plan]
-            work = await self.pools.prepare_update(needed)
+            needed = [with_gradient(mini_batch, config) for mini_batch in plan]
+            work, metrics = await self.pools.prepare_update(needed)
             self._boundary = None
-            metrics = await self.pools.update(work, version)
+            metrics |= await self.pools.update(work, version)
         self.step, boundary = version + 1, sampler.state()
         metrics |= batch_metrics(batch.samples, batch.rejected, plan, version)
         metrics |= shaping_metrics(batch.samples, batch.rejected, [a for part in plan for a in part], config)
@@ -101,4 +101,9 @@ class Controller:
             self._boundary, self._score = boundary, self.saver.score(self.step, metrics)
 
     async def _validate(self) -> Metrics:
-        return validation_metrics(await self.collector.validate(self.step))
+        samples = await self.collector.validate(self.step)
+        return (
+            await self.pools.ranks.likelihoods(samples)
+            if self.run.config.is_supervised
+            else validation_metrics(samples)
+        )

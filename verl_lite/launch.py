@@ -9,6 +9,7 @@ from verl_lite.checkpoint.resume import Start
 from verl_lite.cluster.nodes import check_nodes
 from verl_lite.cluster.placement import Placement, place_again
 from verl_lite.cluster.pools import Pools
+from verl_lite.cluster.ranks import Weights
 from verl_lite.cluster.runtime import ray_session
 from verl_lite.cluster.shipping import ship
 from verl_lite.collector import Collector
@@ -77,7 +78,7 @@ async def _attempt(
     shipment = ship(config, run.dataset.train + run.dataset.validation, placement)
     async with contextlib.AsyncExitStack() as stack:
         stack.push_async_callback((pools := Pools(shipment.config, placement, engine)).close)
-        await pools.start(run.limits, run.checkpoints.weights_url(start.step) if start.step else None, run.probe)
+        await pools.start(run.limits, _weights(run, start), run.probe)
 
         run.lock.check()
         step = start.manifest.step if start.manifest else None
@@ -96,6 +97,13 @@ async def _attempt(
     reporter.summarise(run.checkpoints.latest_step(), run.checkpoints.best_step())
 
 
+def _weights(run: Run, start: Start) -> Weights:
+    roles = start.manifest.roles if start.manifest else []
+    if run.config.has_critic and start.step and "critic" not in roles:
+        log.warning("The checkpoint has no critic, so one starts afresh.")
+    return Weights({role: run.checkpoints.weights_url(start.step, role) for role in roles}, run.initial_url)
+
+
 def _sampler(run: Run, start: Start) -> Sampler:
     return Sampler(run.config, [task.source for task in run.dataset.train], run.total_steps, start.step, start.state)
 
@@ -112,12 +120,14 @@ def _scheduler(run: Run, sampler: Sampler, pools: Pools) -> Scheduler:
 def _announce(run: Run, start: Start, sampler: Sampler, layout: Layout, engine: EngineName) -> None:
     config = run.config
     devices = f"{layout.nnodes} × {layout.gpus_per_node} GPUs" if layout.on_gpu else "CPU"
+    tasks, size, rollout = len(run.dataset.train), config.data.train_batch_size, config.rollout
+    work = f"{tasks} tasks, {size} × {rollout.n} episodes a step, staleness at most {rollout.max_staleness}"
+    pools = {"trainer rank": layout.actor, f"{engine} replica": layout.rollout}
+    pools |= {"critic rank": layout.critic, "reference rank": layout.reference}
     log.info(
-        f"Training {config.model.path} to step {run.total_steps} on {len(run.dataset.train)} tasks, "
-        f"{config.data.train_batch_size} × {config.rollout.n} episodes a step, "
-        f"staleness at most {config.rollout.max_staleness}.\n"
-        f"{devices}, {config.trainer.placement}: {len(layout.actor)} trainer rank(s), "
-        f"{len(layout.rollout)} {engine} replica(s), {len(layout.reference)} reference rank(s).\n"
+        f"Training {run.initial_url or config.model.path} to step {run.total_steps} on "
+        f"{f'{tasks} transcripts, {size} a step' if config.is_supervised else work}.\n"
+        f"{devices}, {config.trainer.placement}: {', '.join(f'{len(s)} {name}(s)' for name, s in pools.items() if s)}.\n"
         f"Run folder: {run.folder.url}"
     )
     for name, share in sampler.quotas.shares.items() if config.data.sources else ():

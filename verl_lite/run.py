@@ -12,7 +12,8 @@ from verl_lite.agent.chat import Chat
 from verl_lite.agent.preflight import load_work
 from verl_lite.checkpoint.catalog import Checkpoints, Manifest, Origin, Slot
 from verl_lite.checkpoint.identity import fingerprints, origin_of
-from verl_lite.checkpoint.resume import Start, find_start
+from verl_lite.checkpoint.locate import find_checkpoint
+from verl_lite.checkpoint.resume import Start, find_start, require_same_model
 from verl_lite.checkpoint.shelf import Shelf
 from verl_lite.config.checks import for_dense_model
 from verl_lite.config.reward_checks import refuse_idle_judge
@@ -21,12 +22,14 @@ from verl_lite.data.dataset import Dataset
 from verl_lite.data.task import Task, task_key
 from verl_lite.errors import UsageError
 from verl_lite.grading.rubrics import read_rubrics
+from verl_lite.modeling.companions import require_companion
 from verl_lite.modeling.experts import count_experts
 from verl_lite.modeling.loading import read_architecture
 from verl_lite.observe.lock import FolderLock
 from verl_lite.observe.run_folder import RunFolder
 from verl_lite.observe.trackers import require_trackers
 from verl_lite.rollout.protocol import Request, Sampling
+from verl_lite.training.sequence_parallel import require_splittable
 
 log = logging.getLogger(__name__)
 _PROBE_PROMPT_TOKENS, _PROBE_TOKENS = 256, 8
@@ -45,6 +48,7 @@ class Run:
     origin: Origin
     fingerprints: dict[str, str]
     first_groups: Shelf | None  # mixer.replay_dir
+    initial_url: str | None  # of the weights of trainer.init_from
 
     @property
     def checkpoints(self) -> Checkpoints:
@@ -89,14 +93,36 @@ def prepare(config: Config) -> Run:
     probe = Request(prompt, budget, (), Sampling.for_training(config), seed=0)
     harnesses = {name: len(blueprints.parts[config.part_of(name)].training) for name in config.weights}
 
+    _check_models(config, work.max_model_len)
+    source, initial = find_checkpoint(trainer.init_from, "trainer.init_from") if trainer.init_from else (None, None)
+    origin = origin_of(config, work.dataset, initial)
+    if initial:
+        require_same_model(initial.origin, origin)
+
     assert trainer.run_dir is not None
     (folder := RunFolder(trainer.run_dir)).create()
     digests, first_groups = fingerprints(config, tasks) if config.mixer.replay else {}, None
     if config.mixer.replay_dir:
         first_groups = Shelf(RunFolder(config.mixer.replay_dir, "mixer.replay_dir"), "", digests)
         first_groups.folder.create()
-    stored = folder, FolderLock(folder), origin_of(config, work.dataset), digests, first_groups
+    stored = (
+        folder,
+        FolderLock(folder),
+        origin,
+        digests,
+        first_groups,
+        source and initial and source.weights_url(initial.step),
+    )
     return Run(config, work.dataset, steps, probe, work.limits, harnesses, *stored)
+
+
+def _check_models(config: Config, longest: int) -> None:
+    others = dict.fromkeys(config.teachers, "distill.teacher")
+    others |= {path: "critic.model.path" for path in [config.critic.model.path] if path}
+    for path, key in others.items():
+        require_companion(config.model, path, key, longest)
+    for path in (config.model.path, *others):
+        require_splittable(read_architecture(config.for_model(path).model), config.actor.ulysses_sequence_parallel_size)
 
 
 def _match_rubrics(config: Config, tasks: list[Task]) -> None:

@@ -10,8 +10,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from statistics import fmean
 
-from verl_lite.checkpoint.catalog import Slot
 from verl_lite.checkpoint.group_files import Group
+from verl_lite.cluster.pool import Pool
 from verl_lite.cluster.pools import Pools
 from verl_lite.errors import RunError, UsageError, WorkerLost
 from verl_lite.run import Run
@@ -93,10 +93,12 @@ class Saver:
         try:
             groups = await self._groups()
             state = state or self._sampler.state()  # with no wait since the groups, so that both are of one moment
-            if slot.needs_weights:
-                await self._pools.actor.call("start_save", self._checkpoints.weights_url(step))
+            learners = self._pools.ranks.learners if slot.needs_weights else {}
+            for role, pool in learners.items():
+                await pool.call("start_save", self._checkpoints.weights_url(step, role))
             copied.set()
-            writes = self._weights(slot), self._pools.hosts.store_groups(self._run.shelf(slot), groups)
+            writes = [self._written(pool, self._checkpoints.weights_url(step, role)) for role, pool in learners.items()]
+            writes.append(self._pools.hosts.store_groups(self._run.shelf(slot), groups))
             for error in await asyncio.gather(*writes, return_exceptions=True):  # no rank is left writing
                 if isinstance(error, BaseException):
                     raise error
@@ -117,11 +119,10 @@ class Saver:
         groups: list[Group] = [*running, *self._sampler.unfinished(), *self._scheduler.finished()]
         return list({group.draw: group for group in groups}.values())
 
-    async def _weights(self, slot: Slot) -> None:
+    async def _written(self, pool: Pool, url: str) -> None:
         deadline = time.monotonic() + (timeout_s := self._config.stall_timeout_s)
-        while slot.needs_weights and not all(await self._pools.actor.call("has_saved")):
+        while not all(await pool.call("has_saved")):
             if time.monotonic() > deadline:
-                url = self._checkpoints.weights_url(slot.step)
                 raise RunError(f"the checkpoint {url} was not written in {timeout_s:g} s (trainer.stall_timeout_s)")
             await asyncio.sleep(_POLL_S)
 

@@ -42,7 +42,7 @@ def one_step(groups: int) -> tuple[float, float]:
         for sample in samples:
             sampler.finish(sample)
     [plan] = plan_step(taken, config)
-    shares = balance(with_gradient(plan, config.actor), RANKS)
+    shares = balance(with_gradient(plan, config), RANKS)
     seconds = time.perf_counter() - start
     loads = [sum(assignment.episode.total_length for assignment in share) for share in shares]
     return seconds, max(loads) / fmean(loads)

@@ -32,7 +32,9 @@ class Work(TrainerCallback):
         self._function = load_plugin(config.reward.fn, "reward.fn")
         self._metrics = Path(config.trainer.run_dir, "metrics.jsonl")
         self._lengths: list[int] = []
-        self.tasks = Reader(config.data, needs_answer=False).load(self._chat.render, config.trainer.seed)
+        self.tasks = Reader(config.data, needs_answer=False).load(
+            lambda task: self._chat.render(task.prompt), config.trainer.seed
+        )
 
     def reward(self, completions: list, completion_ids: list, task: list[int], **_: object) -> list[float]:
         self._lengths = [len(ids) for ids in completion_ids]

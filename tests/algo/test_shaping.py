@@ -97,7 +97,7 @@ def test_neither_a_hack_nor_an_early_stop_beats_a_failure_and_no_penalty_sinks_a
 def test_penalties_escalate_from_episode_to_group():
     config = make_config({"actor.kl_loss_coef": 0.1, "algorithm.filter_groups.enable": False})
     [plan] = plan_step([group(graded(1, masked=10), graded(0, masked=9))], config)
-    assert [a.advantage for a in plan] == [0, -0.5] and with_gradient(plan, config.actor) == plan[1:]
+    assert [a.advantage for a in plan] == [0, -0.5] and with_gradient(plan, config) == plan[1:]
     assert rejection(group(graded(1, masked=10), graded(0, masked=10)), config) == "filtered"
     assert rejection(group(graded(1, masked=10), graded(0.5), graded(0, masked=10)), ALL_ON) == "filtered"
 

@@ -16,6 +16,7 @@ from verl_lite.cluster import placement as placement_module
 from verl_lite.cluster import pools as pools_module
 from verl_lite.cluster.placement import Placement
 from verl_lite.cluster.pools import Pools
+from verl_lite.cluster.ranks import Weights
 from verl_lite.cluster.runtime import private_environment
 from verl_lite.cluster.weight_sync import Receivers
 from verl_lite.errors import UsageError
@@ -96,11 +97,11 @@ async def record(overrides, model, journal, monkeypatch):
         journal.write_text("")
 
     try:
-        await pools.start({None: 100}, None, None)
+        await pools.start({None: 100}, Weights({}, None), None)
         end_phase()
         await pools.publish(0)
         end_phase()
-        await pools.update(await pools.prepare_update(plan_step([sample((0.1, 0.9))], config)), 0)
+        await pools.update((await pools.prepare_update(plan_step([sample((0.1, 0.9))], config)))[0], 0)
         await pools.publish(1)
         end_phase()
     finally:
@@ -114,7 +115,13 @@ async def test_on_one_gpu_each_pool_leaves_before_the_next_arrives(model_path, t
         {"trainer.n_gpus_per_node": 1}, model_path("dense"), tmp_path / "journal", monkeypatch
     )
     assert start == [
-        *("ReferenceRank start", "ReferenceRank offload", "TrainerRank start", "TrainerRank offload"),
+        *(
+            "ReferenceRank start",
+            "ReferenceRank add",
+            "ReferenceRank offload",
+            "TrainerRank start",
+            "TrainerRank offload",
+        ),
         *("Replica boot", "TrainerRank connect ipc"),
     ]
     sync = ["Replica wake_up weights", "TrainerRank send_weights", "Replica wake_up kv_cache"]

@@ -21,7 +21,7 @@ TASKS = [Task([{"role": "user", "content": r["prompt"]}], r["answer"], "default"
 
 def load(files, **settings):
     overrides = {f"data.{key}": value for key, value in ({"train_files": str(files)} | settings).items()}
-    return Reader(make_config(overrides).data, needs_answer=True).load(lambda m: list(m[-1]["content"]), 0)
+    return Reader(make_config(overrides).data, needs_answer=True).load(lambda task: list(task.prompt[-1]["content"]), 0)
 
 
 def write(tmp_path, content, name="tasks.jsonl"):

@@ -35,8 +35,8 @@ def test_each_mini_batch_has_whole_groups_and_its_own_weights(groups, sizes):
 def test_only_episodes_with_an_advantage_need_a_pass_and_one_is_always_left():
     config = make_config()
     [mixed] = plan_step([sample((0.7, 0.7), 0), sample((0.0, 0.5, 1.0), 1)], config)
-    assert [assignment.advantage for assignment in with_gradient(mixed, config.actor)] == [-0.5, 0.5]
-    assert len(with_gradient(mixed[:2], config.actor)) == 1
+    assert [assignment.advantage for assignment in with_gradient(mixed, config)] == [-0.5, 0.5]
+    assert len(with_gradient(mixed[:2], config)) == 1
 
 
 @pytest.mark.parametrize("seed", range(5))

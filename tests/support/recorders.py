@@ -26,8 +26,8 @@ def recorder(name, journal):
 
     class Recorder:
         start, offload, onload, pause = map(noting, ("start", "offload", "onload", "pause"))
-        boot, send_weights = noting("boot"), noting("send_weights", set())
-        update, score = noting("update", {}), noting("score", [None, None])
+        add, boot, send_weights = noting("add"), noting("boot"), noting("send_weights", set())
+        update, score = noting("update", {}), noting("score", [(None, 0.0)] * 2)
 
         async def prepare(self, *arguments):
             pass

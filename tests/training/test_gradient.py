@@ -77,7 +77,7 @@ def gradients(path, batch, cases):
         config = make_config({"model.path": path, "actor.freeze_router": False} | SETTINGS | case)
         trainer = Trainer(config, CPU)
         [assignments] = plan_step(batch, config)
-        assignments = with_gradient(assignments, config.actor)
+        assignments = with_gradient(assignments, config)
         random.Random(order).shuffle(assignments)
         rows = [
             row

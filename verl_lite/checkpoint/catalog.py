@@ -1,6 +1,6 @@
 """Which checkpoints a run folder has.
 
-In checkpoints/global_step_N, the ranks write actor/ and the hosts sampler_K/groups/. Then the sampler's state is
+In checkpoints/global_step_N, the ranks write actor/ and critic/, and the hosts sampler_K/groups/. Then the sampler's state is
 added, then manifest.json, and then the pointer file is replaced. Only the pointer makes a checkpoint count, so a save
 that fails anywhere leaves the one before. A second save of one step writes a new sampler_K and replaces the manifest.
 """
@@ -36,6 +36,9 @@ class Origin:
     compute_dtype: str = "float32"  # the saver knows the devices
     expert_format: str | None = None
     template_kwargs: dict[str, object] = dataclasses.field(default_factory=dict)
+    lora_rank: int = 0
+    lora_alpha: int = 0
+    has_plain_base: bool = True  # whether the weights under an adapter are those of model_path
 
 
 @dataclass(frozen=True)
@@ -48,6 +51,11 @@ class Manifest:
     sizes: dict[str, int]  # of its files, in bytes
     lineage: list[tuple[int, float | None]]
     format_version: int = FORMAT_VERSION
+
+    @property
+    def roles(self) -> list[str]:
+        """The models whose weights it has."""
+        return [role for role in ("actor", "critic") if f"{role}/.metadata" in self.sizes]
 
 
 @dataclass(frozen=True)
@@ -74,8 +82,8 @@ class Checkpoints:
         names = self.folder.names("checkpoints")
         return sorted(int(match[1]) for name in names if (match := re.fullmatch(r"global_step_(\d+)", name)))
 
-    def weights_url(self, step: int) -> str:
-        return f"{self.folder.url}/{_name(step)}/actor"
+    def weights_url(self, step: int, role: str = "actor") -> str:
+        return f"{self.folder.url}/{_name(step)}/{role}"
 
     def groups(self, of: Manifest | Slot) -> str:
         return f"{_name(of.step)}/{of.sampler}/groups/"
@@ -136,12 +144,12 @@ class Checkpoints:
         lineage = list(scores.items())
         kept = {*list(scores)[-(keep or len(scores)) :], _best(lineage)}
         # A group is left out: its archive has checksums, and a damaged one is generated again.
-        own = re.compile(rf"actor/.*|{slot.sampler}/[^/]*")
+        own = re.compile(rf"(actor|critic)/.*|{slot.sampler}/[^/]*")
         sizes = {file: size for file, size in self.folder.sizes(name).items() if own.fullmatch(file)}
         if slot.step and "actor/.metadata" not in sizes:
             raise RunError(f"the weights are not in {self.weights_url(slot.step)}; every node must reach that folder")
         if before and before.step == slot.step:  # or damage since the first save would pass as whole
-            sizes |= {file: size for file, size in before.sizes.items() if file.startswith("actor/")}
+            sizes |= {file: size for file, size in before.sizes.items() if file.startswith(("actor/", "critic/"))}
         manifest = Manifest(slot.step, origin, slot.sampler, sizes, [entry for entry in lineage if entry[0] in kept])
         self.folder.write(f"{name}/manifest.json", json.dumps(dataclasses.asdict(manifest), indent=1))
         self.folder.write(POINTER, str(slot.step))

@@ -13,13 +13,13 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
-from verl_lite.checkpoint.catalog import Origin
+from verl_lite.checkpoint.catalog import Manifest, Origin
 from verl_lite.config.defaults import default_config
 from verl_lite.config.schema import SAMPLING_KEYS, Config
 from verl_lite.data.dataset import Dataset
 from verl_lite.data.task import Task, task_key
 
-TASKS, ORDER = "tasks", "trainer.seed or data.shuffle"
+TASKS, ORDER, LORA = "tasks", "trainer.seed or data.shuffle", "model.lora_rank, lora_alpha or target_modules"
 _ROLLOUT_KEYS = (*SAMPLING_KEYS, "candidate_replay", "candidate_cap", "enable_rollout_routing_replay")
 _DATA_KEYS = ("max_prompt_length", "max_response_length", "apply_chat_template_kwargs")
 _RESOURCE_KEYS = ("max_concurrent", "num_workers")
@@ -29,20 +29,32 @@ _NAMED_FILE = re.compile(r"(?:^/[^:]*|/[^\s:']*|(?<=')/[^']*)\.(?:py|sh|js|mjs|y
 _SAMPLES, _SAMPLE_BYTES = 64, 2**16
 
 
-def origin_of(config: Config, dataset: Dataset) -> Origin:
+def origin_of(config: Config, dataset: Dataset, initial: Manifest | None) -> Origin:
+    """`initial` is the checkpoint of trainer.init_from."""
+    model = config.model
     identity = {
         "model.path": _model_digest(config.model.path),
         TASKS: _digest([dataset.fingerprint(), bool(config.data.sources)]),
         "extra_info": _digest([_without_folders(task.extra_info) for task in dataset.train]),
+        LORA: _digest([model.lora_rank, model.lora_alpha, sorted(model.target_modules)]) if model.lora_rank else "",
+        "trainer.init_from": _digest([initial.step, initial.origin.identity, initial.sizes]) if initial else "",
         ORDER: _digest([config.trainer.seed, config.data.shuffle]),
     }
-    model, template_kwargs = config.model, config.data.apply_chat_template_kwargs
-    return Origin(model.path, model.trust_remote_code, identity, "float32", config.actor.expert_format, template_kwargs)
+    return Origin(
+        model.path,
+        model.trust_remote_code,
+        identity,
+        expert_format=config.actor.expert_format,
+        template_kwargs=config.data.apply_chat_template_kwargs,
+        lora_rank=model.lora_rank,
+        lora_alpha=model.lora_alpha,
+        has_plain_base=not initial or bool(initial.origin.lora_rank and initial.origin.has_plain_base),
+    )
 
 
 def fingerprints(config: Config, tasks: list[Task]) -> dict[str, str]:
     """For each source of the training `tasks`, of all that decides its episodes and their scores."""
-    model, defaults = _model_digest(config.model.path), _settings(default_config({}))
+    model, defaults = _model_digest(config.model.path) + (config.trainer.init_from or ""), _settings(default_config({}))
     digests = defaultdict[str, Any](hashlib.sha256)
     for index, task in enumerate(tasks):
         digests[config.mixed_as(task.source)].update(

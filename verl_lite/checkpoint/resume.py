@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from verl_lite.checkpoint.catalog import Checkpoints, Manifest, Origin
-from verl_lite.checkpoint.identity import ORDER, TASKS
+from verl_lite.checkpoint.identity import LORA, ORDER, TASKS
 from verl_lite.errors import UsageError
 from verl_lite.schedule.state import SamplerState
 
@@ -23,9 +23,12 @@ def find_start(checkpoints: Checkpoints, origin: Origin, *, allow_changes: bool)
     if (step := checkpoints.latest_step()) is None and (step := checkpoints.adopt()) is None:
         return Start()
     manifest = checkpoints.open(step)
-    changed = [key for key, digest in manifest.origin.identity.items() if origin.identity.get(key, digest) != digest]
+    saved = {LORA: "", "trainer.init_from": ""} | manifest.origin.identity
+    changed = [key for key, digest in saved.items() if origin.identity.get(key, digest) != digest]
     if changed and not step:  # nothing was trained yet
         return Start()
+    if LORA in changed:
+        raise UsageError(f"{checkpoints.folder.url} was trained with another {LORA}. Use another trainer.run_dir")
     if changed and not allow_changes:
         raise UsageError(
             f"{checkpoints.folder.url} has a checkpoint of step {step} that was trained with other "
@@ -33,3 +36,11 @@ def find_start(checkpoints: Checkpoints, origin: Origin, *, allow_changes: bool)
         )
     state = checkpoints.sampler_state(manifest)
     return Start(manifest, state.for_other_tasks(), True) if {TASKS, ORDER} & {*changed} else Start(manifest, state)
+
+
+def require_same_model(initial: Origin, origin: Origin) -> None:
+    """`initial` is that of trainer.init_from. A run without adapters may be given some, and that is all."""
+    if initial.identity["model.path"] != origin.identity["model.path"]:
+        raise UsageError(f"trainer.init_from was trained from {initial.model_path}, and model.path is another model")
+    if initial.lora_rank and initial.identity[LORA] != origin.identity[LORA]:
+        raise UsageError(f"trainer.init_from has another {LORA}. Give the same, or export it and make that model.path")

@@ -44,9 +44,10 @@ def writing() -> Iterator[None]:
 
 
 def _publish(folder: Path, out: Path) -> None:
+    config = next(path for path in (folder / "config.json", folder / "adapter_config.json") if path.exists())
     for path in filter(Path.is_file, folder.rglob("*")):
-        shutil.copymode(folder / "config.json", path)  # safetensors makes files that only their owner can read
+        shutil.copymode(config, path)  # safetensors makes files that only their owner can read
         with path.open("rb") as file:
             os.fsync(file.fileno())
-    for path in sorted(folder.iterdir(), key=lambda path: path.name == "config.json"):  # nothing loads without it
+    for path in sorted(folder.iterdir(), key=lambda path: path == config):  # nothing loads without it
         path.rename(out / path.name)

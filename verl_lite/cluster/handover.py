@@ -32,6 +32,8 @@ class Handover:
     async def connect(self) -> None:
         """Boots the replicas that have no engine yet, and tells the trainer of them all."""
         self._connected = self._rollout.replaced
+        if not self._rollout:
+            return
         await self._rollout.call("boot")
         rollout, replicas = self._config.rollout, list(self._rollout.actors)
         width, bucket_bytes = rollout.tensor_model_parallel_size, int(rollout.sync_bucket_mb * 2**20)
@@ -47,6 +49,8 @@ class Handover:
 
     async def publish(self, version: int) -> None:
         """Gives the engines the trainer's weights. Unfinished episodes then go on under them."""
+        if not self._rollout:  # as in SFT
+            return
         async with self._lock:
             is_due = self._transfers == 1 or (self._transfers > 1 and version % _PROBE_EVERY == 0)
             self._transfers += 1

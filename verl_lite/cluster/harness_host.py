@@ -18,6 +18,7 @@ from verl_lite.agent.blueprint import Blueprints
 from verl_lite.agent.chat import Chat
 from verl_lite.agent.journal import Journal
 from verl_lite.agent.model import Model
+from verl_lite.agent.rehearsal import reciting
 from verl_lite.agent.runner import Runner
 from verl_lite.agent.token_model import Generator, TokenModel
 from verl_lite.checkpoint.group_files import Group
@@ -150,7 +151,8 @@ class HarnessHost:
             task, harness, models, training=training, on_generated=ends, usage=usage, journals=group.journals
         )
         sequences, rollout_s = [sequence for sequence, _ in played], self._runner.clock.seconds() - group.start
-        payloads = await self._store.put.remote(sequences) if training else [None] * len(played)
+        is_kept = training or self._config.is_supervised  # whose validation is a pass of the trainer
+        payloads = await self._store.put.remote(sequences) if is_kept else [None] * len(played)
         episodes = tuple(Episode.of(*result, payload) for result, payload in zip(played, payloads, strict=True))
         sample = Sample(order.draw, episodes, rollout_s, Grading(dict(usage)))
         if not (training and blueprint.config.reward.has_graders):
@@ -161,6 +163,8 @@ class HarnessHost:
 
     def _model(self, group: _Running, task: Task, member: int) -> Model:
         order, journal, tokens = group.order, group.journals[member], group.progress.tokens[0]
+        if self._config.is_supervised:
+            return reciting(self._chat, task, order.version)
 
         async def generate(request: Request) -> Completion:
             tokens[member] = max(tokens[member], len(request.token_ids))

@@ -40,6 +40,7 @@ def check_nodes(config: Config, placement: Placement, engine: EngineName, folder
     if config.mixer.replay_dir:
         shared["mixer.replay_dir"] = RunFolder(config.mixer.replay_dir, "mixer.replay_dir")
     models = {reward.model.path: "reward.model.path" for reward in config.rewards} | {config.model.path: "model.path"}
+    models |= dict.fromkeys(config.teachers, "distill.teacher") | {config.critic.model.path: "critic.model.path"}
     local = {path: key for path, key in models.items() if path and os.path.isabs(path)}
     timeout_s = min(_STORE_TIMEOUT_S, config.trainer.stall_timeout_s / 4)
     with contextlib.ExitStack() as stack:

@@ -12,18 +12,18 @@ from verl_lite.cluster.harness_host import HarnessHost, Peers
 from verl_lite.cluster.hosts import Hosts
 from verl_lite.cluster.placement import Placement
 from verl_lite.cluster.pool import Died, Pool
+from verl_lite.cluster.ranks import Plan, Ranks, Weights
 from verl_lite.cluster.replacing_pool import ReplacingPool
 from verl_lite.cluster.replica import Replica
 from verl_lite.cluster.reward_host import RewardHost
 from verl_lite.cluster.store import PayloadStore
-from verl_lite.cluster.training_workers import ReferenceRank, TrainerRank
+from verl_lite.cluster.training_workers import CriticRank, ReferenceRank, TrainerRank
 from verl_lite.cluster.weight_sync import choose_transport
 from verl_lite.config.schema import Config
 from verl_lite.errors import RunError, WorkerLost
 from verl_lite.rollout.protocol import EngineName, EngineSpec, Request
 from verl_lite.schedule.layout import Seat
-from verl_lite.schedule.plan import Assignment, balance
-from verl_lite.training.objective import REFERENCE
+from verl_lite.schedule.plan import Assignment
 from verl_lite.trajectory import Draw, Episode, Verdict
 
 P = TypeVar("P", bound=Pool)
@@ -36,26 +36,27 @@ class Pools:
         self.engine = engine
         self._config, self._placement, self.layout = config, placement, placement.layout
         self._colocated = config.trainer.placement == "colocated"
-        self._reference_shares = self._colocated or self.layout.reference == self.layout.actor
 
         nodes = [Seat(node) for node in range(self.layout.nnodes)]
         self._host_seats = (nodes * config.agent.num_workers)[: config.agent.max_concurrent]
         self.actor = self._spawn(Pool, "trainer rank", TrainerRank, self.layout.actor)
         self.rollout = self._spawn(ReplacingPool, "replica", Replica, self.layout.rollout)
         self.reference = self._spawn(Pool, "reference rank", ReferenceRank, self.layout.reference)
+        self.critic = self._spawn(Pool, "critic rank", CriticRank, self.layout.critic)
         self.reward = self._spawn(ReplacingPool, "reward host", RewardHost, self._reward_seats())
         self.harness = self._spawn(ReplacingPool, "harness host", HarnessHost, self._host_seats)
         self.store = self._spawn(Pool, "payload store", PayloadStore, nodes)
         self.replaceable = {"rollout": self.rollout, "harness": self.harness, "reward": self.reward}
-        self._all = [self.actor, self.reference, self.store, *self.replaceable.values()]
+        self._all = [self.actor, self.critic, self.reference, self.store, *self.replaceable.values()]
 
         self.hosts = Hosts(self.harness)
+        self.ranks = Ranks(config, self.layout, self.actor, self.critic, self.reference, self.store)
         self._transport = choose_transport(engine, on_gpu=self.layout.on_gpu, colocated=self._colocated)
         self._handover = Handover(config, self.actor, self.rollout, self.harness, engine, self._transport)
         # A cluster's workers do not inherit the judge's key, and Ray would show a runtime environment.
         self._secrets = {name: os.environ[name] for name in [config.reward.judge.api_key_env] if name in os.environ}
 
-    async def start(self, limits: dict[str | None, int], checkpoint: str | None, probe: Request) -> None:
+    async def start(self, limits: dict[str | None, int], weights: Weights, probe: Request) -> None:
         """Checks everything that can be checked, then loads weights. The engines are left paused.
 
         `limits` has the tokens of the longest Context of each part of the config.
@@ -69,9 +70,9 @@ class Pools:
             self.harness.scatter("prepare", [self._host_arguments(index) for index in range(len(self.harness))]),
         )
         if self._colocated and on_gpu:  # vLLM sizes its cache by what is free when it starts
-            await self._start_models(checkpoint)
+            await self._start_models(weights)
         else:
-            await asyncio.gather(self._start_models(checkpoint), self.rollout.call("boot"))
+            await asyncio.gather(self._start_models(weights), self.rollout.call("boot"))
         await self._handover.connect()
         self.kv_tokens: int | None = min(filter(None, await self.rollout.call("control", "kv_tokens")), default=None)
 
@@ -87,21 +88,19 @@ class Pools:
         watches = [pool.watch(index, every_s) for pool in self._all for index in range(len(pool))]
         await first_to_end(work, self._handover.serve_replacements(), *watches)
 
-    async def prepare_update(self, plan: list[list[Assignment]]) -> list[list[Assignment]]:
-        """Hands the devices to the trainer, and returns the plan with all that `update` needs."""
+    async def prepare_update(self, plan: Plan) -> tuple[Plan, dict[str, float]]:
+        """Takes the devices from the engines, and adds the columns that change no model. Also returns metrics."""
         await self._handover.begin_update()
         plan = [plan[0] + await self._probes(), *plan[1:]]
-        if self.reference:
-            await self._add_reference_column([assignment for mini_batch in plan for assignment in mini_batch])
-        await self._handover.onload_trainer()
-        return plan
+        return plan, await self.ranks.add_logprobs([assignment for part in plan for assignment in part])
 
-    async def update(self, plan: list[list[Assignment]], version: int) -> dict[str, float]:
-        shares = zip(*(balance(mini_batch, len(self.actor)) for mini_batch in plan), strict=True)
-        metrics: list[dict[str, float]] = await self.actor.scatter("update", [(list(s), version) for s in shares])
+    async def update(self, plan: Plan, version: int) -> dict[str, float]:
+        metrics = await self.ranks.update_critic(plan, version)
+        await self._handover.onload_trainer()
+        metrics |= await self.ranks.update_actor(plan, version)
         for pool in self.replaceable.values():
             pool.forgive()
-        return metrics[0]
+        return metrics
 
     async def publish(self, version: int) -> None:
         await self._handover.publish(version)
@@ -152,21 +151,10 @@ class Pools:
         """The lists are the pools' own, so a call that has to wait still sends the latest actors."""
         return Peers(self.rollout.actors, self.reward.actors, self.store.actors, self._host_seats[index].node)
 
-    async def _start_models(self, checkpoint: str | None) -> None:
-        if self.reference:
-            await self._start_ranks(self.reference)
-            if self._reference_shares:
-                await self.reference.call("offload")
-        await self._start_ranks(self.actor)
-        if checkpoint:
-            await self.actor.call("load", checkpoint)
-        if self._colocated:
+    async def _start_models(self, weights: Weights) -> None:
+        await self.ranks.start(weights)
+        if self._colocated and self.rollout:
             await self._handover.offload_trainer()
-
-    async def _start_ranks(self, pool: Pool) -> None:
-        address = await pool.call_first("open_rendezvous")
-        common = self._config, self.layout.on_gpu, address
-        await pool.scatter("start", [(*common, rank, len(pool)) for rank in range(len(pool))])
 
     async def _probes(self) -> list[Assignment]:
         """They join the update with no weight, where they count for the sampler-trainer gap alone."""
@@ -177,22 +165,11 @@ class Pools:
             for sequence, payload in zip(sequences, payloads, strict=True)
         ]
 
-    async def _add_reference_column(self, assignments: list[Assignment]) -> None:
-        shares = balance(assignments, len(self.reference))
-        stores = [self.store.actors[seat.node] for seat in self.layout.reference]
-        payloads = [[assignment.episode.payload for assignment in share] for share in shares]
-        if self._reference_shares:
-            await self.reference.call("onload")
-        columns = await self.reference.scatter("score", list(zip(payloads, stores, strict=True)))
-        if self._reference_shares:
-            await self.reference.call("offload")
-        for share, handles in zip(shares, columns, strict=True):
-            for assignment, handle in zip(share, handles, strict=True):
-                assignment.columns[REFERENCE] = handle
-
     def _spawn(self, kind: type[P], role: str, worker: type, seats: list[Seat]) -> P:
         def spawn(index: int) -> Any:
-            threads = self._threads(seats[index].node) if worker in (TrainerRank, ReferenceRank, Replica) else 0
+            threads = (
+                self._threads(seats[index].node) if worker in (TrainerRank, CriticRank, ReferenceRank, Replica) else 0
+            )
             return self._placement.spawn(worker, seats[index], threads=threads, is_async=kind is ReplacingPool)
 
         places = [f" on {self._placement.addresses[seat.node]}" if self.layout.nnodes > 1 else "" for seat in seats]

@@ -1,23 +1,27 @@
-"""The actors that hold a shard of a model: trainer ranks and reference ranks."""
+"""The actors that hold a shard of a model: trainer ranks, critic ranks and reference ranks."""
 
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import ray
 import torch
 
 from verl_lite.cluster.weight_sync import Receivers, connect_sender
 from verl_lite.config.schema import Config
 from verl_lite.schedule.plan import Assignment
+from verl_lite.training.critic import Critic
 from verl_lite.training.group import Rendezvous, join_group
+from verl_lite.training.learner import Learner
 from verl_lite.training.model import ShardedModel
 from verl_lite.training.rows import Row, rows_of
 from verl_lite.training.trainer import Trainer
+from verl_lite.trajectory import Floats
+
+Column = tuple[Any, float]  # of an episode: the store's handle to an array for each of its rows, and a number
 
 
 class _Rank:
-    _model: ShardedModel
-
     def __init__(self) -> None:
         self._rendezvous: Rendezvous | None = None
 
@@ -26,9 +30,44 @@ class _Rank:
         return self._rendezvous.address
 
     def start(self, config: Config, on_gpu: bool, address: tuple[str, int], rank: int, size: int) -> None:
-        device = torch.device("cuda:0" if on_gpu else "cpu")
-        join_group(address, rank, size, device, config.trainer.stall_timeout_s, self._rendezvous)
-        self._model = self._build(config, device)
+        self._device = torch.device("cuda:0" if on_gpu else "cpu")
+        join_group(address, rank, size, self._device, config.trainer.stall_timeout_s, self._rendezvous)
+        self._build(config)
+
+    def _build(self, config: Config) -> None:
+        raise NotImplementedError
+
+
+class ReferenceRank(_Rank):
+    """Holds the reference model and the teachers, by name."""
+
+    def add(self, name: str, config: Config, init_url: str | None) -> None:
+        self._models[name] = ShardedModel(config, self._device, trainable=False)
+        if init_url:
+            self._models[name].start_from(init_url)
+
+    def offload(self, name: str) -> None:
+        self._models[name].offload()
+
+    def onload(self, name: str) -> None:
+        self._models[name].onload()
+
+    def score(self, name: str, assignments: list[Assignment], store: Any) -> list[Column]:
+        """The model's log-probs, with the sum of the sampler's less those: an estimate of the KL to this model."""
+        episodes = _fetch(assignments)
+        columns = _logprobs(self._models[name], episodes)
+        sums = [
+            sum(float((row.sampled.logprobs - own).sum()) for row, own in zip(rows, column, strict=True))
+            for rows, column in zip(episodes, columns, strict=True)
+        ]
+        return list(zip(ray.get(store.put.remote(columns)), sums, strict=True))
+
+    def _build(self, config: Config) -> None:
+        self._models: dict[str, ShardedModel] = {}
+
+
+class _LearningRank(_Rank):
+    _model: Learner
 
     def offload(self) -> None:
         self._model.offload()
@@ -36,24 +75,46 @@ class _Rank:
     def onload(self) -> None:
         self._model.onload()
 
-    def _build(self, config: Config, device: torch.device) -> ShardedModel:
-        return ShardedModel(config, device, trainable=False)
+    def start_save(self, url: str) -> None:
+        self._model.start_save(url)
+
+    def has_saved(self) -> bool:
+        return self._model.has_saved()
+
+    def load(self, url: str) -> None:
+        self._model.load(url)
 
 
-class ReferenceRank(_Rank):
-    def score(self, payloads: list[Any], store: Any) -> list[Any]:
-        """For each episode, the store's handle to its column of log-probs."""
-        episodes = [rows_of(sequence) for sequence in ray.get(payloads)]
-        logprobs = iter(self._model.logprobs([row for rows in episodes for row in rows]))
-        return list(ray.get(store.put.remote([[next(logprobs) for _ in rows] for rows in episodes])))
+class CriticRank(_LearningRank):
+    _model: Critic
+
+    def start_from(self, url: str) -> None:
+        self._model.start_from(url)
+
+    def update(self, mini_batches: list[list[Assignment]], version: int, store: Any) -> tuple[list[Column], Any]:
+        """The advantages of each episode, with their mean, and the metrics."""
+        scored = [list(zip(_fetch(part), [item.reward for item in part], strict=True)) for part in mini_batches]
+        columns, metrics = self._model.update(scored, version)
+        means = [float(np.concatenate(column).mean()) for column in columns]
+        return list(zip(ray.get(store.put.remote(columns)), means, strict=True)), metrics
+
+    def _build(self, config: Config) -> None:
+        self._model = Critic(config, self._device)
 
 
-class TrainerRank(_Rank):
+class TrainerRank(_LearningRank):
     _model: Trainer
     _send: Callable[[], None]
 
+    def start_from(self, url: str) -> None:
+        self._model.load(url, resumes=False)
+
     def update(self, mini_batches: list[list[Assignment]], version: int) -> dict[str, float]:
-        return self._model.update([_fetch(assignments) for assignments in mini_batches], version)
+        return self._model.update([[row for rows in _fetch(part) for row in rows] for part in mini_batches], version)
+
+    def score(self, assignments: list[Assignment]) -> list[float]:
+        """The log-prob of each episode's turns."""
+        return [float(np.concatenate(column).sum()) for column in _logprobs(self._model, _fetch(assignments))]
 
     def connect(self, receivers: Receivers) -> None:
         self._receivers, self._send = receivers, connect_sender(self._model, receivers)
@@ -65,26 +126,20 @@ class TrainerRank(_Rank):
         torch.cuda.empty_cache()  # an engine on this GPU is about to wake its KV cache
         return self._receivers.missed
 
-    def start_save(self, url: str) -> None:
-        self._model.start_save(url)
-
-    def has_saved(self) -> bool:
-        return self._model.has_saved()
-
-    def load(self, url: str) -> None:
-        self._model.load(url)
-
-    def _build(self, config: Config, device: torch.device) -> Trainer:
-        return Trainer(config, device)
+    def _build(self, config: Config) -> None:
+        self._model = Trainer(config, self._device)
 
 
-def _fetch(assignments: list[Assignment]) -> list[Row]:
+def _fetch(assignments: list[Assignment]) -> list[list[Row]]:
+    """The rows of each episode."""
     get: Any = ray.get
     sequences = get([assignment.episode.payload for assignment in assignments])
     return [
-        row
+        rows_of(sequence, item.advantage, item.weight, {n: get(c) for n, c in item.columns.items()}, item.scales)
         for item, sequence in zip(assignments, sequences, strict=True)
-        for row in rows_of(
-            sequence, item.advantage, item.weight, {n: get(c) for n, c in item.columns.items()}, item.scales
-        )
     ]
+
+
+def _logprobs(model: ShardedModel, episodes: list[list[Row]]) -> list[list[Floats]]:
+    logprobs = iter(model.logprobs([row for rows in episodes for row in rows]))
+    return [[next(logprobs) for _ in rows] for rows in episodes]

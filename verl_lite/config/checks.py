@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from verl_lite.config.agent_checks import locate_agent, refuse_held_out
+from verl_lite.config.mode_checks import for_transcripts, refuse_mismatches
 from verl_lite.config.reward_checks import absolute, locate_graders, locate_reward, require_judge, require_variable
 from verl_lite.config.schema import SAMPLING_KEYS, Config, TrainerConfig, ValidationConfig
 from verl_lite.config.sources import map_parts, parse_config
@@ -19,15 +20,20 @@ log = logging.getLogger(__name__)
 def training_config(values: dict[str, Any], job: int | None = None) -> Config:
     """Checks the values and makes paths absolute. `job` is the number of a multirun job."""
     config = parse_config(values)
+    config = for_transcripts(config) if config.is_supervised else config
     _refuse_impossible(config)
+    refuse_mismatches(config)
     _announce_surprises(config)
     config = map_parts(_locate(config, job), _locate_for_training)
-    return replace(config, mixer=replace(config.mixer, replay_dir=absolute(config.mixer.replay_dir)))
+    critic = replace(config.critic, model=replace(config.critic.model, path=_model_path(config.critic.model.path)))
+    trainer = replace(config.trainer, init_from=absolute(config.trainer.init_from))
+    mixer = replace(config.mixer, replay_dir=absolute(config.mixer.replay_dir))
+    return replace(config, critic=critic, trainer=trainer, mixer=mixer)
 
 
 def evaluation_config(values: dict[str, Any]) -> Config:
     """Only the tasks that are evaluated are read: the validation tasks if there are any, and else those of training."""
-    config = parse_config(values)
+    config = _without_teachers(parse_config(values))
     data, sampling, url = config.data, config.rollout.val_kwargs, config.eval.base_url
     if not (data.val_files or data.train_files or data.sources):
         raise UsageError("data.val_files is required: add data.val_files=…")
@@ -51,7 +57,7 @@ def evaluation_config(values: dict[str, Any]) -> Config:
 
 def audit_config(values: dict[str, Any]) -> Config:
     """Every training task is read, under the harnesses of training, and played with its sampling."""
-    config = parse_config(values)
+    config = _without_teachers(parse_config(values))
     data, audit, rollout = config.data, config.audit, config.rollout
     sources = {n: replace(own, val_files=[], val_fraction=0.0) for n, own in data.sources.items() if own.files}
     if not (data.train_files or sources):
@@ -71,7 +77,12 @@ def scoring_config(config: Config) -> Config:
         agent = replace(part.agent, tools=[], harness=[], val_harness=[], command=None)
         return _locate_part(replace(part, agent=replace(agent, env=None, env_kwargs={}) if part.reward.fn else agent))
 
-    return map_parts(config, without_tools)
+    return map_parts(_without_teachers(config), without_tools)
+
+
+def _without_teachers(config: Config) -> Config:
+    """For the commands that do not train, and so need a reward."""
+    return map_parts(config, lambda part: replace(part, distill=replace(part.distill, teacher=None)))
 
 
 def _locate(config: Config, job: int | None) -> Config:
@@ -82,7 +93,7 @@ def _locate(config: Config, job: int | None) -> Config:
 
 
 def _locate_part(config: Config) -> Config:
-    if config.reward.fn or config.reward.model.path or not config.agent.env:
+    if config.reward.fn or config.reward.model.path or (config.needs_reward and not config.agent.env):
         config = replace(config, reward=locate_reward(config.reward))
     return locate_agent(config)
 
@@ -91,7 +102,12 @@ def _locate_for_training(config: Config) -> Config:
     if config.data.val_files and config.data.val_fraction and config.data.train_files:
         raise UsageError("set data.val_files or data.val_fraction, not both")
     refuse_held_out(config)
-    return replace(config, reward=locate_graders(config.reward))
+    distill = replace(config.distill, teacher=_model_path(config.distill.teacher))
+    return replace(config, reward=locate_graders(config.reward), distill=distill)
+
+
+def _model_path(path: str | None) -> str | None:
+    return absolute(path) if path and os.path.isdir(os.path.expanduser(path)) else path
 
 
 def for_dense_model(config: Config) -> Config:
@@ -114,8 +130,6 @@ def _refuse_impossible(config: Config) -> None:
             raise UsageError(f"data.sources.{name}.files is required, unless its weight is 0")
     if config.mixer.replay_dir and not config.mixer.replay:
         raise UsageError("mixer.replay_dir is set, and mixer.replay is off")
-    if rollout.n < 2:
-        raise UsageError("rollout.n must be at least 2: GRPO compares the episodes of a group")
     if rollout.top_k == 1:
         raise UsageError("rollout.top_k=1 is greedy, so a group's episodes would all be the same")
     if rollout.candidate_cap == 1:
@@ -131,7 +145,9 @@ def _refuse_impossible(config: Config) -> None:
     if config.eval.base_url or config.eval.sft_file:
         raise UsageError("eval.base_url and eval.sft_file are for verl-lite eval; training has its own engines")
     if config.ref.n_devices and not config.needs_reference:
-        raise UsageError("ref.n_devices is set, but there is no reference pool unless actor.kl_loss_coef is above 0")
+        raise UsageError(
+            "ref.n_devices is set, but there is no reference pool without distill.teacher, or actor.kl_loss_coef and no LoRA"
+        )
 
 
 def _announce_surprises(config: Config) -> None:
@@ -140,7 +156,7 @@ def _announce_surprises(config: Config) -> None:
         log.info("Candidate replay caps top_p sampling at top_k=%d (rollout.candidate_cap).", rollout.candidate_cap)
     if rollout.truncates and not rollout.candidate_replay:
         log.warning("top_p or top_k truncates sampling and rollout.candidate_replay is off: every ratio is biased.")
-    if config.actor.policy_loss.loss_mode == "vanilla" and rollout.max_staleness:
+    if config.actor.policy_loss.loss_mode in ("vanilla", "gspo") and rollout.max_staleness:
         log.warning("PPO's clipped loss does not correct for stale tokens; consider rollout.max_staleness=0.")
 
 

@@ -484,6 +484,10 @@ class Config:
     def distill_of(self, source: str) -> DistillConfig:
         return (self.data.sources.get(source) or self).distill
 
+    def least_group(self, source: str) -> int:
+        """The episodes with a score that a group needs: two if they are each other's baseline."""
+        return 1 if self.is_supervised or self.has_critic or self.distill_of(source).ignores_reward else 2
+
     def for_model(self, path: str) -> "Config":
         """For a teacher or a critic, which has nothing to match in the engines."""
         actor = replace(self.actor, expert_format=None, restore_router=False)

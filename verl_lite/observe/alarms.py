@@ -25,7 +25,7 @@ def alarms(metrics: Mapping[str, float], batch_size: int, *, on_gpu: bool) -> It
         )
     if (masked := metrics.get("actor/pg_clipfrac", 0)) > _MASKED_LIMIT:
         yield "masked", f"{masked:.0%} of the tokens are masked or clipped, and give no gradient"
-    if metrics.get("actor/skipped_steps"):
+    if metrics.get("actor/skipped_steps") or metrics.get("critic/skipped_steps"):
         yield "skipped", "the gradient was not finite, so the update was skipped"
     if (groups := metrics.get("dynsam/groups_trained", 0)) > batch_size:
         yield "surplus", f"{groups} groups were due, so the step took them all; the next steps take fewer"

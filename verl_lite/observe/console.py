@@ -26,6 +26,13 @@ def show_messages() -> None:
         logger.propagate = False
 
 
+def _headline(metrics: Mapping[str, float]) -> str:
+    if "actor/sft_loss" in metrics:
+        return f"loss {metrics['actor/sft_loss']:.3f}"
+    divergences = "".join(f"  {name} {value:.3f}" for name, value in metrics.items() if name.startswith("distill/"))
+    return f"reward {metrics['critic/score/mean']:.3f}  pass rate {metrics['dynsam/avg@n']:.2f}{divergences}"
+
+
 class ConsoleTracker:
     """A line for each step, and on a terminal a bar below them."""
 
@@ -43,8 +50,8 @@ class ConsoleTracker:
             pace = (time.monotonic() - self._start) / (step - self._first_step)
             left = f"{timedelta(seconds=round(pace * (self._total_steps - step)))} left"
             console.print(
-                f"step {step}/{self._total_steps}  reward {metrics['critic/score/mean']:.3f}  "
-                f"pass rate {metrics['dynsam/avg@n']:.2f}  length {metrics['response_length/mean']:.0f}  "
+                f"step {step}/{self._total_steps}  {_headline(metrics)}  "
+                f"length {metrics['response_length/mean']:.0f}  "
                 f"{metrics['timing_s/step']:.1f} s  {metrics['perf/throughput']:,.0f} tokens/s  {left}"
             )
             self._progress.update(self._task, completed=step, description=left)

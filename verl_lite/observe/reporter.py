@@ -1,6 +1,7 @@
 """Sends each step's metrics to the run folder, the trackers and the alarms."""
 
 import logging
+import re
 from collections import Counter
 from collections.abc import Mapping
 
@@ -12,6 +13,11 @@ from verl_lite.trajectory import Sample
 
 log = logging.getLogger(__name__)
 
+# The rest is about sampling and rewards, which SFT has not.
+_SUPERVISED = re.compile(
+    r"actor/(sft_loss|entropy|lr|grad_norm|skipped_steps)|timing_s/(?!group)|perf/(?!tokens/)|source/.*/share"
+    r"|(response_length|ctx_total_length)/m|val-|ledger/|faults/|moe/"
+)
 _SPLIT = (
     *("perf/tokens/rollout", "perf/total_num_tokens", "perf/tokens/grading"),
     *("timing_s/group/rollout", "timing_s/update_actor", "timing_s/group/grading"),
@@ -22,7 +28,7 @@ class Reporter:
     def __init__(self, config: Config, folder: RunFolder, step: int | None, total_steps: int, *, on_gpu: bool) -> None:
         """`step` is that of the checkpoint that the run starts from."""
         self.folder = folder
-        self._batch_size, self._on_gpu = config.data.train_batch_size, on_gpu
+        self._batch_size, self._on_gpu, self._is_supervised = config.data.train_batch_size, on_gpu, config.is_supervised
         if aside := folder.rewind(step):
             log.warning("The run folder had records of steps that no checkpoint holds. They are now in %s.", aside)
         folder.write_config(config)
@@ -32,6 +38,8 @@ class Reporter:
         self._validation: dict[str, list[float]] = {}
 
     def report(self, step: int, metrics: Mapping[str, float], *, amends: bool = False) -> None:
+        if self._is_supervised:
+            metrics = {name: value for name, value in metrics.items() if _SUPERVISED.match(name)}
         self.folder.amend_metrics(metrics) if amends else self.folder.append_metrics(step, metrics)
         for tracker in self._trackers:
             tracker.log(step, metrics)

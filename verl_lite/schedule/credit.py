@@ -5,7 +5,7 @@ from typing import Literal
 
 import numpy as np
 
-from verl_lite.algo.advantages import group_advantages
+from verl_lite.algo.advantages import group_advantages, leave_one_out_advantages
 from verl_lite.algo.shaping import length_penalties, redistribute
 from verl_lite.config.schema import Config
 from verl_lite.trajectory import Episode, Sample
@@ -28,10 +28,17 @@ def credit(sample: Sample, config: Config) -> Credit:
         lengths = np.array([[_length(episode, measure) for episode in episodes] for measure in penalty.measures], float)
         if (penalties := length_penalties(lengths, passed, penalty)) is not None:
             rewards = np.maximum(rewards - penalties, np.minimum(rewards, 0))  # a poor rubric must not sink a pass
-    advantages = group_advantages(rewards.tolist(), divide_by_std=config.algorithm.norm_adv_by_std_in_grpo)
+    if config.least_group(sample.draw.source) == 1:  # a critic or a teacher gives each token its own
+        advantages = np.zeros(len(episodes))
+    elif config.algorithm.adv_estimator == "rloo":
+        advantages = leave_one_out_advantages(rewards.tolist())
+    else:
+        advantages = group_advantages(rewards.tolist(), divide_by_std=config.algorithm.norm_adv_by_std_in_grpo)
     if (gar := (config.data.sources.get(sample.draw.source) or config).reward.gar).enable:
         quality = np.array([episode.grade.quality for episode in episodes])
         advantages = redistribute(advantages, passed, quality, gar.max_scale)
+    if (distill := config.distill_of(sample.draw.source)).teacher:
+        advantages = distill.outcome_coef * advantages
     advantages = np.where([episode.trained_length > 0 for episode in episodes], advantages, 0.0)
     return Credit(rewards.tolist(), advantages.tolist(), penalty.enable and penalties is None)
 
@@ -39,13 +46,13 @@ def credit(sample: Sample, config: Config) -> Credit:
 def rejection(sample: Sample, config: Config) -> Rejection | None:
     """Why a group is not trained on, if so."""
     episodes = sample.scored
-    if len(episodes) < 2:
+    if len(episodes) < config.least_group(sample.draw.source):
         return "failed"
     if not any(episode.trained_length for episode in episodes):
         return "filtered"
-    if not config.algorithm.filter_groups.enable:
+    if not config.algorithm.filter_groups.enable or config.distill_of(sample.draw.source).ignores_reward:
         return None
-    is_flat = len(set(sample.rewards)) == 1 or not any(credit(sample, config).advantages)
+    is_flat = len(set(sample.rewards)) == 1 or not (config.has_critic or any(credit(sample, config).advantages))
     return "filtered" if is_flat else None
 
 

@@ -26,6 +26,7 @@ class Order:
     waves: tuple[int, ...] = ()
     validation: bool = False
     unfinished: Unfinished | None = None
+    version: int = 0  # of the weights, when it was placed
 
 
 @dataclass(frozen=True)

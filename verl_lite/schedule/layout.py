@@ -1,6 +1,6 @@
 """Which process of which pool goes on which device."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 from verl_lite.config.schema import Config
 from verl_lite.errors import UsageError
@@ -21,6 +21,7 @@ class Layout:
     actor: list[Seat]
     rollout: list[Seat]
     reference: list[Seat]
+    critic: list[Seat] = field(default_factory=list)
 
     @property
     def on_gpu(self) -> bool:
@@ -38,13 +39,20 @@ def plan_layout(config: Config, gpus_of_nodes: list[int]) -> Layout:
             f"trainer.nnodes={nnodes} and trainer.n_gpus_per_node={per_node} want {nnodes * per_node} GPUs on "
             f"{nnodes} node(s); available are {sum(gpus_of_nodes)} GPUs on {len(gpus_of_nodes)} node(s)"
         )
-    return _on_gpus(config, nnodes, per_node) if per_node else _on_cpus(config, nnodes)
+    layout = _on_gpus(config, nnodes, per_node) if per_node else _on_cpus(config, nnodes)
+    sizes = {"ulysses_sequence_parallel_size": config.actor.ulysses_sequence_parallel_size}
+    for key, size in (sizes | {"fsdp_config.fsdp_size": config.actor.fsdp_config.fsdp_size}).items():
+        for pool, ranks in (("actor", len(layout.actor)), ("ref", len(layout.reference))):
+            if size > 0 and ranks % size and (key in sizes or size < ranks):
+                raise UsageError(f"actor.{key}={size} must divide the {ranks} rank(s) of {pool}.n_devices")
+    rollout = [] if config.is_supervised else layout.rollout
+    return replace(layout, rollout=rollout, critic=layout.actor if config.has_critic else [])
 
 
 def _on_cpus(config: Config, nnodes: int) -> Layout:
     """A device is a process here, and the processes go round the nodes."""
     ranks, devices = config.actor.n_devices or 1, config.rollout.n_devices or config.rollout.tensor_model_parallel_size
-    references = (config.ref.n_devices or 1) if config.needs_reference else 0
+    references = (config.ref.n_devices or config.actor.ulysses_sequence_parallel_size) if config.needs_reference else 0
     first_replica = ranks if config.trainer.placement == "split" else 0
     return Layout(
         nnodes,

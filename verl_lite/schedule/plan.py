@@ -7,7 +7,7 @@ import numpy as np
 
 from verl_lite.algo.aggregation import token_weights
 from verl_lite.algo.shaping import Scales, segment_scales
-from verl_lite.config.schema import ActorConfig, Config, SegmentPenaltyConfig
+from verl_lite.config.schema import Config, SegmentPenaltyConfig
 from verl_lite.schedule.credit import credit
 from verl_lite.trajectory import Draw, Episode, Sample
 
@@ -56,15 +56,15 @@ def _rebalance(assignments: list[Assignment], config: SegmentPenaltyConfig) -> N
         assignment.scales = positive if assignment.advantage > 0 else negative
 
 
-def with_gradient(assignments: list[Assignment], config: ActorConfig) -> list[Assignment]:
+def with_gradient(assignments: list[Assignment], config: Config) -> list[Assignment]:
     """Leaves out the episodes whose every loss term is 0. The others' weights already count their tokens.
 
     If none is left the shortest stays, so that the optimizer steps and the sampler is compared as in any step.
     """
     assignments = [assignment for assignment in assignments if assignment.episode.trained_length]
-    if config.kl_loss_coef or config.entropy_coeff:
+    if config.actor.kl_loss_coef or config.actor.entropy_coeff or config.has_critic or config.is_supervised:
         return assignments
-    kept = [assignment for assignment in assignments if assignment.advantage]
+    kept = [a for a in assignments if a.advantage or config.distill_of(a.draw.source).teacher]
     return kept or [min(assignments, key=lambda assignment: assignment.episode.total_length)]
 
 

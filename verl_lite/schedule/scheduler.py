@@ -26,8 +26,8 @@ class Batch:
 def capacity_of(config: Config, replicas: int, kv_tokens: int | None) -> Capacity:
     """Lone replies get no limit: they hold nothing between turns, and an engine queues them better by itself."""
     rollout, dispatch = config.rollout, config.rollout.dispatch
-    if not config.has_agents:
-        return Capacity(replicas)
+    if config.is_supervised or not config.has_agents:
+        return Capacity(max(1, replicas))
     usable = kv_tokens / dispatch.kv_margin if kv_tokens and dispatch.kv_margin else math.inf
     return Capacity(replicas, dispatch.max_episodes or rollout.max_num_seqs, usable)
 
@@ -136,7 +136,7 @@ class Scheduler:
         name, seed = self._config.mixed_as(draw.source), derive_seed(self._config.trainer.seed, "draw", draw.id)
         harness = derive_seed(seed, "harness") % len(self._limits[name])
         replicas = self.dispatcher.place(draw.id, self._kinds[name, harness])
-        return Order(draw, replicas, seed, harness) if replicas else None
+        return Order(draw, replicas, seed, harness, version=self.sampler.engine_version) if replicas else None
 
     def _give_up(self, now: float) -> None:
         """On the source that has been silent longest. If none is short of groups, a straggler holds the step up."""

@@ -52,7 +52,8 @@ class Objective:
         dist.all_reduce(self._largest_gap, dist.ReduceOp.MAX)
         sums = dict(zip(self._sums, totals.tolist(), strict=True))
         metrics = {
-            "actor/pg_loss": sums["pg_loss"] / optimizer_steps,
+            f"actor/{'sft' if self._config.policy_loss.loss_mode == 'sft' else 'pg'}_loss": sums["pg_loss"]
+            / optimizer_steps,
             "actor/entropy": sums["entropy"] / sums["tokens"],
             "actor/pg_clipfrac": sum(sums[kind] for kind in CLIP_KINDS) / sums["tokens"],
             **{f"actor/clipfrac/{kind}": sums[kind] / sums["tokens"] for kind in CLIP_KINDS},
