@@ -124,10 +124,11 @@ def _announce(run: Run, start: Start, sampler: Sampler, layout: Layout, engine: 
     work = f"{tasks} tasks, {size} × {rollout.n} episodes a step, staleness at most {rollout.max_staleness}"
     pools = {"trainer rank": layout.actor, f"{engine} replica": layout.rollout}
     pools |= {"critic rank": layout.critic, "reference rank": layout.reference}
+    counts = ", ".join(f"{len(seats)} {name}(s)" for name, seats in pools.items() if seats)
     log.info(
         f"Training {run.initial_url or config.model.path} to step {run.total_steps} on "
         f"{f'{tasks} transcripts, {size} a step' if config.is_supervised else work}.\n"
-        f"{devices}, {config.trainer.placement}: {', '.join(f'{len(s)} {name}(s)' for name, s in pools.items() if s)}.\n"
+        f"{devices}, {config.trainer.placement}: {counts}.\n"
         f"Run folder: {run.folder.url}"
     )
     for name, share in sampler.quotas.shares.items() if config.data.sources else ():

@@ -105,14 +105,8 @@ def prepare(config: Config) -> Run:
     if config.mixer.replay_dir:
         first_groups = Shelf(RunFolder(config.mixer.replay_dir, "mixer.replay_dir"), "", digests)
         first_groups.folder.create()
-    stored = (
-        folder,
-        FolderLock(folder),
-        origin,
-        digests,
-        first_groups,
-        source and initial and source.weights_url(initial.step),
-    )
+    initial_url = source.weights_url(initial.step) if source and initial else None
+    stored = folder, FolderLock(folder), origin, digests, first_groups, initial_url
     return Run(config, work.dataset, steps, probe, work.limits, harnesses, *stored)
 
 

@@ -1,8 +1,8 @@
 """Which checkpoints a run folder has.
 
-In checkpoints/global_step_N, the ranks write actor/ and critic/, and the hosts sampler_K/groups/. Then the sampler's state is
-added, then manifest.json, and then the pointer file is replaced. Only the pointer makes a checkpoint count, so a save
-that fails anywhere leaves the one before. A second save of one step writes a new sampler_K and replaces the manifest.
+In checkpoints/global_step_N, the ranks write actor/ and critic/, and the hosts sampler_K/groups/. Then the sampler's
+state is added, then manifest.json, and then the pointer file is replaced. Only the pointer makes a checkpoint count, so
+a save that fails anywhere leaves the one before. A second save of one step writes a new sampler_K and a new manifest.
 """
 
 import contextlib

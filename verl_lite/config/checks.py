@@ -145,9 +145,7 @@ def _refuse_impossible(config: Config) -> None:
     if config.eval.base_url or config.eval.sft_file:
         raise UsageError("eval.base_url and eval.sft_file are for verl-lite eval; training has its own engines")
     if config.ref.n_devices and not config.needs_reference:
-        raise UsageError(
-            "ref.n_devices is set, but there is no reference pool without distill.teacher, or actor.kl_loss_coef and no LoRA"
-        )
+        raise UsageError("ref.n_devices needs a reference pool: distill.teacher, or actor.kl_loss_coef without LoRA")
 
 
 def _announce_surprises(config: Config) -> None:
