@@ -81,7 +81,7 @@ def gradients(path, batch, cases):
         random.Random(order).shuffle(assignments)
         rows = [
             row
-            for item in balance(assignments, dist.get_world_size())[dist.get_rank()]
+            for item in balance(assignments, dist.get_world_size() // trainer.copies)[dist.get_rank() // trainer.copies]
             for row in rows_of(
                 item.episode.payload[0], item.advantage, item.weight, {REFERENCE: [item.episode.payload[1]]}
             )

@@ -1,0 +1,112 @@
+"""LoRA against peft on a plain model. The adapters are perturbed first, since B starts at zero."""
+
+import numpy as np
+import pytest
+import torch
+from peft import LoraConfig, PeftModel, get_peft_model
+
+from tests.checkpoint.test_export import IDS, export, gap, save
+from tests.support.engines import request, running_engine, sync
+from tests.support.episodes import random_ids, row_of
+from tests.support.models import plain_logprobs, plain_model
+from tests.support.ranks import CPU, on_ranks, whole
+from tests.support.trainers import changed, own_rows, trainer_for, weights
+from tests.training.test_gradient import assert_same_gradient
+from verl_lite.errors import UsageError
+from verl_lite.training import model as model_module
+from verl_lite.training import sharding
+from verl_lite.training.lora import is_adapter
+from verl_lite.training.objective import Objective
+
+LORA = {"model.lora_rank": 4, "model.lora_alpha": 8, "actor.optim.lr": 3e-2}
+
+
+def adapted(path, overrides=None):
+    trainer = trainer_for(path, LORA | (overrides or {}))
+    for version in range(2):
+        trainer.update([own_rows(trainer, version)], version)
+    return trainer
+
+
+def peft_model(path, trained):
+    targets = sorted({name.partition(".lora_")[0] for name in trained if is_adapter(name)})
+    model = get_peft_model(plain_model(path), LoraConfig(r=4, lora_alpha=8, target_modules=targets)).eval()
+    assert not model.base_model.model.load_state_dict({n: t for n, t in trained.items() if is_adapter(n)}, False)[1]
+    return model.base_model.model
+
+
+def gradient_and_save(path, overrides, url):
+    trainer = adapted(path, overrides)
+    trainer.save(url)
+    trainer.backward(rows := own_rows(trainer, 5), Objective(trainer._config, 0, CPU))
+    return weights(trainer), {name: whole(p.grad) for name, p in trainer.trained.items()}, rows
+
+
+def resumed(path, url):
+    (trainer := trainer_for(path, LORA)).load(url)
+    return weights(trainer), {int(state["step"]) for state in trainer.optimizer_state().values()}
+
+
+def test_two_ranks_have_pefts_gradient_and_resume_on_one_and_three(model_path, tmp_path, one_rank):
+    path, url = model_path("tied"), str(tmp_path / "saved")
+    overrides = {"actor.ppo_max_token_len_per_gpu": 10, "model.enable_gradient_checkpointing": True}
+    (trained, gradient, rows), (*_, more_rows) = on_ranks(2, tmp_path, gradient_and_save, path, overrides, url)
+    start = weights(trainer_for(path, LORA))
+    assert changed(start, trained) == gradient.keys() == set(filter(is_adapter, trained)) and len(gradient) == 28
+
+    model = peft_model(path, trained)
+    for row in rows + more_rows:
+        (
+            -row.weight * torch.tensor(row.advantage) * plain_logprobs(model, row.token_ids, row.positions)
+        ).sum().backward()
+    assert_same_gradient(gradient, {name: p.grad for name, p in model.named_parameters() if p.requires_grad})
+    for own, steps in (resumed(path, url), on_ranks(3, tmp_path, resumed, path, url)[2]):
+        assert not changed(own, trained) and steps == {2}
+
+
+@pytest.mark.parametrize(
+    ("engine_name", "name"), [("torch", "moe"), pytest.param("vllm", "tied", marks=pytest.mark.vllm)]
+)
+async def test_the_adapters_reach_the_engine(engine_name, name, model_path, one_rank):
+    trainer, prompt = adapted(model_path(name)), random_ids(np.random.default_rng(0), 9)
+    kwargs = {"rollout.engine_kwargs": {"kv_cache_memory_bytes": 2**25}}
+    async with running_engine(engine_name, model_path(name), kwargs) as engine:
+        before = await engine.generate(request(prompt))
+        await sync(engine, engine_name, trainer, 1)
+        after = await engine.generate(request(prompt))
+    gaps = [np.abs(trainer.logprobs([row_of(prompt, c)])[0] - c.sampled.logprobs).max() for c in (before, after)]
+    assert gaps[0] > 0.1 and gaps[1] < 1e-4
+
+
+def test_the_reference_is_the_base_without_the_adapters(model_path, one_rank):
+    trainer = adapted(path := model_path("dense"), {"actor.kl_loss_coef": 0.1, "actor.kl_loss_type": "kl"})
+    rows, base = own_rows(trainer), plain_model(path)
+    gaps = [row.sampled.logprobs - plain_logprobs(base, row.token_ids, row.positions).detach().numpy() for row in rows]
+    assert abs(np.mean(gaps)) > 0.01
+    assert trainer.update([rows], 2)["actor/kl_loss"] == pytest.approx(np.mean(gaps), rel=1e-3)
+
+
+def test_where_compute_is_in_bf16_so_is_the_base(model_path, one_rank, monkeypatch):
+    for module in (model_module, sharding):
+        monkeypatch.setattr(module, "compute_dtype", lambda device: torch.bfloat16)
+    start, trainer = weights(trainer_for(model_path("dense"), LORA)), adapted(model_path("dense"))
+    dtypes = {(is_adapter(name), tensor.dtype) for name, tensor in weights(trainer).items()}
+    assert dtypes == {(True, torch.float32), (False, torch.bfloat16)}
+    assert changed(start, weights(trainer)) == trainer.trained.keys()
+
+
+def test_an_export_gives_the_trainers_logits_merged_or_as_an_adapter(model_path, tmp_path, one_rank):
+    trainer = adapted(path := model_path("tied"), {"model.target_modules": ["q_proj", "down_proj"]})
+    logprobs = save(trainer, tmp_path / "run", path, lora_rank=4, lora_alpha=8)
+    assert gap(export(tmp_path / "run", tmp_path / "merged"), logprobs) < 1e-4 < 0.1 < gap(path, logprobs)
+    model = PeftModel.from_pretrained(plain_model(path), export(tmp_path / "run", tmp_path / "adapter", "--adapter"))
+    np.testing.assert_allclose(plain_logprobs(model, IDS, range(4, 16)).detach(), logprobs, atol=1e-4)
+
+    save(trainer, tmp_path / "later", path, lora_rank=4, lora_alpha=8, has_plain_base=False)
+    with pytest.raises(UsageError, match=r"trained on the weights of trainer\.init_from"):
+        export(tmp_path / "later", tmp_path / "refused", "--adapter")
+
+
+def test_a_target_that_is_not_there_is_refused(model_path, one_rank):
+    with pytest.raises(UsageError, match=r"gate is no linear map.*k_proj, o_proj"):
+        trainer_for(model_path("moe"), LORA | {"model.target_modules": ["q_proj", "gate"]})
