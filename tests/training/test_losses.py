@@ -19,7 +19,7 @@ from verl_lite.training.objective import ADVANTAGES, ANCHOR, TEACHER, Objective
 from verl_lite.training.rows import rows_of
 from verl_lite.trajectory import Segment
 
-GAMMA, LAM, CLIP = 0.9, 0.7, 0.05
+GAMMA, LAM, CLIP = 0.9, 0.7, 0.005
 
 
 def plain_gae(values, reward, gamma=GAMMA, lam=LAM):

@@ -31,6 +31,7 @@ def write_adapter(skeleton: CausalLM, saved: SavedWeights, origin: Origin, folde
     with writing():
         settings.save_pretrained(str(folder))
         save_file(tensors, folder / "adapter_model.safetensors", {"format": "pt"})
+    skeleton.to_empty(device="cpu")  # nothing touches these pages, so they take no memory
     loaded = PeftModel.from_pretrained(skeleton, folder, low_cpu_mem_usage=True, autocast_adapter_dtype=False)
     found = get_peft_model_state_dict(loaded, save_embedding_layers=False)
     if found.keys() != tensors.keys() or any(

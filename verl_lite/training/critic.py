@@ -98,5 +98,5 @@ class _Values(nn.Module):
         """The value of the state from which each target was sampled, in the place of its log-prob."""
         hidden = through_backbone(self.lm, batch)[0].flatten(0, 1)[torch.from_numpy(batch.sources).to(batch.device)]
         head = self.lm.value_head  # in fp32, since bf16 has only 128 values from 0.5 to 1
-        values = nn.functional.linear(hidden.float(), head.weight.float(), head.bias.float()).squeeze(1)
+        values = nn.functional.linear(hidden.float(), head.weight.float(), head.bias.float()).sum(1)
         return values, torch.zeros_like(values)

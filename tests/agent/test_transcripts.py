@@ -1,0 +1,105 @@
+"""A transcript gives the tokens that a rollout of the same conversation gives."""
+
+import asyncio
+import json
+
+import pytest
+
+from tests.support import environments
+from tests.support.agents import Script, Stage, agent_config, call, stage, trained_ids, xml_call
+from verl_lite.agent.blueprint import Blueprints
+from verl_lite.agent.chat import Chat
+from verl_lite.agent.preflight import load_work
+from verl_lite.agent.rehearsal import reciting
+from verl_lite.errors import UsageError
+
+TOOLS = {"agent.tools": [f"{environments.__file__}:add"]}
+SFT = {"actor.policy_loss.loss_mode": "sft", "reward.fn": None}
+ADD = {"id": "a", "type": "function", "function": {"name": "add", "arguments": '{"a": 12, "b": 3}'}}
+MESSAGES = [
+    {"role": "user", "content": "What is 12 + 3?"},
+    {"role": "assistant", "content": None, "tool_calls": [ADD]},
+    {"role": "tool", "tool_call_id": "a", "content": "15"},
+    {"role": "assistant", "content": "It is 15<|im_end|>"},
+]
+
+
+def loaded(model, tmp_path, rows, overrides):
+    (file := tmp_path / "rows.jsonl").write_text("\n".join(json.dumps(row) for row in rows))
+    config = agent_config(model, overrides | {"data.train_files": str(file), "data.max_prompt_length": 2000})
+    return config, load_work(Blueprints(config), Chat(config.model, {}), training=True).dataset.train
+
+
+async def recited(config, task):
+    running = Stage(config)
+    model = reciting(running.chat, task, 3)
+    return (await running.runner.run_group(task, running.blueprint.training[0], [model], training=True))[0][0]
+
+
+def layout(sequence):
+    return [[(s.token_ids.tolist(), s.is_trained) for s in context.segments] for context in sequence.contexts]
+
+
+@pytest.mark.parametrize(
+    ("template", "replies", "contexts"),
+    [
+        ("chatml", [call("add", a=12, b=3), "It is 15"], 1),
+        ("no_tools", ["<think>Hm.</think>\n" + call("add", a=12, b=3), "It is 15"], 1),
+        ("no_newline", ["<think>Hm.</think>" + xml_call("add", a=12, b=3), "It is 15"], 1),
+        ("drops_reasoning", ["Hm.</think>" + xml_call("add", a=12, b=3), "So.</think>It is 15"], 2),
+    ],
+)
+def test_what_eval_keeps_of_an_episode_is_trained_as_that_episode(template, replies, contexts, agent_model, tmp_path):
+    async def play():
+        async with stage(agent_model(template), TOOLS) as running:
+            return (await running.play(*replies))[0]
+
+    [conversation] = (rollout := asyncio.run(play())).conversations
+    rows = [{"messages": conversation.messages, "tools": conversation.tools}, {"messages": conversation.messages}]
+    config, tasks = loaded(agent_model(template), tmp_path, rows, SFT | TOOLS)
+    for task in tasks:
+        sequence = asyncio.run(recited(config, task))
+        assert layout(sequence) == layout(rollout) and len(sequence.contexts) == contexts
+
+
+def test_only_the_models_turns_are_trained_and_a_control_token_in_one_stays_text(agent_model, tmp_path):
+    config, [task] = loaded(agent_model(), tmp_path, [{"messages": json.dumps(MESSAGES)}], SFT | TOOLS)
+    chat, turns = Chat(config.model, {}), trained_ids(asyncio.run(recited(config, task)))
+    assert [chat.decode(ids) for ids in turns] == [call("add", a=12, b=3), "It is 15<|im_end|>"]
+    assert [[token in chat.stop_ids for token in ids].index(True) for ids in turns] == [len(ids) - 1 for ids in turns]
+
+
+def test_each_model_turn_gives_a_prefix_on_which_the_student_writes_one_turn(agent_model, tmp_path):
+    overrides = TOOLS | {"distill.prefixes": True, "distill.teacher": "other", "reward.fn": None}
+    config, tasks = loaded(agent_model(), tmp_path, [{"messages": MESSAGES}], overrides)
+    assert [[message["role"] for message in task.prompt] for task in tasks] == [["user"], ["user", "assistant", "tool"]]
+    running = Stage(config)
+    script = Script(running.chat, [call("add", a=1, b=1)])
+    playing = running.runner.run_group(
+        tasks[1], running.blueprint.training[0], [running.model(script.generate)], training=True
+    )
+    [(sequence, verdict)] = asyncio.run(playing)
+    assert (sequence.turns, len(trained_ids(sequence)), verdict.score) == (1, 1, 0)
+    assert script.requests[0].token_ids.tolist() == running.chat.render(tasks[1].prompt, tasks[1].tools)
+    assert tasks[1].tools[0]["function"]["name"] == "add"
+
+
+@pytest.mark.parametrize(
+    ("row", "cause"),
+    [
+        ({"conversation": MESSAGES}, "field messages is missing.*has conversation; set data.messages_key"),
+        ({"messages": "Hello"}, "must be a list of messages"),
+        ({"messages": MESSAGES[:1]}, "needs a message of the assistant"),
+        ({"messages": [MESSAGES[0], {"role": "gpt", "content": "15"}]}, "message 2 has the role 'gpt'"),
+        (
+            {"messages": [MESSAGES[0], MESSAGES[1] | {"tool_calls": [{"name": "add", "arguments": "{"}]}]},
+            "of message 2",
+        ),
+        ({"messages": MESSAGES, "tools": ["add"]}, "field tools must be a list of tool schemas"),
+        ({"messages": [MESSAGES[0], {"role": "assistant", "content": "x" * 9000}]}, "1 of 1 transcripts are longer"),
+    ],
+)
+def test_a_bad_row_is_refused_with_its_place(row, cause, agent_model, tmp_path):
+    with pytest.raises(UsageError, match=cause) as error:
+        loaded(agent_model(), tmp_path, [row], SFT)
+    assert "rows.jsonl" in str(error.value)
