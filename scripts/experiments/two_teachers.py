@@ -13,19 +13,22 @@ from matplotlib.figure import Figure
 
 from tests.support.models import save_model
 from tests.support.runs import episodes_of, metrics_of
-from tests.support.teachers import SAYINGS, source_keys
+from tests.support.teachers import SAYINGS, save_student, source_keys
 from verl_lite import train
 
-STEPS = 150
+STEPS = 40
 SETTINGS = {"preset": "mopd", "rollout.name": "torch", "data.train_batch_size": 32, "data.max_response_length": 12}
-SETTINGS |= {"actor.optim.lr": 2e-3, "rollout.max_staleness": 0, "trainer.total_training_steps": STEPS}
+SETTINGS |= {"actor.optim.lr": 5e-4, "rollout.max_staleness": 0, "trainer.total_training_steps": STEPS}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--plot")
     plot, root = parser.parse_args().plot, Path(tempfile.mkdtemp(prefix="teachers-"))
-    student, figure = save_model("dense", root / "student"), Figure(figsize=(7, 3.2), layout="constrained")
+    student, figure = (
+        save_student(save_model("dense", root / "random"), root / "student"),
+        Figure(figsize=(7, 3.2), layout="constrained"),
+    )
     axes = figure.subplots()
     for mode, style in (("rollouts", "-"), ("prefixes", "--")):
         (folder := root / mode).mkdir()

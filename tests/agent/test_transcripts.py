@@ -44,7 +44,7 @@ def layout(sequence):
     ("template", "replies", "contexts"),
     [
         ("chatml", [call("add", a=12, b=3), "It is 15"], 1),
-        ("no_tools", ["<think>Hm.</think>\n" + call("add", a=12, b=3), "It is 15"], 1),
+        ("no_tools", ["<think>Hm.</think>" + call("add", a=12, b=3), "It is 15"], 1),
         ("no_newline", ["<think>Hm.</think>" + xml_call("add", a=12, b=3), "It is 15"], 1),
         ("drops_reasoning", ["Hm.</think>" + xml_call("add", a=12, b=3), "So.</think>It is 15"], 2),
     ],

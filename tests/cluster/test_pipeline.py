@@ -1,14 +1,14 @@
 """SFT, PPO, LoRA and distillation as whole runs of tiny models, on one shared Ray."""
 
 import json
-from statistics import fmean
+from statistics import median
 
 import pytest
 import torch
 
 from tests.support.models import build_tokenizer, save_model
 from tests.support.runs import checkpoint_of, episodes_of, metrics_of, settings
-from tests.support.teachers import source_keys, transcript
+from tests.support.teachers import save_student, source_keys, transcript
 from verl_lite import UsageError, train
 from verl_lite.cluster.runtime import ray_session
 
@@ -57,18 +57,17 @@ def test_sft_then_ppo_from_its_masters_and_optimizer_then_a_resume(model_path, t
 
 
 def test_a_split_lora_student_nears_each_sources_teacher_from_rollouts_and_from_prefixes(model_path, tmp_path):
-    student = model_path("dense")
-    overrides = {"preset": "mopd", "rollout.n": 1, "reward.fn": None, "data.train_files": None, "actor.optim.lr": 1e-2}
-    overrides |= {"data.train_batch_size": 16, "trainer.total_training_steps": 25, "rollout.max_staleness": 1}
+    student = save_student(model_path("dense"), tmp_path / "student")
+    overrides = {"preset": "mopd", "rollout.n": 1, "reward.fn": None, "data.train_files": None, "actor.optim.lr": 3e-3}
+    overrides |= {"data.train_batch_size": 16, "trainer.total_training_steps": 25, "rollout.max_staleness": 0}
     overrides |= {"model.lora_rank": 8, "trainer.placement": "split"}
     overrides |= source_keys(student, "left", tmp_path, prefixes=False)
     overrides |= source_keys(student, "right", tmp_path, prefixes=True)
     lines = metrics_of(run := train(values := settings(tmp_path, student, overrides)))
     for source in ("left", "right"):
         curve = [line[f"distill/{source}/kl"] for line in lines]
-        print(source, fmean(curve[:3]), fmean(curve[-3:]))
-        assert fmean(curve[-3:]) < 0.8 * fmean(curve[:3])
-    assert lines[1]["train_infer_diff/max_abs"] < 1e-4 and lines[-1]["ledger/left/filtered"] == 0
+        assert median(curve[-8:]) < 0.1 < max(curve[:3])
+    assert all(line["train_infer_diff/max_abs"] < 1e-4 for line in lines) and lines[-1]["ledger/left/filtered"] == 0
     prompts = {(e["source"], len(e["prompt"])) for step in (1, 2) for e in episodes_of(run, step)}
     assert prompts == {("left", 1), ("right", 1), ("right", 3)}
 

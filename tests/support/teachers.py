@@ -1,4 +1,4 @@
-"""Tiny teachers that each have one thing to say, and sources for them."""
+"""Tiny teachers that each have one thing to say, a student that says either at random, and a source for each."""
 
 import json
 
@@ -10,20 +10,23 @@ from tests.support.models import plain_model
 SAYINGS = {"left": "The answer is 11", "right": "What is 77 + 77?"}
 
 
-def transcript(source, number):
-    turns = [{"role": "user", "content": f"{source} {number}"}, {"role": "assistant", "content": SAYINGS[source]}]
-    return turns + turns
+def transcript(source, number, saying=None):
+    return [
+        {"role": "user", "content": f"{source} {number}"},
+        {"role": "assistant", "content": saying or SAYINGS[source]},
+    ]
 
 
-def save_teacher(student, source, folder):
-    """The student, taught in plain torch to give its saying to the prompts of either source."""
-    model, tokenizer = plain_model(student), AutoTokenizer.from_pretrained(student)
-    optimizer = torch.optim.AdamW(model.parameters(), 3e-3)
-    for step in range(60):
-        messages = transcript([*SAYINGS][step % 2], step // 2 % 8)
-        messages = [m | {"content": SAYINGS[source]} if m["role"] == "assistant" else m for m in messages]
-        ids = torch.tensor([tokenizer.apply_chat_template(messages, return_dict=False)])
-        model(ids, labels=ids).loss.backward()
+def save_taught(path, sayings, folder):
+    """The model at `path`, taught in plain torch to give these sayings to the prompts of both sources."""
+    model, tokenizer = plain_model(path), AutoTokenizer.from_pretrained(path)
+    cases = [(source, i, saying) for source in SAYINGS for saying in sayings for i in range(4)]
+    dialogues = [start + transcript(*case) for case in cases for start in ([], transcript(*case[:2]))]
+    rows = [torch.tensor(tokenizer.apply_chat_template(own, return_dict=False)) for own in dialogues]
+    labels = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=-100)
+    optimizer = torch.optim.AdamW(model.parameters(), 5e-3)
+    for _ in range(40):
+        model(labels.clamp(min=0), labels=labels).loss.backward()
         optimizer.step()
         optimizer.zero_grad()
     model.save_pretrained(folder)
@@ -31,8 +34,12 @@ def save_teacher(student, source, folder):
     return str(folder)
 
 
+def save_student(path, folder):
+    return save_taught(path, SAYINGS.values(), folder)
+
+
 def source_keys(student, source, folder, *, prefixes):
-    rows = [{"prompt": f"{source} {i}", "messages": transcript(source, i)} for i in range(8)]
+    rows = [{"prompt": f"{source} {i}", "messages": transcript(source, i) * 2} for i in range(4)]
     (file := folder / f"{source}.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    own = {"files": str(file), "distill.teacher": save_teacher(student, source, folder / source)}
+    own = {"files": str(file), "distill.teacher": save_taught(student, [SAYINGS[source]], folder / source)}
     return {f"data.sources.{source}.{key}": value for key, value in (own | {"distill.prefixes": prefixes}).items()}
