@@ -19,7 +19,8 @@ from verl_lite.observe.source_metrics import scheduler_metrics, source_metrics
 from verl_lite.replay import Replay
 from verl_lite.run import Run
 from verl_lite.saver import Saver
-from verl_lite.schedule.plan import plan_step, with_gradient
+from verl_lite.schedule.plan import Assignment, plan_step, with_gradient
+from verl_lite.schedule.scheduler import Batch
 from verl_lite.schedule.state import SamplerState
 
 
@@ -71,8 +72,9 @@ class Controller:
         with clock.time("gen"):
             batch = await self.collector.next_batch()
 
+        plan = plan_step(batch.samples, config)
+        await self._log(batch, plan, version)  # now, since a node may take the payloads with it after the update
         with clock.time("update_actor"):
-            plan = plan_step(batch.samples, config)
             needed = [with_gradient(mini_batch, config.actor) for mini_batch in plan]
             work = await self.pools.prepare_update(needed)
             self._boundary = None
@@ -85,8 +87,6 @@ class Controller:
 
         self.run.lock.check()
         try:
-            logged = choose_logs(batch, plan, version, self.run.dataset.train)
-            await self.pools.hosts.log_episodes(self.run.folder, self.step, logged)
             if version == 0:
                 await self._replay.keep_first(batch.samples)
             with clock.time("update_weights"):
@@ -99,6 +99,11 @@ class Controller:
             metrics |= clock.lap(metrics["perf/total_num_tokens"])
             self.reporter.report(self.step, metrics)
             self._boundary, self._score = boundary, self.saver.score(self.step, metrics)
+
+    async def _log(self, batch: Batch, plan: list[list[Assignment]], version: int) -> None:
+        self.run.lock.check()
+        logged = choose_logs(batch, plan, version, self.run.dataset.train)
+        await self.pools.hosts.log_episodes(self.run.folder, version + 1, logged)
 
     async def _validate(self) -> Metrics:
         return validation_metrics(await self.collector.validate(self.step))

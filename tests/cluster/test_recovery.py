@@ -124,10 +124,10 @@ def test_a_lost_store_costs_no_update_and_a_loss_that_repeats_ends_the_run(model
     publish = Pools.publish
 
     async def lose_the_store(pools, version):
-        await publish(pools, version)
         if version == 2:
             ray.kill(pools.store.actors[0])
             await asyncio.Event().wait()  # or the next update might begin
+        await publish(pools, version)
 
     monkeypatch.setattr(Pools, "publish", lose_the_store)
     overrides = {"trainer.total_training_steps": 9, "trainer.max_restarts": 1, "trainer.placement": "split"}
