@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from verl_lite.images import Image
 from verl_lite.rollout.protocol import Completion
 from verl_lite.trajectory import Draw, Sequence, Verdict
 
@@ -21,6 +22,7 @@ class Turn:
 class Observation:
     text: str
     outcome: Outcome = "ok"
+    images: tuple[Image, ...] = ()  # `text` has their placeholders
 
 
 @dataclass(frozen=True)

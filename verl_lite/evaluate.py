@@ -10,6 +10,7 @@ from typing import Any
 from verl_lite.agent.runner import Played
 from verl_lite.config.schema import Config
 from verl_lite.observe.episode_log import episode_fields
+from verl_lite.images import in_openai_form
 from verl_lite.observe.eval_files import EvalFiles
 from verl_lite.observe.eval_report import Attempt, describe, summarise
 from verl_lite.player import Job, Player
@@ -60,6 +61,7 @@ class _Evaluation:
             attempts.append(attempt)
             self._files.add_episode({"task_index": index, "source": task.source} | episode_fields(sequence, verdict))
             for conversation in sequence.conversations if attempt.passed else ():
-                line = {"messages": conversation.messages, "tools": conversation.tools, "data_source": task.source}
+                messages = [in_openai_form(message) for message in conversation.messages]
+                line = {"messages": messages, "tools": conversation.tools, "data_source": task.source}
                 self._files.add_sft(line)
         self._attempts[task.source, harness.name].append(attempts)

@@ -4,17 +4,19 @@ Token ids are the record; sampled text is never tokenised again. A Sequence is p
 object store, and the controller holds only its Episode.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
+from verl_lite.images import Image
+
 Ints = NDArray[np.int32]
 Floats = NDArray[np.float32]
 Routes = NDArray[np.integer]  # [tokens, layers, k]: the experts that the engine chose
-Message = dict[str, Any]  # in OpenAI's form, but a call's arguments are a dict
+Message = dict[str, Any]  # in OpenAI's form, but a call's arguments are a dict, and see images.py
 ToolSchema = dict[str, Any]  # {"type": "function", "function": {"name", "description", "parameters"}}
 Status = Literal["ok", "error", "timeout"]
 Ending = Literal["finished", "length", "max_turns", "timeout", "exit_code", "early_stop", "error"]
@@ -66,6 +68,15 @@ class Sampled:
 
 
 @dataclass(frozen=True)
+class Shown:
+    """The image tokens from `start` up to `end` stand for `image`. Any other image token is an ordinary token."""
+
+    image: Image
+    start: int
+    end: int
+
+
+@dataclass(frozen=True)
 class Segment:
     """One turn. It is the model's exactly if it has `sampled`."""
 
@@ -73,10 +84,20 @@ class Segment:
     sampled: Sampled | None = None
     flags: frozenset[Flag] = frozenset()
     penalty: Penalty | None = None
+    images: tuple[Shown, ...] = ()
 
     @property
     def is_trained(self) -> bool:
         return self.sampled is not None and self.penalty != "mask"
+
+
+def images_in(segments: Iterable[Segment]) -> tuple[Shown, ...]:
+    """With their places in the tokens of all the segments."""
+    images, offset = list[Shown](), 0
+    for segment in segments:
+        images += [Shown(shown.image, offset + shown.start, offset + shown.end) for shown in segment.images]
+        offset += len(segment.token_ids)
+    return tuple(images)
 
 
 @dataclass(frozen=True)
@@ -88,6 +109,9 @@ class Context:
 
     def token_ids(self) -> Ints:
         return np.concatenate([segment.token_ids for segment in self.segments])
+
+    def images(self) -> tuple[Shown, ...]:
+        return images_in(self.segments)
 
     def turns(self) -> list[Sampled]:
         return [segment.sampled for segment in self.segments if segment.sampled is not None]

@@ -2,16 +2,19 @@
 
 import contextlib
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
+from verl_lite.agent.image_tokens import MARKED, ImageTokens, marked, with_parts
 from verl_lite.agent.markup import Call, describe_tools, parse_calls, split_reasoning, without_tool_roles
 from verl_lite.agent.vocabulary import Vocabulary
 from verl_lite.config.schema import ModelConfig
 from verl_lite.errors import UsageError
-from verl_lite.trajectory import Message, ToolSchema
+from verl_lite.images import Image, images_of
+from verl_lite.trajectory import Message, Segment, Shown, ToolSchema
 
 _OPEN_REASONING = re.compile(r"<think>\s*\Z")
 _PROBE_USER = {"role": "user", "content": "?"}
@@ -24,7 +27,8 @@ _PROBE_TOOL = {
 class Chat:
     def __init__(self, model: ModelConfig, template_kwargs: dict[str, Any]) -> None:
         try:
-            config = AutoConfig.from_pretrained(model.path, trust_remote_code=model.trust_remote_code).get_text_config()
+            architecture = AutoConfig.from_pretrained(model.path, trust_remote_code=model.trust_remote_code)
+            config = architecture.get_text_config()
             self._tokenizer: Any = AutoTokenizer.from_pretrained(model.path, trust_remote_code=model.trust_remote_code)
         except Exception as error:  # the hub, the file system and each tokenizer have their own exceptions
             raise UsageError(f"model.path: cannot load {model.path}: {error}") from error
@@ -32,6 +36,9 @@ class Chat:
             raise UsageError(f"model.path: {model.path} has no tokenizer files")
         self._template_kwargs, self._vocabulary = template_kwargs, Vocabulary(self._tokenizer)
         self.has_template = bool(self._tokenizer.chat_template)
+        self._image_tokens, self._wants_parts = ImageTokens(model.path, architecture, self._tokenizer), False
+        if hasattr(architecture, "vision_config"):  # some of their templates render nothing for plain text
+            self._wants_parts = "probe_word" not in self._probe([{"role": "user", "content": "probe_word"}])
         self.max_positions: int | None = getattr(config, "max_position_embeddings", None)
 
         declared = [self._tokenizer.eos_token_id, getattr(config, "eos_token_id", None)]
@@ -54,14 +61,21 @@ class Chat:
 
     def render(self, messages: Sequence[Message], tools: Sequence[ToolSchema] = ()) -> list[int]:
         """The prompt's ids, up to where the model's reply begins."""
+        if (images := images_of(messages)) and (reason := self.blindness()):
+            raise ValueError(reason)
         if not self.has_template:
             text = "\n".join(message["content"] for message in messages)
             return list(self._tokenizer.encode(text, split_special_tokens=True))
-        return self.encode(self.text(self.adapt(messages), tools))
+        return list(self.segment(self.text(self.adapt(messages), tools), images).token_ids.tolist())
+
+    def blindness(self) -> str | None:
+        """Why the model cannot be shown an image, if it cannot."""
+        return self._image_tokens.obstacle() or (None if self.has_template else "the model has no chat template")
 
     def adapt(self, messages: Sequence[Message]) -> list[Message]:
         """The messages as `text` takes them."""
         defused = [self._vocabulary.defuse(message, tags_too=message["role"] == "tool") for message in messages]
+        defused = [marked(own, m["images"]) if "images" in m else own for own, m in zip(defused, messages, strict=True)]
         return defused if self.knows_tools else without_tool_roles(defused)
 
     def adapt_reply(self, prompt: str, reply: str) -> tuple[Message, str]:
@@ -103,16 +117,27 @@ class Chat:
     def encode(self, text: str) -> list[int]:
         return self._vocabulary.encode(text)
 
-    def continuation(self, so_far: str, last_id: int, text: str) -> list[int] | None:
-        """The ids that `text` adds to a reply ending in `last_id`, or None if the template rewrote what came before.
+    def segment(self, text: str, images: Mapping[str, Image]) -> Segment:
+        """The tokens of what `text` rendered, in which each of the images takes as many as the model wants."""
+        ids, shown = list[int](), []
+        for index, piece in enumerate(MARKED.split(text)):
+            start = len(ids)
+            ids += self._image_tokens.of(images[piece]) if index % 2 else self.encode(piece)
+            if index % 2:
+                shown.append(Shown(images[piece], start, len(ids)))
+        return Segment(np.array(ids, np.int32), images=tuple(shown))
+
+    def continuation(self, so_far: str, last_id: int, text: str, images: Mapping[str, Image]) -> Segment | None:
+        """What `text` adds to a reply ending in `last_id`, or None if the template rewrote what came before.
 
         A change of white space alone is no rewrite: the tokens that were sampled stay.
         """
         if (suffix := _after(so_far, text)) is None:
             return None
-        if last_id in self.stop_ids and (ids := self.encode(suffix.lstrip()))[:1] == [last_id]:
-            return ids[1:]  # the model wrote the end marker itself
-        return self.encode(suffix)
+        if last_id in self.stop_ids and last_id in (added := self.segment(suffix.lstrip(), images)).token_ids[:1]:
+            # The model wrote the end marker itself.
+            return Segment(added.token_ids[1:], images=tuple(Shown(s.image, s.start - 1, s.end - 1) for s in added.images))
+        return self.segment(suffix, images)
 
     def decode(self, token_ids: list[int]) -> str:
         """The text of a reply, without its stop id."""
@@ -128,7 +153,9 @@ class Chat:
     def _apply(self, messages: list[Message], tools: Sequence[ToolSchema], *, ends: bool = False) -> str:
         options = {"add_generation_prompt": True} | self._template_kwargs | ({"tools": list(tools)} if tools else {})
         options |= {"add_generation_prompt": False} if ends else {}
-        return str(self._tokenizer.apply_chat_template(messages, **options | {"tokenize": False}))
+        parted = [with_parts(message, always=self._wants_parts) for message in messages]
+        text = str(self._tokenizer.apply_chat_template(parted, **options | {"tokenize": False}))
+        return self._image_tokens.restored(text, messages)
 
     def _probe(self, messages: list[Message], tools: Sequence[ToolSchema] = ()) -> str:
         try:

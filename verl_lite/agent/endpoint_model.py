@@ -9,6 +9,7 @@ import openai
 from verl_lite.agent.markup import Call, check_arguments, parse_calls, split_reasoning
 from verl_lite.agent.model import Ask, ContextFull, Reply
 from verl_lite.errors import InfraError, UsageError
+from verl_lite.images import in_openai_form, joined
 from verl_lite.rollout.protocol import Sampling
 from verl_lite.trajectory import Context, Message
 
@@ -75,7 +76,10 @@ class EndpointModel:
 
 
 def _outgoing(messages: list[Message]) -> list[Any]:
-    """The result of a call that could not be read answers no call, so it follows the others as a user message."""
+    """The result of a call that could not be read answers no call, so it follows the others as a user message.
+
+    So do the images of a result, since the API takes only text from a tool.
+    """
     outgoing: list[Message] = []
     unanswered: list[Message] = []
     for message in messages:
@@ -84,11 +88,14 @@ def _outgoing(messages: list[Message]) -> list[Any]:
         elif "tool_call_id" not in message:
             unanswered.append(message | {"role": "user"})
             continue
+        elif images := message.get("images"):
+            unanswered.append({"role": "user", "content": joined(images)[0], "images": images})
+            message = {name: value for name, value in message.items() if name != "images"}
         if entries := message.get("tool_calls"):
             functions = [e["function"] | {"arguments": json.dumps(e["function"]["arguments"])} for e in entries]
             message = message | {"tool_calls": [e | {"function": f} for e, f in zip(entries, functions, strict=True)]}
         outgoing.append(message)
-    return outgoing + unanswered
+    return [in_openai_form(message) for message in outgoing + unanswered]
 
 
 def _read(response: Any, ask: Ask, turn: int) -> Reply:

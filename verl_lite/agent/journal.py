@@ -15,7 +15,7 @@ from verl_lite.agent.world import World
 from verl_lite.draft import Draft, Observation, Turn
 from verl_lite.plugins import describe_error
 from verl_lite.rollout.protocol import Completion
-from verl_lite.trajectory import Ints, Sequence, Verdict
+from verl_lite.trajectory import Ints, Sequence, Shown, Verdict
 
 log = logging.getLogger(__name__)
 
@@ -49,9 +49,10 @@ class Journal:
         start = now() - self.draft.seconds
         self._world, self._seconds = world, lambda: now() - start
 
-    def parts_after(self, prompt: Ints) -> list[Completion]:
+    def parts_after(self, prompt: Ints, images: tuple[Shown, ...] = ()) -> list[Completion]:
         """What the next turn has so far. The caller appends the rest."""
-        digest = hashlib.blake2b(prompt.tobytes(), digest_size=16).hexdigest()
+        placeholders = "".join(shown.image for shown in images).encode()
+        digest = hashlib.blake2b(prompt.tobytes() + placeholders, digest_size=16).hexdigest()
         if self._turns_played == len(self._turns):
             self._turns.append((digest, []))
         expected, parts = self._turns[self._turns_played]

@@ -1,15 +1,16 @@
 """The loop that all mini-harnesses share: ask the model, run its calls in order, and stop when it calls none."""
 
 import asyncio
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from verl_lite.agent.dialogue import Dialogue
 from verl_lite.agent.harness import Harness
 from verl_lite.agent.journal import Journal
 from verl_lite.agent.markup import Call
 from verl_lite.agent.model import Ask, ContextFull, Reply
-from verl_lite.draft import Observation, Outcome
+from verl_lite.draft import Observation
 from verl_lite.errors import InfraError
+from verl_lite.images import Image
 from verl_lite.tools.protocol import BadArguments, Tool, ToolError, ToolTimeout
 from verl_lite.trajectory import Ending, Message
 
@@ -51,7 +52,7 @@ class Loop:
         request = {"role": "user", "content": self.harness.context.summary_prompt}
         schemas, size = [tool.schema for tool in self.tools.values()], self.harness.context.max_observation_chars
         while True:
-            shortened = [result | {"content": cut(result["content"], size)} for result in results]
+            shortened = [own | {"content": cut(own["content"], size, own.get("images", ()))} for own in results]
             reserve = room if size > _SHORTEST_CUT else 0
             try:
                 ask = Ask([*messages, *shortened, request], schemas, reads_calls=False, reserve=reserve)
@@ -71,40 +72,43 @@ class Loop:
             return {"role": "tool", "content": f"Error: the tool call cannot be read: {call.error}.{advice}"}
 
         async def run() -> Observation:
-            text, outcome = await self._result(call)
-            return Observation(cut(text, self.harness.context.max_observation_chars), outcome)
+            result = await self._result(call)
+            return replace(result, text=cut(result.text, self.harness.context.max_observation_chars, result.images))
 
         observation = await self.journal.observe(call.name, run)
         if observation.outcome == "bad_arguments":
             reply.flags.add("bad_arguments")
         elif observation.outcome != "ok":
             self.dialogue.counts[observation.outcome] += 1
-        return {"role": "tool", "tool_call_id": call.id, "content": observation.text}
+        images = {"images": observation.images} if observation.images else {}
+        return {"role": "tool", "tool_call_id": call.id, "content": observation.text, **images}
 
-    async def _result(self, call: Call) -> tuple[str, Outcome]:
+    async def _result(self, call: Call) -> Observation:
         if not (tool := self.tools.get(call.name)):
-            return f"Error: there is no tool {call.name!r}. The tools are {', '.join(self.tools)}.", "ok"
+            return Observation(f"Error: there is no tool {call.name!r}. The tools are {', '.join(self.tools)}.")
         seconds = tool.timeout_s or self.tool_timeout_s
         try:
             async with asyncio.timeout(seconds) as deadline:
-                return await tool.run(call.arguments), "ok"
+                result = await tool.run(call.arguments)
+            return Observation(result) if isinstance(result, str) else result
         except InfraError:
             raise
         except BadArguments as error:
-            return f"Error: wrong arguments for {call.name}: {error}.", "bad_arguments"
+            return Observation(f"Error: wrong arguments for {call.name}: {error}.", "bad_arguments")
         except Exception as error:
             if deadline.expired():
-                return f"Error: {call.name} gave no result in {seconds:g} s.", "tool_timeouts"
+                return Observation(f"Error: {call.name} gave no result in {seconds:g} s.", "tool_timeouts")
             text = str(error) if isinstance(error, ToolError) else f"Error: {type(error).__name__}: {error}"
-            return text, "tool_timeouts" if isinstance(error, ToolTimeout) else "tool_errors"
+            return Observation(text, "tool_timeouts" if isinstance(error, ToolTimeout) else "tool_errors")
 
 
-def cut(text: str, size: int) -> str:
-    """The head and the tail of a text that is longer than `size`."""
+def cut(text: str, size: int, images: tuple[Image, ...] = ()) -> str:
+    """The head and the tail of a text that is longer than `size`. Images that were in between follow them."""
     if len(text) <= size:
         return text
     tail = size // 2
-    return f"{text[: size - tail]}\n[{len(text) - size} characters left out]\n{text[len(text) - tail :]}"
+    kept = f"{text[: size - tail]}\n[{len(text) - size} characters left out]\n{text[len(text) - tail :]}"
+    return "\n".join([kept, *(image for image in images if image not in kept)])
 
 
 def _with_note(messages: list[Message], note: str) -> list[Message]:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from verl_lite.agent.blueprint import Blueprint, Blueprints
 from verl_lite.agent.chat import Chat
 from verl_lite.agent.harness import Harness
+from verl_lite.agent.image_checks import check_images
 from verl_lite.config.schema import Config
 from verl_lite.config.sources import naming
 from verl_lite.data.dataset import Dataset, Reader
@@ -36,16 +37,17 @@ def load_work(blueprints: Blueprints, chat: Chat | None, *, training: bool) -> W
         if not (blueprint.config.data.train_files or blueprint.config.data.val_files):
             continue
         with naming(blueprints.config, name):
-            dataset, limits[name] = _load_part(
-                name, blueprint, blueprint.training * training + blueprint.validation, chat
-            )
-        datasets.append(dataset)
+            harnesses = blueprint.training * training + blueprint.validation
+            dataset, limits[name] = _load_part(name, blueprint, harnesses, chat)
+            has_images = check_images(blueprint, harnesses, dataset, chat, training=training)
+        datasets.append(replace(dataset, has_images=has_images))
     if None in limits:
         for name in sorted({task.source for task in datasets[-1].validation} & blueprints.parts.keys()):
             _require_top_level_keys(blueprints.config, name)
             limits[name] = max(limits.get(name, 0), limits[None])
     train, validation = [t for own in datasets for t in own.train], [t for own in datasets for t in own.validation]
-    return Work(Dataset(train, validation, max(own.longest_prompt for own in datasets)), limits)
+    longest, has_images = max(own.longest_prompt for own in datasets), any(own.has_images for own in datasets)
+    return Work(Dataset(train, validation, longest, has_images), limits)
 
 
 def _require_top_level_keys(config: Config, source: str) -> None:

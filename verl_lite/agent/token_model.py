@@ -15,9 +15,10 @@ from verl_lite.agent.chat import Chat, opens_reasoning
 from verl_lite.agent.journal import Journal
 from verl_lite.agent.markup import parse_calls, split_reasoning
 from verl_lite.agent.model import Ask, ContextFull, Reply, RequestError
+from verl_lite.images import images_of
 from verl_lite.rollout.protocol import Completion, Request, Sampling
 from verl_lite.seeds import derive_seed
-from verl_lite.trajectory import Context, Ints, Message, Routes, Segment
+from verl_lite.trajectory import Context, Message, Routes, Segment, images_in
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -67,7 +68,8 @@ class TokenModel:
     async def answer(self, ask: Ask, turn: int, earlier: _Branch | None) -> tuple[Reply, _Branch]:
         generator = self._generator
         branch, added = await on_text_thread(self._extend, ask, earlier)
-        prompt = np.concatenate([*(segment.token_ids for segment, _ in branch.record.turns), added])
+        segments = [*(segment for segment, _ in branch.record.turns), added]
+        prompt, images = np.concatenate([segment.token_ids for segment in segments]), images_in(segments)
         if (room := branch.limit - len(prompt)) <= ask.reserve:
             raise ContextFull(
                 f"the maximum context length is {branch.limit} tokens, and the messages have {len(prompt)} "
@@ -79,12 +81,12 @@ class TokenModel:
         seed = derive_seed(self._seed, turn) if turn else self._seed
         budget = min(room, ask.max_tokens or room)
         routed = sum(map(len, branch.record.routes))
-        request = Request(prompt, budget, self._chat.stop_ids, generator.sampling, seed, generator.wave, routed)
-        completion = await complete_turn(generator.generate, request, self._journal.parts_after(prompt))
+        request = Request(prompt, budget, self._chat.stop_ids, generator.sampling, seed, generator.wave, routed, images)
+        completion = await complete_turn(generator.generate, request, self._journal.parts_after(prompt, images))
         segment, reply, branch = await on_text_thread(self._read, completion, ask, branch, len(prompt), turn)
         if not branch.record.turns:
             self._records.append(branch.record)
-        branch.record.turns += [(Segment(added), None), (segment, reply)]
+        branch.record.turns += [(added, None), (segment, reply)]
         if completion.routes is not None:  # a stop sequence may have cut the turn short
             branch.record.routes.append(completion.routes[: len(prompt) + len(segment.token_ids) - 1 - routed])
         return reply, branch
@@ -98,24 +100,30 @@ class TokenModel:
             for record in self._records
         )
 
-    def _extend(self, ask: Ask, earlier: _Branch | None) -> tuple[_Branch, Ints]:
+    def _extend(self, ask: Ask, earlier: _Branch | None) -> tuple[_Branch, Segment]:
         """The branch up to where the reply begins, and the tokens that its Context does not have yet."""
         chat, generator = self._chat, self._generator
+        if (images := images_of(ask.messages)) and (reason := chat.blindness()):
+            raise RequestError(f"the episode has an image, and {reason}")
         try:
             new = chat.adapt(ask.messages[earlier.seen if earlier else 0 :])
             adapted = [*(earlier.adapted if earlier else ()), *new]
             text = chat.text(adapted, ask.tools)
         except Exception as error:  # a template raises what its author chose
             raise RequestError(f"the chat template cannot render the messages: {error}") from error
-        ids = None
-        if earlier:
-            ids = chat.continuation(earlier.text, int(earlier.record.turns[-1][0].token_ids[-1]), text)
-        record = earlier.record if earlier and ids is not None else _Record()
-        if ids is None:
-            ids = chat.encode(text) if chat.has_template else chat.render(ask.messages)
+        try:
+            last_id = int(earlier.record.turns[-1][0].token_ids[-1]) if earlier else 0
+            added = chat.continuation(earlier.text, last_id, text, images) if earlier else None
+            record = earlier.record if earlier and added else _Record()
+            if not added and chat.has_template:
+                added = chat.segment(text, images)
+        except ValueError as error:
+            raise RequestError(f"the model's processor refuses an image: {error}") from error
+        added = added or Segment(np.array(chat.render(ask.messages), np.int32))
         # A Context that the template started by rewriting history goes on with the budget of the one before.
-        limit = earlier.limit if earlier else min(len(ids) + generator.max_response_length, generator.max_model_len)
-        return _Branch(record, adapted, text, len(ask.messages), limit), np.array(ids, np.int32)
+        allowed = len(added.token_ids) + generator.max_response_length
+        limit = earlier.limit if earlier else min(allowed, generator.max_model_len)
+        return _Branch(record, adapted, text, len(ask.messages), limit), added
 
     def _read(
         self, completion: Completion, ask: Ask, branch: _Branch, prompt_tokens: int, turn: int

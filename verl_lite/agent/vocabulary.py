@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
+from verl_lite.agent.image_tokens import unmarked
 from verl_lite.agent.markup import TAGS
 
 # A Unicode noncharacter, which is reserved for a program's own use. It marks a place that no token may span.
@@ -29,7 +30,7 @@ class Vocabulary:
             return [self.defuse(item, tags_too=tags_too) for item in value]
         if not isinstance(value, str):
             return value
-        text = value.encode(errors="replace").decode()  # a tokenizer refuses a lone surrogate
+        text = unmarked(value).encode(errors="replace").decode()  # a tokenizer refuses a lone surrogate
         return (self._special_or_tag if tags_too else self._special).sub(lambda m: m[0][0] + _BREAK + m[0][1:], text)
 
     def encode(self, text: str) -> list[int]:

@@ -11,11 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
-from transformers import AutoModelForCausalLM
 
 from verl_lite.agent.chat import Chat
 from verl_lite.config.schema import ModelConfig
 from verl_lite.errors import RunError
+from verl_lite.modeling.loading import auto_class, read_architecture
 from verl_lite.modeling.state import weights_of
 
 _PROBE = [{"role": "user", "content": "Isn't 12 + 345 = 357?\n\n  Größe, 大小"}]
@@ -51,7 +51,7 @@ def check_weights(exported: ModelConfig, written: dict[str, int], dtype: torch.d
 
     try:
         with register_module_parameter_registration_hook(hollow):
-            loaded: Any = AutoModelForCausalLM.from_pretrained(
+            loaded: Any = auto_class(read_architecture(exported)).from_pretrained(
                 exported.path,
                 trust_remote_code=exported.trust_remote_code,
                 output_loading_info=True,

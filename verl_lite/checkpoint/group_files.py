@@ -1,11 +1,12 @@
 """A group as a file: a NumPy archive whose entry `group` is JSON that refers to the other entries.
 
 A JSON object has one key, which says what it stands for: a class of trajectory.py or draft.py,
-`Completion`, `dict`, `tuple`, `frozenset`, `array` or `bytes`. Nothing is pickled, and a field that a class gains later
-takes its default.
+`Completion`, `dict`, `tuple`, `frozenset`, `array`, `bytes` or `image`. Nothing is pickled, an image is one entry however
+often it is used, and a field that a class gains later takes its default.
 """
 
 import dataclasses
+import functools
 import io
 import json
 from collections.abc import Mapping
@@ -15,6 +16,7 @@ import numpy as np
 
 from verl_lite import draft, trajectory
 from verl_lite.draft import Unfinished
+from verl_lite.images import Image
 from verl_lite.trajectory import Sample
 
 Group = Sample | Unfinished
@@ -27,8 +29,13 @@ _COLLECTIONS = {"tuple": tuple, "frozenset": frozenset}
 def pack_group(group: Group) -> bytes:
     """Each `payload` must be the value itself, and not the store's handle."""
     arrays: dict[str, Any] = {}
+    images: dict[Image, Any] = {}
 
     def plain(value: Any) -> Any:
+        if isinstance(value, Image):
+            if value not in images:
+                images[value] = {"image": plain(value.data)["bytes"]}
+            return images[value]
         if isinstance(value, np.ndarray | bytes):
             kind, name = "bytes" if isinstance(value, bytes) else "array", str(len(arrays))
             arrays[name] = np.frombuffer(value, np.uint8) if kind == "bytes" else value
@@ -49,6 +56,7 @@ def pack_group(group: Group) -> bytes:
 
 def unpack_group(data: bytes) -> Group:
     archive = np.load(io.BytesIO(data), allow_pickle=False)
+    image = functools.cache(lambda name: Image(archive[name].tobytes()))
 
     def restored(value: Any) -> Any:
         if isinstance(value, list):
@@ -56,6 +64,8 @@ def unpack_group(data: bytes) -> Group:
         if not isinstance(value, dict):
             return value
         [(kind, body)] = value.items()
+        if kind == "image":
+            return image(body)
         if kind in ("array", "bytes"):
             return archive[body] if kind == "array" else archive[body].tobytes()
         if kind in _COLLECTIONS:

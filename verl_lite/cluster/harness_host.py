@@ -23,6 +23,7 @@ from verl_lite.agent.runner import Runner
 from verl_lite.agent.token_model import Generator, TokenModel
 from verl_lite.checkpoint.group_files import Group
 from verl_lite.checkpoint.shelf import Shelf
+from verl_lite.cluster.store import Illustrated
 from verl_lite.config.schema import Config
 from verl_lite.data.task import Task
 from verl_lite.draft import Unfinished
@@ -212,7 +213,8 @@ def _with_payloads(group: Group, payloads: list[Any]) -> Group:
 
 
 async def _fetch(handles: list[Any]) -> list[Any]:
-    return await asyncio.gather(*handles)
+    values = await asyncio.gather(*handles)
+    return [v.whole(await _fetch(list(v.images.values()))) if isinstance(v, Illustrated) else v for v in values]
 
 
 async def _ask(method: Callable[[], Any], *arguments: object) -> Any:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 
 from verl_lite.config.schema import DataConfig
 from verl_lite.data.adapting import Adapt, adapted_task
+from verl_lite.data.content import with_column
 from verl_lite.data.files import read_rows
 from verl_lite.data.task import Row, Task, parse_task, task_key
 from verl_lite.data.transcripts import Transcripts
@@ -24,6 +25,7 @@ class Dataset:
     train: list[Task]
     validation: list[Task]
     longest_prompt: int
+    has_images: bool = False  # in a prompt, or as a tool declares
 
     def fingerprint(self) -> str:
         """Changes when a position in `train` no longer means the same task."""
@@ -72,6 +74,8 @@ class Reader:
         specs, task = self.config.val_files if validation else self.config.train_files, None
         for spec in specs:
             for place, row in read_rows(spec, self._key(validation)):
+                if self.transcripts and row.get("images") and row.get(key := self.config.messages_key):
+                    row = row | {key: with_column(row[key], row["images"], f"{place}: the field {key}"), "images": None}
                 for task in self.transcripts.tasks(row, place) if self.transcripts else [self.parse(row, place)]:
                     is_renamed = self.source and self.source != task.source
                     yield place, replace(task, source=str(self.source), data_source=task.source) if is_renamed else task

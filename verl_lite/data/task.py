@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from verl_lite.config.schema import DataConfig
+from verl_lite.data.content import flattened, with_column
 from verl_lite.errors import UsageError
 from verl_lite.trajectory import Message, ToolSchema
 
@@ -47,8 +48,12 @@ def parse_task(row: Row, place: str, config: DataConfig, *, needs_answer: bool, 
     if not isinstance(extra_info, dict):
         raise UsageError(f"{place}: the field extra_info must be an object, not {type(extra_info).__name__}")
     used = {config.prompt_key, answer_key, "data_source", "reward_model", "extra_info"}
+    what = f"{place}: the field {config.prompt_key}"
+    # An environment that reads its own rows may mean something else by the column.
+    if row.get("images") and prompt is not _ABSENT and (needs_prompt or "<image>" in str(prompt)):
+        prompt, used = with_column(prompt, row["images"], what), used | {"images"}
     return Task(
-        prompt=[] if prompt is _ABSENT else as_messages(prompt, f"{place}: the field {config.prompt_key}"),
+        prompt=[] if prompt is _ABSENT else as_messages(prompt, what),
         answer=answer,
         source=str(row.get("data_source") or config.default_source),
         extra_info={name: value for name, value in row.items() if name not in used} | extra_info,
@@ -73,8 +78,10 @@ def as_messages(prompt: object, what: str) -> list[Message]:
     if not isinstance(messages, list):
         raise UsageError(f"{what} must be text or a list of messages, not {type(prompt).__name__}")
     for number, message in enumerate(messages, 1):
-        if not isinstance(message, dict) or not all(isinstance(message.get(k), str) for k in ("role", "content")):
-            raise UsageError(f"{what}: message {number} needs a role and a content, both text")
+        fields = message if isinstance(message, dict) else {}
+        if not (isinstance(fields.get("role"), str) and isinstance(fields.get("content"), str | list)):
+            raise UsageError(f"{what}: message {number} needs a role and a content, which is text or a list of parts")
+    messages = [flattened(message, f"{what}: message {number}") for number, message in enumerate(messages, 1)]
     if not any(message["content"].strip() for message in messages):
         raise UsageError(f"{what} is empty")
     # Parquet gives every message each key that any message has, filled with nulls.

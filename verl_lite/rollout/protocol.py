@@ -6,7 +6,7 @@ from typing import Any, Literal, Protocol
 import numpy as np
 
 from verl_lite.config.schema import Config, ModelConfig, RolloutConfig
-from verl_lite.trajectory import Ints, Routes, Sampled
+from verl_lite.trajectory import Ints, Routes, Sampled, Shown
 
 EngineName = Literal["vllm", "torch"]
 StopReason = Literal["stop", "length", "abort"]
@@ -53,6 +53,7 @@ class Request:
     seed: int
     wave: int = 1
     routes_from: int = 0  # the caller has the routes of this many tokens
+    images: tuple[Shown, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -20,13 +20,17 @@ def installed_vllm_build() -> Build | None:
     return None
 
 
-def choose_engine(config: RolloutConfig, on_gpu: bool, build: Build | None) -> tuple[EngineName, str | None]:
+def choose_engine(
+    config: RolloutConfig, on_gpu: bool, build: Build | None, *, has_images: bool = False
+) -> tuple[EngineName, str | None]:
     """The engine, and why it is not vLLM if `auto` passed vLLM over."""
     obstacle = None
     if build is None:
         obstacle = "vLLM is not installed (it comes with the vllm extra)"
     elif (build == "gpu") != on_gpu:
         obstacle = f"the installed vLLM is a {build.upper()} build, and this run uses {'a' if on_gpu else 'no'} GPU"
+    elif has_images:
+        obstacle = "the tasks or tools have images, which only the torch engine takes"
     elif config.records_candidates and not on_gpu:
         obstacle = "vLLM on a CPU cannot record the candidates that rollout.top_p and rollout.top_k leave"
     elif config.enable_rollout_routing_replay and not on_gpu:

@@ -1,5 +1,6 @@
 """A typed function as a tool: its signature is the schema, and its docstring the description."""
 
+import asyncio
 import functools
 import inspect
 import json
@@ -10,8 +11,10 @@ from typing import Any
 import pydantic
 from pydantic.json_schema import GenerateJsonSchema
 
+from verl_lite.draft import Observation
 from verl_lite.tools.marking import Marking, marking_of
 from verl_lite.tools.protocol import BadArguments, Tool
+from verl_lite.tools.results import result_of
 
 PROVIDED = ("sandbox",)  # parameters that the run fills in, and that the model does not see
 _STRICT = pydantic.ConfigDict(extra="forbid", coerce_numbers_to_str=True)
@@ -34,7 +37,7 @@ def function_tool(
     model, parameters = _describe(getattr(function, "__func__", function), inspect.ismethod(function))
     own = {name: provided[name] for name in PROVIDED if name in inspect.signature(function).parameters}
 
-    async def run(arguments: dict[str, Any]) -> str:
+    async def run(arguments: dict[str, Any]) -> str | Observation:
         try:
             checked = model.model_validate(arguments)
         except pydantic.ValidationError as error:
@@ -42,7 +45,7 @@ def function_tool(
             raise BadArguments("; ".join(faults)) from None
         values = {str(field.alias): getattr(checked, name) for name, field in model.model_fields.items()}
         result = await call(function, **values, **own)
-        return result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
+        return result if isinstance(result, str) else await asyncio.to_thread(result_of, result)
 
     marking = marking_of(function) or Marking()
     return Tool(marking.name or function.__name__, inspect.getdoc(function) or "", parameters, run, marking.timeout_s)

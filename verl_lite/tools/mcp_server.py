@@ -1,6 +1,7 @@
 """The tools of an MCP server, through the official SDK. Each episode has its own connection or process."""
 
 import asyncio
+import base64
 import functools
 import json
 import shlex
@@ -11,7 +12,9 @@ import pydantic_core
 from mcp import Client, MCPError, StdioServerParameters
 from mcp.types import CONNECTION_CLOSED
 
+from verl_lite.draft import Observation
 from verl_lite.errors import InfraError
+from verl_lite.images import Image, joined
 from verl_lite.tools.protocol import BadArguments, Tool, ToolError
 
 _MAX_PAGES = 100
@@ -60,7 +63,7 @@ class McpServer:
             self._tools.set_result(tools)
             await self._done.wait()
 
-    async def _call(self, client: Client, name: str, schema: dict[str, Any], arguments: dict[str, Any]) -> str:
+    async def _call(self, client: Client, name: str, schema: dict[str, Any], arguments: dict[str, Any]) -> str | Observation:
         try:  # what the SDK cannot carry would close the connection, and so cost the episode its score
             pydantic_core.from_json(pydantic_core.to_json([[[[arguments]]]]))
         except ValueError:
@@ -75,7 +78,15 @@ class McpServer:
             if isinstance(error, MCPError) and error.code != CONNECTION_CLOSED:
                 raise ToolError(f"Error: {error}") from error
             raise InfraError(f"the MCP server {self._spec} failed: {type(error).__name__}: {error}") from error
-        text = "\n".join(getattr(block, "text", f"[{block.type} left out]") for block in result.content)
+        text, images = await asyncio.to_thread(joined, map(_read_block, result.content), "\n")
+        if images:
+            return Observation(text, "tool_errors" if result.is_error else "ok", images)
         if result.is_error:
             raise ToolError(text)
         return text if text or result.structured_content is None else json.dumps(result.structured_content)
+
+
+def _read_block(block: Any) -> str:
+    if block.type == "image":
+        return Image.of(base64.b64decode(block.data))
+    return str(getattr(block, "text", f"[{block.type} left out]"))

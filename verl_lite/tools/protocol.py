@@ -4,6 +4,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any
 
+from verl_lite.draft import Observation
 from verl_lite.trajectory import ToolSchema
 
 
@@ -24,7 +25,7 @@ class Tool:
     name: str
     description: str
     parameters: dict[str, Any]
-    run: Callable[[dict[str, Any]], Awaitable[str]]
+    run: Callable[[dict[str, Any]], Awaitable[str | Observation]]  # the latter if the result has images
     timeout_s: float | None = None
 
     @property

@@ -1,7 +1,7 @@
 """Cuts a rank's rows into micro-batches and lays each out as tensors."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from verl_lite.modeling.packing import Packing, common_prefix, concat_indices
 from verl_lite.training.rows import TOKEN_BITS, Row
-from verl_lite.trajectory import Candidates, Sampled
+from verl_lite.trajectory import Candidates, Sampled, Shown
 
 # What a rank runs when it has no rows left, since every rank must join each of FSDP's collectives.
 FILLER = Row(np.zeros(2, np.int32), np.array([1]), Sampled(np.zeros(1, np.float32), np.zeros(1, np.int32)))
@@ -58,8 +58,10 @@ def _cut_padded(rows: list[NDArray[np.integer]], max_tokens: int) -> list[list[i
 class MicroBatch:
     """`inputs` are the model's arguments. Hidden state `sources[i]` of its flattened output predicts `targets[i]`."""
 
+    images: Sequence[tuple[Shown, ...]] = ()  # of each row
+
     def __init__(self, rows: list[Row], device: torch.device, *, packed: bool) -> None:
-        self.rows, self.device = rows, device
+        self.rows, self.device, self.images = rows, device, [row.images for row in rows]
         self.inputs: dict[str, Any]
         if packed:
             layout = Packing([row.keys for row in rows], device)

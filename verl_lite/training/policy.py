@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 from verl_lite.errors import UsageError
 from verl_lite.modeling.loading import CausalLM
 from verl_lite.modeling.packing import Places, concat_indices
+from verl_lite.modeling.vision import Sight
 from verl_lite.training.microbatch import MicroBatch
 from verl_lite.trajectory import Candidates
 
@@ -24,8 +25,9 @@ def through_backbone(lm: CausalLM, batch: MicroBatch) -> tuple[Tensor, Tensor]:
         captured.append(arguments[0])
         return arguments[0][:1, -1:].detach()
 
+    inputs = Sight(lm).inputs(batch.inputs["input_ids"], batch.images) if any(batch.images) else batch.inputs
     with lm.get_output_embeddings().register_forward_pre_hook(intercept):
-        logits = lm(**batch.inputs, use_cache=False).logits
+        logits = lm(**inputs, use_cache=False).logits
     return captured[0], logits
 
 

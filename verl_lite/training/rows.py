@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from verl_lite.trajectory import Floats, Ints, Routes, Sampled, Sequence
+from verl_lite.trajectory import Floats, Ints, Routes, Sampled, Sequence, Shown
 
 TOKEN_BITS = 2**32 - 1  # of a key
 
@@ -22,6 +22,7 @@ class Row:
     weight: float = 0.0
     columns: dict[str, Floats] = field(default_factory=dict)
     routes: Routes | None = None
+    images: tuple[Shown, ...] = ()  # those among `inputs`
 
     @property
     def inputs(self) -> Ints:
@@ -61,5 +62,6 @@ def rows_of(
         each = [advantage * scales[turn.penalty == "shape"] for turn in turns]
         advantages = np.repeat(np.array(each, np.float32), [len(turn.token_ids) for turn in turns])
         own = {name: arrays[len(rows)] for name, arrays in (columns or {}).items()}
-        rows.append(Row(context.token_ids(), positions, sampled, advantages, weight, own, context.routes))
+        images = tuple(shown for shown in context.images() if shown.end <= positions[-1])
+        rows.append(Row(context.token_ids(), positions, sampled, advantages, weight, own, context.routes, images))
     return rows

@@ -19,7 +19,7 @@ from verl_lite.rollout.torch_engine.kv_cache import slots_for
 from verl_lite.rollout.torch_engine.sampling import Choice, sample
 from verl_lite.rollout.torch_engine.slots import SlotDecoder
 from verl_lite.seeds import derive_seed
-from verl_lite.trajectory import Candidates, Ints, Routes, Sampled
+from verl_lite.trajectory import Candidates, Ints, Routes, Sampled, Shown
 
 _JOB_IDS = itertools.count()
 # All but cuDNN's, which plans anew for each shape, and each step has another.
@@ -29,7 +29,8 @@ _KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBacke
 class Decoder(Protocol):
     """Both passes return next-token logits, [sequences, vocabulary], in the order of their argument."""
 
-    def prefill(self, prompts: dict[int, Ints]) -> Tensor: ...
+    def prefill(self, prompts: dict[int, Ints], images: dict[int, tuple[Shown, ...]] | None = None) -> Tensor:
+        """`images` are those of the prompts that have any."""
 
     def decode(self, tokens: dict[int, int]) -> Tensor:
         """Appends one token to every live sequence."""
@@ -98,17 +99,18 @@ class Batcher:
         """Takes the jobs that fit even if all run to their last token. A lone job always fits."""
         longest = max((_final_length(job) for job in self.running), default=0)
         admitted: list[Job] = []
-        prompts: set[bytes] = set()
+        prompts: set[object] = set()
         prefill = 0
         while waiting:
-            prompt = waiting[0].request.token_ids
+            request = waiting[0].request
+            prompt = request.token_ids.tobytes(), request.images
             count, longest = len(self.running) + len(admitted) + 1, max(longest, _final_length(waiting[0]))
-            prefill += 0 if prompt.tobytes() in prompts else len(prompt)
+            prefill += 0 if prompt in prompts else len(request.token_ids)
             if count > 1 and (count > self._limits.sequences or slots_for(count) * longest > self._limits.kv_tokens):
                 break
             if admitted and prefill > self._limits.prefill_tokens:
                 break
-            prompts.add(prompt.tobytes())
+            prompts.add(prompt)
             admitted.append(waiting.popleft())
         return admitted
 
@@ -123,7 +125,8 @@ class Batcher:
                 self._decoder.forget()
             self._in_waves = in_waves
             self.running = self.running + admitted
-            self._sample(admitted, self._decoder.prefill({job.id: job.request.token_ids for job in admitted}))
+            images = {job.id: job.request.images for job in admitted if job.request.images}
+            self._sample(admitted, self._decoder.prefill({job.id: job.request.token_ids for job in admitted}, images))
         elif self.running:
             self._sample(self.running, self._decoder.decode({job.id: job.choices[-1].token for job in self.running}))
         ended = [job for job in self.running if job.reason]

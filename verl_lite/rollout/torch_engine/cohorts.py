@@ -10,39 +10,40 @@ from torch import Tensor
 
 from verl_lite.modeling.loading import CausalLM
 from verl_lite.modeling.routing import Routing
-from verl_lite.trajectory import Ints
+from verl_lite.modeling.vision import Sight
+from verl_lite.trajectory import Ints, Shown
 
 
 @dataclass
 class _Cohort:
     sequences: list[int]
-    length: int = 0
+    position: int = 0  # of the next token; a grid of image tokens takes fewer positions than it has tokens
     cache: Any = None
 
 
 class CohortDecoder:
-    """Sequences that start together with equal lengths, as a group's do, share a batch.
+    """Sequences that start together with equal lengths and images, as a group's do, share a batch.
 
     Nothing is padded, and equal prompts are computed once.
     """
 
     def __init__(self, model: CausalLM, routing: Routing | None = None) -> None:
-        self._model, self._routing = model, routing
+        self._model, self._routing, self._sight = model, routing, Sight(model)
         self._routes: dict[int, list[Tensor]] = {}
         self._cohorts: list[_Cohort] = []
         self._parameters = inspect.signature(model.forward).parameters
         self._cache_name = "cache_params" if "cache_params" in self._parameters else "past_key_values"
 
-    def prefill(self, prompts: dict[int, Ints]) -> Tensor:
-        by_length: dict[int, list[int]] = {}
+    def prefill(self, prompts: dict[int, Ints], images: dict[int, tuple[Shown, ...]] | None = None) -> Tensor:
+        alike: dict[tuple[int, tuple[Shown, ...]], list[int]] = {}
         for sequence, tokens in prompts.items():
-            by_length.setdefault(len(tokens), []).append(sequence)
+            alike.setdefault((len(tokens), (images or {}).get(sequence, ())), []).append(sequence)
         logits: dict[int, Tensor] = {}
-        for sequences in by_length.values():
+        for (_, shown), sequences in alike.items():
             distinct, rows = np.unique([prompts[sequence] for sequence in sequences], axis=0, return_inverse=True)
             self._cohorts.append(cohort := _Cohort(sequences))
             copies = torch.tensor(rows.ravel(), device=self._model.device)
-            logits.update(zip(sequences, self._extend(cohort, distinct)[copies], strict=True))
+            logits.update(zip(sequences, self._extend(cohort, distinct, shown)[copies], strict=True))
             cohort.cache.reorder_cache(copies)
             self._keep_routes(cohort, rows.ravel().tolist())
         return torch.stack([logits[sequence] for sequence in prompts])
@@ -78,18 +79,22 @@ class CohortDecoder:
             for sequence, row in zip(cohort.sequences, rows, strict=True):
                 self._routes.setdefault(sequence, []).append(routes[row])
 
-    def _extend(self, cohort: _Cohort, tokens: Ints) -> Tensor:
+    def _extend(self, cohort: _Cohort, tokens: Ints, images: tuple[Shown, ...] = ()) -> Tensor:
         """From [rows, tokens] to the logits after each row."""
         input_ids = torch.from_numpy(tokens).to(self._model.device).long()
         count, added = input_ids.shape
-        positions = torch.arange(cohort.length, cohort.length + added, device=input_ids.device).expand(count, -1)
+        positions = torch.arange(cohort.position, cohort.position + added, device=input_ids.device).expand(count, -1)
+        inputs, cohort.position = {"input_ids": input_ids}, cohort.position + added
+        if images:
+            inputs = self._sight.inputs(input_ids, [images] * count)
+            cohort.position = int((positions := inputs.pop("position_ids")).max()) + 1
         optional = {"logits_to_keep": 1, "position_ids": positions}
         output = self._model(
-            input_ids,
+            **inputs,
             use_cache=True,
             **{self._cache_name: cohort.cache},
             **{name: value for name, value in optional.items() if name in self._parameters},
         )
-        cohort.cache, cohort.length = output[self._cache_name], cohort.length + added
+        cohort.cache = output[self._cache_name]
         logits: Tensor = output.logits[:, -1]
         return logits

@@ -51,6 +51,8 @@ class VllmEngine:
         return tokens
 
     async def generate(self, request: Request) -> Completion:
+        if request.images:
+            raise UsageError("a tool has returned an image, which only the torch engine takes. Use rollout.name=torch")
         while not self._resumed.is_set():
             await self._resumed.wait()
         parameters = sampling_parameters(request, self._spec.rollout.records_candidates)

@@ -1,0 +1,36 @@
+"""Finds out before any weights load whether a source has images, and whether all that would get them can see."""
+
+import inspect
+
+from verl_lite.agent.blueprint import Blueprint
+from verl_lite.agent.chat import Chat
+from verl_lite.agent.harness import Harness, is_mcp
+from verl_lite.agent.world import load_function
+from verl_lite.data.dataset import Dataset
+from verl_lite.errors import UsageError
+from verl_lite.images import images_of
+from verl_lite.tools.marking import marking_of
+from verl_lite.tools.results import declares_images
+
+
+def check_images(
+    blueprint: Blueprint, harnesses: list[Harness], dataset: Dataset, chat: Chat | None, *, training: bool
+) -> bool:
+    """Whether a prompt has an image, or a tool's return annotation has one. An endpoint has no `chat`."""
+    config = blueprint.config
+    in_prompts = any(images_of(task.prompt) for task in (*dataset.train, *dataset.validation))
+    if in_prompts and config.agent.command:
+        raise UsageError("agent.command gets its task as text, and a prompt has an image")
+    methods = [own for _, own in inspect.getmembers(blueprint.environment, inspect.isfunction) if marking_of(own)]
+    functions = [load_function(tool) for harness in harnesses for tool in harness.tools if not is_mcp(tool)]
+    tools = [] if blueprint.reads_transcripts else list(filter(declares_images, methods + functions))
+    if not (in_prompts or tools):
+        return False
+    cause = "a prompt has an image" if in_prompts else f"the tool {tools[0].__name__} returns images"
+    if chat and (reason := chat.blindness()):
+        raise UsageError(f"model.path: {cause}, and {reason}")
+    others = dict.fromkeys(config.teachers, "distill.teacher") | {config.critic.model.path: "critic.model.path"}
+    for path, key in others.items():
+        if training and path and (reason := Chat(config.for_model(path).model, {}).blindness()):
+            raise UsageError(f"{key}: {cause}, and {reason}")
+    return True
