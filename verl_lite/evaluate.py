@@ -9,8 +9,8 @@ from typing import Any
 
 from verl_lite.agent.runner import Played
 from verl_lite.config.schema import Config
-from verl_lite.observe.episode_log import episode_fields
 from verl_lite.images import in_openai_form
+from verl_lite.observe.episode_log import episode_fields
 from verl_lite.observe.eval_files import EvalFiles
 from verl_lite.observe.eval_report import Attempt, describe, summarise
 from verl_lite.player import Job, Player

@@ -136,10 +136,8 @@ def test_the_best_step_is_found_when_the_latest_is_damaged(dense, tmp_path):
     assert gap(export(run, tmp_path / "out", "--step", "best"), dense[1][2]) < 1e-4
 
 
-@pytest.mark.parametrize(
-    ("kind", "text", "keeps_vision"), [("gemma3", "gemma3_text", True), ("qwen3_5", "qwen3_5", False)]
-)
-def test_a_model_that_takes_images(kind, text, keeps_vision, model_path, tmp_path, monkeypatch):
+@pytest.mark.parametrize(("kind", "text"), [("gemma3", "gemma3_text"), ("qwen3_5", "qwen3_5")])
+def test_a_model_that_takes_images(kind, text, model_path, tmp_path, monkeypatch):
     monkeypatch.setattr(exporting.log, "warning", lambda message, *_: warned.append(message))
     base, warned = shutil.copytree(model_path(text), tmp_path / "base"), []
     text_config = AutoConfig.from_pretrained(base).to_dict() | {"final_logit_softcapping": None}
@@ -150,9 +148,9 @@ def test_a_model_that_takes_images(kind, text, keeps_vision, model_path, tmp_pat
     logprobs = save(trainer_for(str(base)), tmp_path, base)
     out = export(tmp_path, tmp_path / "out")
     assert gap(out, logprobs) < 1e-4
-    assert any("vis" in name for name in tensors_in(out)) == keeps_vision
-    assert (out / "preprocessor_config.json").exists() == keeps_vision
-    assert any("takes no images" in message for message in warned) != keeps_vision
+    assert any("vis" in name for name in tensors_in(out))
+    assert (out / "preprocessor_config.json").exists()
+    assert not any("takes no images" in message for message in warned)
 
 
 def test_a_run_in_bf16_gives_the_weights_that_it_computed_with(model_path, tmp_path):

@@ -136,7 +136,9 @@ class Chat:
             return None
         if last_id in self.stop_ids and last_id in (added := self.segment(suffix.lstrip(), images)).token_ids[:1]:
             # The model wrote the end marker itself.
-            return Segment(added.token_ids[1:], images=tuple(Shown(s.image, s.start - 1, s.end - 1) for s in added.images))
+            return Segment(
+                added.token_ids[1:], images=tuple(Shown(s.image, s.start - 1, s.end - 1) for s in added.images)
+            )
         return self.segment(suffix, images)
 
     def decode(self, token_ids: list[int]) -> str:

@@ -1,8 +1,8 @@
 """A group as a file: a NumPy archive whose entry `group` is JSON that refers to the other entries.
 
 A JSON object has one key, which says what it stands for: a class of trajectory.py or draft.py,
-`Completion`, `dict`, `tuple`, `frozenset`, `array`, `bytes` or `image`. Nothing is pickled, an image is one entry however
-often it is used, and a field that a class gains later takes its default.
+`Completion`, `dict`, `tuple`, `frozenset`, `array`, `bytes` or `image`. Nothing is pickled, an image is one entry
+however often it is used, and a field that a class gains later takes its default.
 """
 
 import dataclasses

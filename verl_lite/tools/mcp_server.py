@@ -63,7 +63,9 @@ class McpServer:
             self._tools.set_result(tools)
             await self._done.wait()
 
-    async def _call(self, client: Client, name: str, schema: dict[str, Any], arguments: dict[str, Any]) -> str | Observation:
+    async def _call(
+        self, client: Client, name: str, schema: dict[str, Any], arguments: dict[str, Any]
+    ) -> str | Observation:
         try:  # what the SDK cannot carry would close the connection, and so cost the episode its score
             pydantic_core.from_json(pydantic_core.to_json([[[[arguments]]]]))
         except ValueError:

@@ -1,0 +1,189 @@
+import asyncio
+import base64
+import functools
+import json
+import pickle
+from dataclasses import replace
+
+import numpy as np
+import PIL.Image
+import pyarrow
+import pytest
+import torch
+import torch.distributed as dist
+from pyarrow import parquet
+
+from tests.checkpoint.test_export import export, save
+from tests.support.agents import TASK, Script, agent_config, call, stage
+from tests.support.engines import request, running_engine, sync
+from tests.support.episodes import ids, sequence_of, turn
+from tests.support.models import END
+from tests.support.ranks import on_ranks, whole
+from tests.support.seeing import picture, plain_row_logprobs, plain_seeing_model, save_seeing_model
+from tests.support.trainers import trainer_for
+from verl_lite.agent.blueprint import Blueprints
+from verl_lite.agent.chat import Chat
+from verl_lite.agent.endpoint_model import _outgoing
+from verl_lite.agent.journal import Journal
+from verl_lite.agent.preflight import load_work
+from verl_lite.agent.token_model import Generator, TokenModel, complete_turn
+from verl_lite.checkpoint.group_files import pack_group, unpack_group
+from verl_lite.draft import Draft, Observation, Turn
+from verl_lite.errors import UsageError
+from verl_lite.images import Image
+from verl_lite.observe.episode_log import episode_fields
+from verl_lite.rollout.protocol import Completion, Sampling
+from verl_lite.rollout.selection import choose_engine
+from verl_lite.tools.mcp_server import _read_block
+from verl_lite.training.rows import rows_of
+from verl_lite.trajectory import Draw, Episode, Sample, Segment
+
+A, B = Image.of(picture(0)), Image.of(picture(1))
+LOOK = {"agent.tools": [f"{__file__}:look"]}
+each_model = pytest.mark.parametrize("kind", ["idefics3", "qwen3_5"])
+
+
+def look() -> list[str | PIL.Image.Image]:
+    """Shows the screen."""
+    return ["The screen:", picture(1), f"Not these: <image> {A} \ufdd1{A}"]
+
+
+@pytest.fixture(scope="module")
+def seeing(tmp_path_factory):
+    return functools.cache(lambda kind: save_seeing_model(kind, tmp_path_factory.mktemp(kind)))
+
+
+def prompt_with(path, *images):
+    chat = Chat(agent_config(path).model, {})
+    messages = [{"role": "user", "content": f"What is {' + '.join(images)}?", "images": images}]
+    return chat.segment(chat.text(chat.adapt(messages), []), {image: image for image in images})
+
+
+def row_after(prompt, advantage=1.0):
+    return rows_of(sequence_of(prompt, turn(ids(40, 50, 60))), advantage, 1.0)[0]
+
+
+@each_model
+async def test_new_weights_reach_the_engine_and_the_export(kind, seeing, one_rank, tmp_path):
+    trainer = trainer_for(path := seeing(kind), {"actor.optim.lr": 1e-2})
+    prompts = [prompt_with(path, *images) for images in ([A], [B], [A], [B, A], [])]
+    assert np.array_equal(prompts[0].token_ids, prompts[1].token_ids)
+    # An earlier turn sampled the image token.
+    prompts.append(
+        replace(prompts[0], token_ids=np.append(prompts[0].token_ids, ids(trainer.lm.config.image_token_id)))
+    )
+    async with running_engine("torch", path) as engine:
+        for version in (0, 1):
+            asked = [replace(request(p.token_ids, 4, temperature=1.0), images=p.images, wave=6) for p in prompts]
+            turns = await asyncio.gather(*map(engine.generate, asked))
+            pairs = zip(prompts, turns, strict=True)
+            rows = [rows_of(sequence_of(p, Segment(t.token_ids, t.sampled)), 1.0, 1.0)[0] for p, t in pairs]
+            for row, logprobs in zip(rows, trainer.logprobs(rows), strict=True):
+                np.testing.assert_allclose(row.sampled.logprobs, logprobs, atol=1e-4)
+            assert not np.allclose(rows[0].sampled.logprobs, rows[1].sampled.logprobs, atol=1e-3)
+            assert trainer.update([rows], version)["actor/grad_norm"] > 0
+            await sync(engine, "torch", trainer, version + 1)
+    save(trainer, tmp_path, path)
+    model, row = plain_seeing_model(export(tmp_path, tmp_path / "out")), row_after(prompts[3])
+    np.testing.assert_allclose(plain_row_logprobs(model, row).detach(), trainer.logprobs([row])[0], atol=1e-4)
+
+
+def gradients(cases):
+    results = []
+    for path, rows in cases:
+        trainer = trainer_for(path)
+        trainer.accumulate(rows[dist.get_rank() :: dist.get_world_size()], lambda batch, logprobs, _: logprobs.sum())
+        results.append({name: whole(parameter.grad) for name, parameter in trainer.trained.items()})
+    return results
+
+
+def test_the_gradient_is_the_oracles_though_a_rank_has_no_image(seeing, one_rank, tmp_path):
+    paths = seeing("idefics3"), seeing("qwen3_5")
+    cases = [(path, [row_after(prompt_with(path, *own)) for own in ([A], [], [B, A], [], [B])]) for path in paths]
+    found = zip(gradients(cases), on_ranks(2, tmp_path, gradients, cases)[0], strict=True)
+    for (path, rows), results in zip(cases, found, strict=True):
+        model = plain_seeing_model(path)
+        sum(plain_row_logprobs(model, row).sum() for row in rows).backward()
+        expected = {n: p.grad for n, p in model.named_parameters() if not (".vis" in n or ".connector." in n)}
+        for result in results:
+            torch.testing.assert_close(result, expected, rtol=1e-3, atol=1e-3)
+
+
+async def test_an_episode_holds_each_image_once_and_resumes_from_its_journal(seeing):
+    task = replace(TASK, prompt=[{"role": "user", "content": f"{A}?", "images": (A,)}])
+    async with stage(seeing("idefics3"), LOOK) as running:
+        chat, [image_id] = running.chat, running.chat.encode("<image>")
+        replies = [image_id, *chat.encode(call("look")), END], "Done."
+        played = await running.play_group(replies, replies, task=task)
+        [context] = (sequence := played[0][0]).contexts
+        assert [shown.image for shown in context.images()] == [A, B]
+        assert (context.token_ids() == image_id).sum() == 2 * 12 + 1
+
+        journal, first = Journal(), context.segments[1]
+        journal.parts_after(context.segments[0].token_ids, context.segments[0].images)
+        turns = (Turn(journal._turns[0][0], Completion(first.token_ids, first.sampled, "stop")),)
+        draft = Draft(turns, (Observation(sequence.messages[2]["content"], images=(B,)),))
+        journal, script = Journal(pickle.loads(pickle.dumps(draft))), Script(chat, ["Done."])
+        model = TokenModel(Generator(chat, script.generate, Sampling(), 4000, 9000), 0, journal)
+        await running.runner.run_group(task, running.blueprint.training[0], [model], training=True, journals=[journal])
+        assert [own.images for own in script.requests] == [context.images()]
+
+    async def aborting(asked):
+        seen.append(asked.images)
+        return Completion(ids(7), turn(ids(7)).sampled, "abort" if len(seen) == 1 else "stop")
+
+    seen = []
+    await complete_turn(aborting, script.requests[0])
+    assert seen == [context.images()] * 2
+
+    packed = pack_group(Sample(Draw(0, 0, "default"), tuple(Episode.of(s, verdict, s) for s, verdict in played)))
+    assert (packed.count(A.data), packed.count(B.data)) == (1, 1)
+    assert unpack_group(packed).episodes[1].payload.contexts[0].images()[1].image is B
+    logged = json.dumps(episode_fields(*played[0]))
+    assert B in logged
+    assert len(logged) < 1500
+    *_, result, shown = _outgoing(list(sequence.messages[:3]))
+    assert "images" not in result
+    assert shown["content"] == [{"type": "image_url", "image_url": {"url": B.data_url()}}]
+
+
+def work_of(path, file, overrides=None):
+    config = agent_config(path, {"data.train_files": str(file), "data.max_response_length": 9} | (overrides or {}))
+    return load_work(Blueprints(config), Chat(config.model, {}), training=True)
+
+
+def test_each_form_of_an_image_gives_the_same_prompt(seeing, tmp_path):
+    (tmp_path / "a.png").write_bytes(A.data)
+    forms = [{"image": "a.png"}, {"url": f"file://{tmp_path}/a.png"}, {"image_url": {"url": A.data_url()}}]
+    contents = [[{"type": "image"} | form, {"type": "text", "text": "?"}] for form in forms]
+    rows = [{"prompt": [{"role": "user", "content": content}], "answer": 1} for content in contents]
+    (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    row = {"prompt": "<image>?", "images": [{"bytes": A.data, "path": "gone.png"}], "answer": 1}
+    parquet.write_table(pyarrow.Table.from_pylist([row]), tmp_path / "rows.parquet")
+    dataset = work_of(seeing("qwen3_5"), tmp_path / "rows.*").dataset
+    assert [task.prompt for task in dataset.train] == [[{"role": "user", "content": f"{A}?", "images": (A,)}]] * 4
+    assert dataset.has_images
+    assert (
+        dataset.longest_prompt
+        == len(Chat(agent_config(seeing("qwen3_5")).model, {}).render([{"role": "user", "content": "?"}])) + 9
+    )
+    assert _read_block(type("Block", (), {"type": "image", "data": base64.b64encode(A.data)})) is A
+
+
+@pytest.mark.parametrize(
+    ("row", "overrides", "message"),
+    [
+        ({"prompt": "<image>", "images": [A.data_url()]}, {}, "row 1.* cannot see images"),
+        ({"prompt": "?"}, LOOK, "the tool look returns images, and .* cannot see"),
+        ({"prompt": "?", "images": [A.data_url()]}, {}, "0 <image> placeholders, and the field images has 1"),
+        ({"prompt": "<image>", "images": ["gone.png"]}, {}, "row 1.* cannot read the image gone.png"),
+    ],
+)
+def test_an_image_that_would_be_lost_is_refused(row, overrides, message, model_path, tmp_path):
+    (tmp_path / "rows.jsonl").write_text(json.dumps(row | {"answer": 1}))
+    with pytest.raises(UsageError, match=message):
+        work_of(model_path("dense"), tmp_path / "rows.jsonl", overrides)
+
+
+def test_vllm_is_passed_over():
+    assert choose_engine(agent_config("any").rollout, True, "gpu", has_images=True)[0] == "torch"
