@@ -13,10 +13,10 @@ import torch
 import torch.distributed as dist
 from pyarrow import parquet
 
-from tests.checkpoint.test_export import export, save
+from tests.checkpoint.test_export import export, gap, save
 from tests.support.agents import TASK, Script, agent_config, call, stage
 from tests.support.engines import request, running_engine, sync
-from tests.support.episodes import ids, sequence_of, turn
+from tests.support.episodes import ids, row_of, sequence_of, turn
 from tests.support.models import END
 from tests.support.ranks import on_ranks, whole
 from tests.support.seeing import picture, plain_row_logprobs, plain_seeing_model, save_seeing_model
@@ -86,6 +86,17 @@ async def test_new_weights_reach_the_engine_and_the_export(kind, seeing, one_ran
     save(trainer, tmp_path, path)
     model, row = plain_seeing_model(export(tmp_path, tmp_path / "out")), row_after(prompts[3])
     np.testing.assert_allclose(plain_row_logprobs(model, row).detach(), trainer.logprobs([row])[0], atol=1e-4)
+
+
+async def test_mimo_goes_from_sampling_to_an_export(model_path, one_rank, tmp_path):
+    trainer, prompt = trainer_for(path := model_path("mimo_v2_flash")), ids(*range(10, 20))
+    async with running_engine("torch", path) as engine:
+        for version in (0, 1):
+            row = row_of(prompt, await engine.generate(request(prompt)), advantage=1.0, weight=1.0)
+            assert trainer.update([[row]], version)["train_infer_diff/max_abs"] < 1e-4
+            await sync(engine, "torch", trainer, version + 1)
+    logprobs = save(trainer, tmp_path, path)
+    assert gap(export(tmp_path, tmp_path / "out"), logprobs) < 1e-4
 
 
 def gradients(cases):
