@@ -70,7 +70,8 @@ async def _attempt(
     run: Run, start: Start, sampler: Sampler, placement: Placement, faults: Faults, signals: StopSignals
 ) -> None:
     config, layout = run.config, placement.layout
-    engine, obstacle = choose_engine(config.rollout, layout.on_gpu, installed_vllm_build())
+    has_images = run.dataset.has_images
+    engine, obstacle = choose_engine(config.rollout, layout.on_gpu, installed_vllm_build(), has_images=has_images)
     if obstacle:
         log.info("Using the torch engine: %s.", obstacle)
     _announce(run, start, sampler, layout, engine)

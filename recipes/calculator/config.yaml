@@ -7,6 +7,7 @@ data:
   train_batch_size: 4
   max_response_length: 96
 rollout:
+  max_staleness: 0  # on two cores, generating ahead only delays the updates
   val_kwargs:
     temperature: 1.0
 agent:
@@ -15,7 +16,7 @@ agent:
   max_turn_tokens: 48
 actor:
   optim:
-    lr: 1.0e-5
+    lr: 3.0e-5
 reward:
   fn: ${recipe_dir:calculator}/products.py:compute_score
   num_workers: 1

@@ -89,15 +89,13 @@ class Chat:
     def spell(self, messages: Sequence[Message], tools: Sequence[ToolSchema]) -> list[int]:
         """The ids that the model would sample to write the last of `messages`, up to its stop id."""
         *earlier, reply = messages
-        prompt, reasoning = self.text(adapted := self.adapt(earlier), tools), reply.get("reasoning_content")
-        inline = f"<think>{reasoning}</think>" if reasoning and "</think>" not in reply["content"] else ""
-        plain = reply | {"content": inline + reply["content"]}
-        whole = self.text([*adapted, *self.adapt([reply if self._knows_reasoning else plain])], tools, ends=True)
-        written = _after(prompt, whole) if self.has_template else None
-        if written is None or (reasoning and "</think>" not in prompt[-32:] + written):  # the template drops a part
-            written = without_tool_roles([self._vocabulary.defuse(plain)])[0]["content"]
-            if opens_reasoning(prompt):
-                written = written.lstrip().removeprefix("<think>") if "</think>" in written else f"</think>{written}"
+        prompt, own = self.text(adapted := self.adapt(earlier), tools), self._vocabulary.defuse(reply)
+        whole, opened = self.text([*adapted, *self.adapt([reply])], tools, ends=True), opens_reasoning(prompt)
+        rests = [_after(start, whole) for start in (prompt, prompt.removesuffix(opened)) if self.has_template]
+        written = next((rest for rest in rests if rest is not None), without_tool_roles([own])[0]["content"])
+        reasoning = own.get("reasoning_content") or ""
+        if (reasoning or opened) and "</think>" not in written and not prompt.rstrip().endswith("</think>"):
+            written = f"{'' if opened else '<think>'}{reasoning}</think>{written}"  # which the template leaves out
         ids = self.encode(written)
         stop = next((index for index, token in enumerate(ids) if token in self.stop_ids), None)
         return [*ids, *self._end_of_turn] if stop is None else ids[: stop + 1]

@@ -7,6 +7,7 @@ import numpy as np
 import ray
 import torch
 
+from verl_lite.cluster.store import fetch
 from verl_lite.cluster.weight_sync import Receivers, connect_sender
 from verl_lite.config.schema import Config
 from verl_lite.schedule.plan import Assignment
@@ -133,7 +134,7 @@ class TrainerRank(_LearningRank):
 def _fetch(assignments: list[Assignment]) -> list[list[Row]]:
     """The rows of each episode."""
     get: Any = ray.get
-    sequences = get([assignment.episode.payload for assignment in assignments])
+    sequences = fetch([assignment.episode.payload for assignment in assignments])
     return [
         rows_of(sequence, item.advantage, item.weight, {n: get(c) for n, c in item.columns.items()}, item.scales)
         for item, sequence in zip(assignments, sequences, strict=True)
