@@ -2,7 +2,8 @@
 # Installs into .venv and runs the tests. Arguments are passed on to pytest.
 set -euo pipefail
 cd "$(dirname "$0")/.."
-scripts/install.sh dev
+scripts/install.sh dev &  # the programs below are fetched meanwhile
+installing=$!
 
 missing=()
 for pair in bwrap:bubblewrap git:git gcc:gcc chromium:chromium abc2midi:abcmidi ip:iproute2 shellcheck:shellcheck; do
@@ -15,6 +16,7 @@ if ((${#missing[@]})); then
     echo "Tests that need these packages will skip: ${missing[*]}" >&2
   fi
 fi
+wait "$installing"
 # Debian has no S3 server, so MinIO comes from conda-forge.
 export PATH=$PATH:$PWD/.venv/minio/bin
 if ! command -v minio >/dev/null; then

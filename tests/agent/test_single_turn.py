@@ -9,6 +9,7 @@ from tests.support.models import END, PAD, START, STOP_IDS, VOCAB_SIZE
 from verl_lite.agent.chat import Chat
 from verl_lite.agent.dialogue import Dialogue
 from verl_lite.agent.harness import load_harness
+from verl_lite.agent.journal import Journal
 from verl_lite.agent.loop import Loop
 from verl_lite.agent.penalties import Rules
 from verl_lite.agent.token_model import Generator, TokenModel
@@ -36,7 +37,7 @@ async def play(chat, *script):
         None,
         Rules(make_config().algorithm.penalties, acts=True),
     )
-    ending = await Loop(dialogue, load_harness("default"), {}, 1, 6).run(TASK.prompt)
+    ending = await Loop(dialogue, load_harness("default"), {}, 1, 6, Journal()).run(TASK.prompt)
     return dialogue.record(TASK.prompt, ending, None), requests
 
 

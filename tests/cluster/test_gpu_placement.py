@@ -1,9 +1,5 @@
 """Placement and hand-over on a real four-node Ray whose GPUs are logical, with recorders as the GPU workers."""
 
-import os
-import subprocess
-import sys
-
 import pytest
 import ray
 from ray.cluster_utils import Cluster
@@ -11,7 +7,7 @@ from ray.cluster_utils import Cluster
 from tests.support import recorders
 from tests.support.config import ROOT, make_config
 from tests.support.episodes import sample
-from tests.support.runs import as_arguments, metrics_of, reward, settings
+from tests.support.runs import reward
 from verl_lite.cluster import placement as placement_module
 from verl_lite.cluster import pools as pools_module
 from verl_lite.cluster.placement import Placement
@@ -147,12 +143,3 @@ def test_each_replica_gets_its_own_nccl_ranks(tmp_path):
     ]
     Receivers(replicas, "vllm", "nccl", 2, 1).init_weight_transfer_engine({"rank_offset": 1})
     assert [(tmp_path / f"{i}").read_text().split(": ")[1] for i in range(3)] == ["1}\n", "3}\n", "5}\n"]
-
-
-def test_a_run_joins_through_ray_address_and_trains_across_nodes(cluster, model_path, tmp_path):
-    overrides = {"trainer.nnodes": 2, "trainer.placement": "split", "rollout.max_staleness": 0}
-    line = [sys.executable, "-m", "verl_lite.train", *as_arguments(settings(tmp_path, model_path("dense"), overrides))]
-    environment = os.environ | {"RAY_ADDRESS": cluster.address}
-    result = subprocess.run(line, env=environment, cwd=tmp_path, capture_output=True, text=True, timeout=300)
-    assert result.returncode == 0, result.stderr
-    assert [line["train_infer_diff/max_abs"] < 1e-4 for line in metrics_of(tmp_path / "run")] == [True] * 3

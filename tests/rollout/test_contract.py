@@ -13,6 +13,7 @@ from tests.support.episodes import random_ids, row_of
 from tests.support.models import TOKENIZER_SIZE
 from tests.support.ranks import CPU
 from verl_lite.agent.token_model import complete_turn
+from verl_lite.errors import UsageError
 from verl_lite.training.trainer import Trainer
 
 RNG = np.random.default_rng(0)
@@ -83,6 +84,21 @@ async def test_sampler_and_trainer_agree_after_every_tensor_changed(started, tem
         assert (completion.reason, len(completion.token_ids)) == ("length", asked.max_tokens)
         assert set(completion.sampled.versions) == {7}
         assert started.gaps(asked.token_ids, completion).max() < 1e-4
+
+
+async def test_lora_adapters_arrive(pair):
+    if "gpt2" in pair.path:
+        with pytest.raises(UsageError, match="no linear map"):
+            Trainer(make_config({"model.path": pair.path, "model.lora_rank": 4}), CPU)
+        return
+    pair.trainer = Trainer(make_config({"model.path": pair.path, "model.lora_rank": 4}), CPU)
+    await sync(pair.engine, pair.name, pair.trainer, 0)
+    before = await pair.engine.generate(request(PROMPT))
+    for factor in pair.trainer.trained.values():
+        factor.detach().to_local().normal_(0, 0.1)
+    await sync(pair.engine, pair.name, pair.trainer, 1)
+    after = await pair.engine.generate(request(PROMPT))
+    assert pair.gaps(PROMPT, after).max() < 1e-4 < 0.1 < pair.gaps(PROMPT, before).max()
 
 
 @pytest.mark.parametrize("colocated", [True, False])

@@ -6,8 +6,6 @@ import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 
 from tests.checkpoint.test_export import IDS, export, gap, save
-from tests.support.engines import request, running_engine, sync
-from tests.support.episodes import random_ids, row_of
 from tests.support.models import plain_logprobs, plain_model
 from tests.support.ranks import CPU, on_ranks, whole
 from tests.support.trainers import changed, own_rows, trainer_for, weights
@@ -62,20 +60,6 @@ def test_two_ranks_have_pefts_gradient_and_resume_on_one_and_three(model_path, t
     assert_same_gradient(gradient, {name: p.grad for name, p in model.named_parameters() if p.requires_grad})
     for own, steps in (resumed(path, url), on_ranks(3, tmp_path, resumed, path, url)[2]):
         assert not changed(own, trained) and steps == {2}
-
-
-@pytest.mark.parametrize(
-    ("engine_name", "name"), [("torch", "moe"), pytest.param("vllm", "tied", marks=pytest.mark.vllm)]
-)
-async def test_the_adapters_reach_the_engine(engine_name, name, model_path, one_rank):
-    trainer, prompt = adapted(model_path(name)), random_ids(np.random.default_rng(0), 9)
-    kwargs = {"rollout.engine_kwargs": {"kv_cache_memory_bytes": 2**25}}
-    async with running_engine(engine_name, model_path(name), kwargs) as engine:
-        before = await engine.generate(request(prompt))
-        await sync(engine, engine_name, trainer, 1)
-        after = await engine.generate(request(prompt))
-    gaps = [np.abs(trainer.logprobs([row_of(prompt, c)])[0] - c.sampled.logprobs).max() for c in (before, after)]
-    assert gaps[0] > 0.1 and gaps[1] < 1e-4
 
 
 def test_the_reference_is_the_base_without_the_adapters(model_path, one_rank):
