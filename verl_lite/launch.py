@@ -18,6 +18,7 @@ from verl_lite.controller import Controller
 from verl_lite.data.task import Task
 from verl_lite.errors import WorkerLost
 from verl_lite.faults import Faults
+from verl_lite.modeling.vision import has_tower
 from verl_lite.observe.reporter import Reporter
 from verl_lite.rollout.protocol import EngineName
 from verl_lite.rollout.selection import choose_engine, installed_vllm_build
@@ -41,7 +42,10 @@ def launch(config: Config) -> str:
             advice = "Raise trainer.total_training_steps to go on"
             log.info("%s is at step %d already. %s.", run.folder.url, start.step, advice)
         else:
-            _train_to_the_end(run, start)
+            is_plain = (
+                start.manifest.origin.has_plain_base if start.manifest and start.step else run.origin.has_plain_base
+            )
+            _train_to_the_end(replace(run, origin=replace(run.origin, has_plain_base=is_plain)), start)
     return run.folder.url
 
 
@@ -70,8 +74,8 @@ async def _attempt(
     run: Run, start: Start, sampler: Sampler, placement: Placement, faults: Faults, signals: StopSignals
 ) -> None:
     config, layout = run.config, placement.layout
-    has_images = run.dataset.has_images
-    engine, obstacle = choose_engine(config.rollout, layout.on_gpu, installed_vllm_build(), has_images=has_images)
+    sight = {"has_images": run.dataset.has_images, "has_tower": has_tower(config.model)}
+    engine, obstacle = choose_engine(config.rollout, layout.on_gpu, installed_vllm_build(), **sight)
     if obstacle:
         log.info("Using the torch engine: %s.", obstacle)
     _announce(run, start, sampler, layout, engine)
@@ -135,5 +139,6 @@ def _announce(run: Run, start: Start, sampler: Sampler, layout: Layout, engine: 
     for name, share in sampler.quotas.shares.items() if config.data.sources else ():
         log.info("Source %s: %.4g groups a step, from %d tasks.", name, share, len(sampler.sources[name].cursor.tasks))
     if config.actor.restore_router:
-        outcome = "the routers are those of model.path again" if start.step else "there is no checkpoint to change"
+        loads = start.step or run.initial_url
+        outcome = "the routers are those of model.path again" if loads else "there is no checkpoint to change"
         log.warning("actor.restore_router: %s.", outcome)

@@ -17,6 +17,7 @@ from verl_lite.agent.runner import Played
 from verl_lite.agent.token_model import Generator, TokenModel
 from verl_lite.config.schema import Config
 from verl_lite.data.task import Task
+from verl_lite.modeling.vision import has_tower
 from verl_lite.rollout.protocol import EngineSpec, Sampling
 from verl_lite.rollout.selection import choose_engine, create_engine, installed_vllm_build
 from verl_lite.scripted import open_runner
@@ -72,7 +73,8 @@ async def _local_model(config: Config, chat: Chat, work: Work, stack: contextlib
     import torch
 
     on_gpu = config.trainer.n_gpus_per_node != 0 and torch.cuda.is_available()
-    name, obstacle = choose_engine(config.rollout, on_gpu, installed_vllm_build(), has_images=work.dataset.has_images)
+    sight = {"has_images": work.dataset.has_images, "has_tower": has_tower(config.model)}
+    name, obstacle = choose_engine(config.rollout, on_gpu, installed_vllm_build(), **sight)
     if obstacle:
         log.info("Using the torch engine: %s.", obstacle)
     engine = create_engine(name, EngineSpec(config.model, config.rollout, work.max_model_len, on_gpu))

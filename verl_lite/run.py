@@ -101,7 +101,10 @@ def prepare(config: Config) -> Run:
 
     assert trainer.run_dir is not None
     (folder := RunFolder(trainer.run_dir)).create()
-    digests, first_groups = fingerprints(config, tasks) if config.mixer.replay else {}, None
+    digests, first_groups = (
+        fingerprints(config, tasks, origin.identity["trainer.init_from"]) if config.mixer.replay else {},
+        None,
+    )
     if config.mixer.replay_dir:
         first_groups = Shelf(RunFolder(config.mixer.replay_dir, "mixer.replay_dir"), "", digests)
         first_groups.folder.create()

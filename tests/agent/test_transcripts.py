@@ -3,10 +3,13 @@
 import asyncio
 import json
 
+import pyarrow
 import pytest
+from pyarrow import parquet
 
 from tests.support import environments
 from tests.support.agents import Script, Stage, agent_config, call, stage, trained_ids, xml_call
+from tests.support.templates import TEMPLATES
 from verl_lite.agent.blueprint import Blueprints
 from verl_lite.agent.chat import Chat
 from verl_lite.agent.preflight import load_work
@@ -103,3 +106,22 @@ def test_a_bad_row_is_refused_with_its_place(row, cause, agent_model, tmp_path):
     with pytest.raises(UsageError, match=cause) as error:
         loaded(agent_model(), tmp_path, [row], SFT)
     assert "rows.jsonl" in str(error.value)
+
+
+def test_reasoning_that_the_template_hides_is_trained_and_counted(agent_model, tmp_path):
+    hiding = TEMPLATES["drops_reasoning"].replace("m.content | trim", "m.content.split('</think>')[-1]")
+    overrides = SFT | {"data.apply_chat_template_kwargs": {"chat_template": hiding}}
+    chat = Chat(agent_config(agent_model(), overrides).model, {"chat_template": hiding})
+    thinking = {"role": "assistant", "content": f"<think>{'x' * 300}</think>It is 15"}
+    assert chat.decode(chat.spell([MESSAGES[0], thinking], [])) == f"{'x' * 300}</think>It is 15"
+    assert len(chat.longest_context(dialogue := [MESSAGES[0], thinking, MESSAGES[0], MESSAGES[3]], [])) > 300
+    assert len(chat.render(dialogue)) < 100
+
+
+def test_a_parquet_file_adds_no_null_arguments(agent_model, tmp_path):
+    calls = [{"name": "add", "arguments": {"a": 1}}, {"name": "echo", "arguments": {"text": "hi"}}]
+    rows = [{"messages": [MESSAGES[0], {"role": "assistant", "tool_calls": [{"function": own}]}]} for own in calls]
+    parquet.write_table(pyarrow.Table.from_pylist(rows), file := tmp_path / "rows.parquet")
+    config = agent_config(agent_model(), SFT | {"data.train_files": str(file)})
+    tasks = load_work(Blueprints(config), Chat(config.model, {}), training=True).dataset.train
+    assert [task.prompt[1]["tool_calls"][0]["function"] for task in tasks] == calls

@@ -86,14 +86,27 @@ class Chat:
             return {"role": "assistant", "reasoning_content": reasoning, "content": rest}, prompt + reply
         return {"role": "assistant", "content": opened + reply}, prompt + reply
 
+    def longest_context(self, messages: Sequence[Message], tools: Sequence[ToolSchema]) -> list[int]:
+        """Of a transcript. A template may leave out of the whole the reasoning that each turn is trained with."""
+        ends = [index + 1 for index, message in enumerate(messages) if message["role"] == "assistant"]
+        reasons = [
+            e for e in ends if messages[e - 1].get("reasoning_content") or "<think>" in messages[e - 1]["content"]
+        ]
+        contexts = (
+            self.render(messages[: e - 1], tools) + self.spell(messages[:e], tools) for e in {*reasons, ends[-1]}
+        )
+        return max(contexts, key=len)
+
     def spell(self, messages: Sequence[Message], tools: Sequence[ToolSchema]) -> list[int]:
         """The ids that the model would sample to write the last of `messages`, up to its stop id."""
         *earlier, reply = messages
         prompt, own = self.text(adapted := self.adapt(earlier), tools), self._vocabulary.defuse(reply)
-        whole, opened = self.text([*adapted, *self.adapt([reply])], tools, ends=True), opens_reasoning(prompt)
-        rests = [_after(start, whole) for start in (prompt, prompt.removesuffix(opened)) if self.has_template]
+        opened, (inline, content) = opens_reasoning(prompt), split_reasoning(own["content"], opened=False)
+        bare = {name: value for name, value in reply.items() if name != "reasoning_content"} | {"content": content}
+        wholes = (self.text([*adapted, *self.adapt([m])], tools, ends=True) for m in (reply, bare) if self.has_template)
+        rests = (_after(start, whole) for whole in wholes for start in (prompt, prompt.removesuffix(opened)))
         written = next((rest for rest in rests if rest is not None), without_tool_roles([own])[0]["content"])
-        reasoning = own.get("reasoning_content") or ""
+        reasoning = own.get("reasoning_content") or inline or ""
         if (reasoning or opened) and "</think>" not in written and not prompt.rstrip().endswith("</think>"):
             written = f"{'' if opened else '<think>'}{reasoning}</think>{written}"  # which the template leaves out
         ids = self.encode(written)

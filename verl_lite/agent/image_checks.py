@@ -9,6 +9,7 @@ from verl_lite.agent.world import load_function
 from verl_lite.data.dataset import Dataset
 from verl_lite.errors import UsageError
 from verl_lite.images import images_of
+from verl_lite.modeling.loading import load_image_processor
 from verl_lite.tools.marking import marking_of
 from verl_lite.tools.results import declares_images
 
@@ -33,4 +34,6 @@ def check_images(
     for path, key in others.items():
         if training and path and (reason := Chat(config.for_model(path).model, {}).blindness()):
             raise UsageError(f"{key}: {cause}, and {reason}")
+        if training and path and len({load_image_processor(p).to_json_string() for p in (path, config.model.path)}) > 1:
+            raise UsageError(f"{key}: {cause}, and {path} has another preprocessor_config.json than model.path")
     return True

@@ -81,9 +81,9 @@ def _load_part(
     harness, tools = offers[0] if config.agent.is_plain else max(offers, key=length)
 
     def render(task: Task) -> list[int]:
-        return chat.render(
-            *((harness.opening(task.prompt), tools) if task.tools is None else (task.prompt, task.tools))
-        )
+        if task.tools is None:
+            return chat.render(harness.opening(task.prompt), tools)
+        return (chat.longest_context if config.is_supervised else chat.render)(task.prompt, task.tools)
 
     if reader.transcripts and not config.agent.is_plain:
         reader = replace(reader, transcripts=replace(reader.transcripts, offer=offers[0]))

@@ -17,6 +17,8 @@ from verl_lite.training.lora import is_adapter
 def write_adapter(skeleton: CausalLM, saved: SavedWeights, origin: Origin, folder: Path, dtype: torch.dtype) -> None:
     if not origin.lora_rank:
         raise UsageError("--adapter: the run trained the whole model, and has no adapter")
+    if origin.expert_format:
+        raise UsageError(f"--adapter: it was trained on experts that were rounded to {origin.expert_format}")
     if not origin.has_plain_base:
         raise UsageError(
             f"--adapter: it was trained on the weights of trainer.init_from, and not on {origin.model_path}"

@@ -10,6 +10,7 @@ import dataclasses
 import json
 import logging
 import re
+import secrets
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -50,6 +51,7 @@ class Manifest:
     sampler: str
     sizes: dict[str, int]  # of its files, in bytes
     lineage: list[tuple[int, float | None]]
+    weights_id: str = ""  # random, since two runs of one config may differ in nothing else that is cheap to read
     format_version: int = FORMAT_VERSION
 
     @property
@@ -150,7 +152,8 @@ class Checkpoints:
             raise RunError(f"the weights are not in {self.weights_url(slot.step)}; every node must reach that folder")
         if before and before.step == slot.step:  # or damage since the first save would pass as whole
             sizes |= {file: size for file, size in before.sizes.items() if file.startswith(("actor/", "critic/"))}
-        manifest = Manifest(slot.step, origin, slot.sampler, sizes, [entry for entry in lineage if entry[0] in kept])
+        weights_id = before.weights_id if before and before.step == slot.step else secrets.token_hex(8)
+        manifest = Manifest(slot.step, origin, slot.sampler, sizes, [e for e in lineage if e[0] in kept], weights_id)
         self.folder.write(f"{name}/manifest.json", json.dumps(dataclasses.asdict(manifest), indent=1))
         self.folder.write(POINTER, str(slot.step))
         try:
@@ -183,7 +186,8 @@ class Checkpoints:
             sizes = {file: int(size) for file, size in values["sizes"].items()}
             if values["step"] != step:
                 raise ValueError(f"it is of step {values['step']}")
-            return Manifest(step, Origin(**values["origin"]), str(values["sampler"]), sizes, lineage)
+            origin, weights_id = Origin(**values["origin"]), str(values.get("weights_id", ""))
+            return Manifest(step, origin, str(values["sampler"]), sizes, lineage, weights_id)
 
     @contextlib.contextmanager
     def _reading(self, step: int, file: str) -> Iterator[str]:

@@ -37,7 +37,7 @@ def origin_of(config: Config, dataset: Dataset, initial: Manifest | None) -> Ori
         TASKS: _digest([dataset.fingerprint(), bool(config.data.sources)]),
         "extra_info": _digest([_without_folders(task.extra_info) for task in dataset.train]),
         LORA: _digest([model.lora_rank, model.lora_alpha, sorted(model.target_modules)]) if model.lora_rank else "",
-        "trainer.init_from": _digest([initial.step, initial.origin.identity, initial.sizes]) if initial else "",
+        "trainer.init_from": _digest([initial.step, initial.weights_id]) if initial else "",
         ORDER: _digest([config.trainer.seed, config.data.shuffle]),
     }
     return Origin(
@@ -52,9 +52,12 @@ def origin_of(config: Config, dataset: Dataset, initial: Manifest | None) -> Ori
     )
 
 
-def fingerprints(config: Config, tasks: list[Task]) -> dict[str, str]:
-    """For each source of the training `tasks`, of all that decides its episodes and their scores."""
-    model, defaults = _model_digest(config.model.path) + (config.trainer.init_from or ""), _settings(default_config({}))
+def fingerprints(config: Config, tasks: list[Task], initial: str = "") -> dict[str, str]:
+    """For each source of the training `tasks`, of all that decides its episodes and their scores.
+
+    `initial` is the digest of trainer.init_from.
+    """
+    model, defaults = _model_digest(config.model.path) + initial, _settings(default_config({}))
     digests = defaultdict[str, Any](hashlib.sha256)
     for index, task in enumerate(tasks):
         digests[config.mixed_as(task.source)].update(

@@ -81,6 +81,9 @@ def _check_teacher(part: Config) -> None:
         raise UsageError("distill.prefixes and distill.outcome_coef need distill.teacher")
     if distill.ignores_reward and part.reward.has_graders:
         raise UsageError("graders change the reward, which has no weight unless distill.outcome_coef is above 0")
+    rules = set(dataclasses.astuple(part.algorithm.penalties.rules))
+    if distill.ignores_reward and (part.algorithm.length_penalty.enable or rules & {"shape", "early_stop"}):
+        log.warning("Penalties act on the reward's advantage, which has no weight while distill.outcome_coef is 0.")
     if distill.prefixes and part.needs_reward and not part.reward.fn:
         raise UsageError(
             "under distill.prefixes only reward.fn can score a turn, for validation or distill.outcome_coef"

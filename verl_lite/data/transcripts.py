@@ -24,6 +24,8 @@ class Transcripts:
 
     def tasks(self, row: Row, place: str) -> list[Task]:
         key, tools_key = self.config.messages_key, self.config.tools_key
+        if ".parquet, row " in place:
+            row = _without_nulls(row)
         if row.get(key) is None:
             raise UsageError(
                 f"{place}: the field {key} is missing or null. The row has {', '.join(row)}; set data.messages_key"
@@ -40,6 +42,13 @@ class Transcripts:
 
 def model_turns(messages: list[Message]) -> list[int]:
     return [index for index, message in enumerate(messages) if message["role"] == "assistant"]
+
+
+def _without_nulls(value: Any) -> Any:
+    """Parquet gives the arguments of each call, and each schema, all keys that any other has."""
+    if isinstance(value, dict):
+        return {name: _without_nulls(item) for name, item in value.items() if item is not None}
+    return [_without_nulls(item) for item in value] if isinstance(value, list) else value
 
 
 def _decoded(value: Any) -> Any:

@@ -7,12 +7,23 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from verl_lite.config.schema import ModelConfig
 from verl_lite.errors import UsageError
 from verl_lite.images import Image
-from verl_lite.modeling.loading import SEEING, CausalLM, load_image_processor
+from verl_lite.modeling.loading import SEEING, CausalLM, load_image_processor, read_architecture
 from verl_lite.trajectory import Shown
 
 _KEPT_IMAGES = 32
+
+
+def has_tower(model: ModelConfig) -> bool:
+    return hasattr(read_architecture(model), "vision_config")
+
+
+def tower_of(lm: CausalLM) -> set[nn.Parameter]:
+    """With its projector: all that a wrapper has beside the decoder and the head."""
+    others = set(lm.base_model.children()) - {text} if (text := text_part(lm)) is not lm else set()
+    return {parameter for module in others for parameter in module.parameters()}
 
 
 def text_part(lm: CausalLM) -> nn.Module:
@@ -23,10 +34,8 @@ def text_part(lm: CausalLM) -> nn.Module:
 
 
 def freeze_vision(lm: CausalLM) -> None:
-    """The tower and its projector: all that a wrapper has beside the decoder and the head."""
-    if (text := text_part(lm)) is not lm:
-        for module in set(lm.base_model.children()) - {text}:
-            module.requires_grad_(False)
+    for parameter in tower_of(lm):
+        parameter.requires_grad_(False)
 
 
 class Sight:

@@ -1,6 +1,7 @@
 """Chooses the engine without importing it."""
 
 import importlib.metadata
+import importlib.util
 from typing import Literal
 
 from verl_lite.config.schema import RolloutConfig
@@ -21,7 +22,7 @@ def installed_vllm_build() -> Build | None:
 
 
 def choose_engine(
-    config: RolloutConfig, on_gpu: bool, build: Build | None, *, has_images: bool = False
+    config: RolloutConfig, on_gpu: bool, build: Build | None, *, has_images: bool = False, has_tower: bool = False
 ) -> tuple[EngineName, str | None]:
     """The engine, and why it is not vLLM if `auto` passed vLLM over."""
     obstacle = None
@@ -31,6 +32,8 @@ def choose_engine(
         obstacle = f"the installed vLLM is a {build.upper()} build, and this run uses {'a' if on_gpu else 'no'} GPU"
     elif has_images:
         obstacle = "the tasks or tools have images, which only the torch engine takes"
+    elif has_tower and not importlib.util.find_spec("torchvision"):
+        obstacle = "vLLM needs torchvision for a model with a vision tower"
     elif config.records_candidates and not on_gpu:
         obstacle = "vLLM on a CPU cannot record the candidates that rollout.top_p and rollout.top_k leave"
     elif config.enable_rollout_routing_replay and not on_gpu:

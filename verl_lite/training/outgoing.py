@@ -12,6 +12,7 @@ from transformers.core_model_loading import revert_weight_conversion
 from verl_lite.algo.mxfp4 import round_to_mxfp4
 from verl_lite.modeling.loading import compute_dtype
 from verl_lite.modeling.state import weights_of
+from verl_lite.modeling.vision import tower_of
 from verl_lite.training.lora import factors_of, is_adapter, merged
 from verl_lite.training.model import ShardedModel
 
@@ -34,7 +35,8 @@ class OutgoingWeights:
 
     def _convert(self, materialise: Callable[[str, Tensor], Tensor]) -> Iterator[tuple[str, Tensor]]:
         self._weights = weights_of(self._model.lm)
-        weights = {name: tensor for name, tensor in self._weights.items() if not is_adapter(name)}
+        unused = tower_of(self._model.lm) if self._checkpoint_names else set()  # vLLM loads the text part alone
+        weights = {name: t for name, t in self._weights.items() if not (is_adapter(name) or t in unused)}
         for _, names in itertools.groupby(sorted(weights), layer_of):
             if self._checkpoint_names:
                 layer = {name: materialise(name, weights[name]) for name in names}

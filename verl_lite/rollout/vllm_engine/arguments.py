@@ -31,6 +31,7 @@ def engine_arguments(spec: EngineSpec) -> dict[str, Any]:
         "generation_config": "vllm",  # the checkpoint's sampling defaults must not apply
         "return_sampling_mask": rollout.records_candidates,
         "enable_return_routed_experts": rollout.enable_rollout_routing_replay,
+        "language_model_only": True,  # it gets no images, and a processor of them would need a tokenizer
         "enable_sleep_mode": spec.on_gpu and spec.shares_device,
         "weight_transfer_config": WeightTransferConfig(backend=spec.transport),
         "worker_extension_cls": f"{WorkerExtension.__module__}.{WorkerExtension.__name__}",
