@@ -99,7 +99,7 @@ async def test_no_wait_outlasts_a_stall_or_a_failure(error):
 
     collector = collector_for(run_group, {"trainer.stall_timeout_s": 0.2})
     collector.advance(0)
-    for wait in (collector.next_batch(), collector.validate(0)):
+    for wait in (collector.next_batch(), collector.validate()):
         with pytest.raises(RunError, match="a replica died" if error else "stall_timeout_s"):
             await wait
     await collector.close()

@@ -15,7 +15,7 @@ from verl_lite.errors import RunError
 from verl_lite.observe.stalls import describe_episodes, describe_step
 from verl_lite.schedule.dispatch import LeastBusy, Order, Progress
 from verl_lite.schedule.scheduler import Batch, Scheduler
-from verl_lite.seeds import derive_seed
+from verl_lite.seeds import validation_seed
 from verl_lite.trajectory import Draw, Sample
 
 log = logging.getLogger(__name__)
@@ -67,7 +67,7 @@ class Collector:
                 return batch
             await self._wait(self.scheduler.deadline() - time.monotonic(), lambda: describe_step(self.scheduler))
 
-    async def validate(self, step: int) -> list[Sample]:
+    async def validate(self) -> list[Sample]:
         """Every validation task, under the engines' present weights."""
         config, tasks = self._config, iter(enumerate(self.dataset.validation))
         replicas = LeastBusy(count := self.scheduler.dispatcher.capacity.replicas)
@@ -75,7 +75,7 @@ class Collector:
 
         async def work() -> None:
             for index, task in tasks:
-                seed, replica = derive_seed(config.trainer.seed, "validation", step, index), replicas.acquire()
+                seed, replica = validation_seed(config.trainer.seed, index), replicas.acquire()
                 # The harness goes by the task alone, so that one step's figure can be compared with the next's.
                 places = (replica,) * config.rollout.val_kwargs.n
                 order = Order(Draw(index, index, task.source), places, seed, harness=index, validation=True)

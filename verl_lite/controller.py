@@ -108,7 +108,7 @@ class Controller:
         await self.pools.hosts.log_episodes(self.run.folder, version + 1, logged)
 
     async def _validate(self) -> Metrics:
-        samples = await self.collector.validate(self.step)
+        samples = await self.collector.validate()
         if self.run.config.is_supervised:
             return await self.pools.ranks.likelihoods(samples)
         return validation_metrics(samples)

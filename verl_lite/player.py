@@ -21,7 +21,7 @@ from verl_lite.modeling.vision import has_tower
 from verl_lite.rollout.protocol import EngineSpec, Sampling
 from verl_lite.rollout.selection import choose_engine, create_engine, installed_vllm_build
 from verl_lite.scripted import open_runner
-from verl_lite.seeds import derive_seed
+from verl_lite.seeds import derive_seed, validation_seed
 
 log = logging.getLogger(__name__)
 _PROGRESS_EVERY_S = 30.0
@@ -55,9 +55,8 @@ class Player:
             async def work() -> None:
                 nonlocal done, reported_at
                 for job in waiting:
-                    seeds = [
-                        derive_seed(config.trainer.seed, "eval", job.task_index, i) for i in range(job.episodes or k)
-                    ]
+                    own = validation_seed(config.trainer.seed, job.task_index)
+                    seeds = [derive_seed(own, member) for member in range(job.episodes or k)]
                     models = [make_model(job.task, seed) for seed in seeds]
                     await take(job, await runner.run_group(job.task, job.harness, models, training=False))
                     done += 1
