@@ -253,6 +253,7 @@ trainer:
   node_wait_s: 600.0  # for a lost node to be replaced; the run then goes on with the nodes that are left
   max_failure_rate: 0.5  # a source starves if a larger share of its latest episodes got no score; 1 is off
   shutdown_timeout_s: 300.0  # for finishing an update and saving, after SIGTERM or Ctrl-C
+  debug: false  # run your reward, tools and environment in the command's process, where breakpoints work
 
 eval:  # for the commands that play a model without training it
   base_url: null  # an OpenAI-compatible endpoint that serves model.path; null loads the model here

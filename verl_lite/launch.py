@@ -18,7 +18,6 @@ from verl_lite.controller import Controller
 from verl_lite.data.task import Task
 from verl_lite.errors import WorkerLost
 from verl_lite.faults import Faults
-from verl_lite.modeling.vision import has_tower
 from verl_lite.observe.reporter import Reporter
 from verl_lite.rollout.protocol import EngineName
 from verl_lite.rollout.selection import choose_engine, installed_vllm_build
@@ -36,7 +35,7 @@ log = logging.getLogger(__name__)
 
 def launch(config: Config) -> str:
     """Trains, and returns the run folder."""
-    run = prepare(config)
+    (run := prepare(config)).create_folders()
     with run.lock.held():
         if run.is_done(start := run.find_start()):
             advice = "Raise trainer.total_training_steps to go on"
@@ -74,8 +73,7 @@ async def _attempt(
     run: Run, start: Start, sampler: Sampler, placement: Placement, faults: Faults, signals: StopSignals
 ) -> None:
     config, layout = run.config, placement.layout
-    sight = {"has_images": run.dataset.has_images, "has_tower": has_tower(config.model)}
-    engine, obstacle = choose_engine(config.rollout, layout.on_gpu, installed_vllm_build(), **sight)
+    engine, obstacle = choose_engine(config.rollout, layout.on_gpu, installed_vllm_build(), **run.sight)
     if obstacle:
         log.info("Using the torch engine: %s.", obstacle)
     _announce(run, start, sampler, layout, engine)
@@ -83,7 +81,7 @@ async def _attempt(
     shipment = ship(config, run.dataset.train + run.dataset.validation, placement)
     async with contextlib.AsyncExitStack() as stack:
         stack.push_async_callback((pools := Pools(shipment.config, placement, engine)).close)
-        await pools.start(run.limits, _weights(run, start), run.probe)
+        await pools.start(run.work.limits, _weights(run, start), run.probe)
 
         run.lock.check()
         step = start.manifest.step if start.manifest else None
@@ -118,22 +116,18 @@ def _scheduler(run: Run, sampler: Sampler, pools: Pools) -> Scheduler:
     # A wave needs all its requests at once, which an agent's turns and a cap on episodes do not allow.
     in_waves = pools.engine == "torch" and not config.has_agents and not config.agent.max_concurrent
     capacity = capacity_of(config, len(pools.rollout), pools.kv_tokens)
-    limits = {name: [run.limits[config.part_of(name)]] * count for name, count in run.harnesses.items()}
+    limits = {name: [run.work.limits[config.part_of(name)]] * count for name, count in run.harnesses.items()}
     return Scheduler(config, sampler, capacity, limits, lockstep=in_waves and config.rollout.max_staleness == 0)
 
 
 def _announce(run: Run, start: Start, sampler: Sampler, layout: Layout, engine: EngineName) -> None:
     config = run.config
-    devices = f"{layout.nnodes} × {layout.gpus_per_node} GPUs" if layout.on_gpu else "CPU"
     tasks, size, rollout = len(run.dataset.train), config.data.train_batch_size, config.rollout
     work = f"{tasks} tasks, {size} × {rollout.n} episodes a step, staleness at most {rollout.max_staleness}"
-    pools = {"trainer rank": layout.actor, f"{engine} replica": layout.rollout}
-    pools |= {"critic rank": layout.critic, "reference rank": layout.reference}
-    counts = ", ".join(f"{len(seats)} {name}(s)" for name, seats in pools.items() if seats)
     log.info(
         f"Training {run.initial_url or config.model.path} to step {run.total_steps} on "
         f"{f'{tasks} transcripts, {size} a step' if config.is_supervised else work}.\n"
-        f"{devices}, {config.trainer.placement}: {counts}.\n"
+        f"{layout.describe(config.trainer.placement, engine)}\n"
         f"Run folder: {run.folder.url}"
     )
     for name, share in sampler.quotas.shares.items() if config.data.sources else ():

@@ -1,5 +1,6 @@
 """A user's files: functions and classes named as FILE.py:NAME, and scripts named in a command."""
 
+import bdb
 import functools
 import importlib.util
 import os
@@ -67,6 +68,8 @@ def load_plugin(spec: str, key: str) -> Callable[..., Any]:
 
 def describe_error(error: BaseException) -> str:
     """One line with the error and the place that raised it."""
+    if isinstance(error, bdb.BdbQuit):
+        return "a breakpoint, which needs trainer.debug=true"
     frames = traceback.extract_tb(error.__traceback__)
     known = frames and not isinstance(error, SyntaxError)  # a syntax error names its own place
     place = f" ({frames[-1].filename}, line {frames[-1].lineno})" if known else ""

@@ -9,7 +9,7 @@ import numpy as np
 
 from verl_lite.agent.blueprint import Blueprints
 from verl_lite.agent.chat import Chat
-from verl_lite.agent.preflight import load_work
+from verl_lite.agent.preflight import Work, load_work
 from verl_lite.checkpoint.catalog import Checkpoints, Manifest, Origin, Slot
 from verl_lite.checkpoint.identity import fingerprints, origin_of
 from verl_lite.checkpoint.locate import find_checkpoint
@@ -25,6 +25,7 @@ from verl_lite.grading.rubrics import read_rubrics
 from verl_lite.modeling.companions import require_companion
 from verl_lite.modeling.experts import count_experts
 from verl_lite.modeling.loading import read_architecture
+from verl_lite.modeling.vision import has_tower
 from verl_lite.observe.lock import FolderLock
 from verl_lite.observe.run_folder import RunFolder
 from verl_lite.observe.trackers import require_trackers
@@ -38,10 +39,9 @@ _PROBE_PROMPT_TOKENS, _PROBE_TOKENS = 256, 8
 @dataclass(frozen=True)
 class Run:
     config: Config
-    dataset: Dataset
+    work: Work
     total_steps: int
     probe: Request
-    limits: dict[str | None, int]  # tokens of the longest Context, for each part of the config
     harnesses: dict[str, int]  # of each source that is trained on
     folder: RunFolder
     lock: FolderLock
@@ -51,8 +51,21 @@ class Run:
     initial_url: str | None  # of the weights of trainer.init_from
 
     @property
+    def dataset(self) -> Dataset:
+        return self.work.dataset
+
+    @property
+    def sight(self) -> dict[str, bool]:
+        return {"has_images": self.dataset.has_images, "has_tower": has_tower(self.config.model)}
+
+    @property
     def checkpoints(self) -> Checkpoints:
         return Checkpoints(self.folder)
+
+    def create_folders(self) -> None:
+        self.folder.create()
+        if self.first_groups:
+            self.first_groups.folder.create()
 
     def find_start(self) -> Start:
         return find_start(self.checkpoints, self.origin, allow_changes=self.config.trainer.resume_allow_changes)
@@ -75,7 +88,7 @@ class Run:
 
 
 def prepare(config: Config) -> Run:
-    """From the cheapest check to the dearest."""
+    """From the cheapest check to the dearest. It writes nothing."""
     require_trackers(config.trainer.logger)
     chat = Chat(config.model, config.data.apply_chat_template_kwargs)
     config = config if count_experts(read_architecture(config.model)) else for_dense_model(config)
@@ -100,17 +113,16 @@ def prepare(config: Config) -> Run:
         require_same_model(initial.origin, origin)
 
     assert trainer.run_dir is not None
-    (folder := RunFolder(trainer.run_dir)).create()
+    folder = RunFolder(trainer.run_dir)
     digests, first_groups = (
         fingerprints(config, tasks, origin.identity["trainer.init_from"]) if config.mixer.replay else {},
         None,
     )
     if config.mixer.replay_dir:
         first_groups = Shelf(RunFolder(config.mixer.replay_dir, "mixer.replay_dir"), "", digests)
-        first_groups.folder.create()
     initial_url = source.weights_url(initial.step) if source and initial else None
     stored = folder, FolderLock(folder), origin, digests, first_groups, initial_url
-    return Run(config, work.dataset, steps, probe, work.limits, harnesses, *stored)
+    return Run(config, work, steps, probe, harnesses, *stored)
 
 
 def _check_models(config: Config, longest: int) -> None:

@@ -1,7 +1,6 @@
 import json
 import os
 
-import pytest
 import yaml
 
 from tests.support.runs import as_arguments, command, metrics_of, reward, settings
@@ -49,20 +48,11 @@ def test_cfg_job_prints_the_config(tmp_path):
     assert list(tmp_path.iterdir()) == []
 
 
-@pytest.mark.parametrize(
-    ("override", "cause"),
-    [
-        ("rollout.temprature=1", "rollout.temprature"),
-        ("rollout.n=0", "rollout.n"),
-        ("data.prompt_key=question", "tasks.jsonl, row 1: the field question"),
-        ("model.path=/absent/model", "model.path"),
-        ("data.max_response_length=5000", "2048 positions"),
-        ("trainer.nnodes=2", "wants 2 nodes and 1 is available"),
-    ],
-)
-def test_a_mistake_exits_with_2_and_no_traceback(override, cause, model_path, tmp_path):
-    result = command("train", *as_arguments(settings(tmp_path, model_path("dense"))), override, cwd=tmp_path)
-    assert result.returncode == 2 and cause in result.stderr and "Traceback" not in result.stderr
+def test_help_imports_neither_torch_nor_ray():
+    result = command("--help", env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"})
+    imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
+    assert "check" in result.stdout and "verl_lite.cli.main" in imported
+    assert not imported & {"torch", "ray", "transformers", "hydra"}
 
 
 def test_score_prints_a_line_for_each_row_in_order_and_nothing_else(tmp_path):

@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import torch
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
@@ -60,3 +61,15 @@ def checkpoint_of(run, step):
     merged = f"{run}/merged-{step}.pt"
     dcp_to_torch_save(f"{run}/checkpoints/global_step_{step}/actor", merged)
     return torch.load(merged)
+
+
+def in_process(*arguments):
+    """The exit code of a command. Its messages go to the logger, and its errors to stderr."""
+    from verl_lite.cli.main import main
+
+    with mock.patch("verl_lite.observe.console.show_messages"), mock.patch.object(sys, "argv", []):
+        try:
+            main(list(map(str, arguments)))
+        except SystemExit as error:
+            return error.code
+    return 0

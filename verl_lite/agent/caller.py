@@ -11,6 +11,8 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
+from verl_lite.debugging import call_here
+
 _GRACE_S = 2.0  # for a sync call that nobody waits for any more; it is then interrupted
 _INTERRUPT_S = 0.5
 
@@ -22,11 +24,13 @@ class _Interrupted(BaseException):
 class Caller:
     """A thread cannot be killed. One that is stuck outside Python code is left, and later calls get another."""
 
-    def __init__(self) -> None:
-        self.changed_thread = False
+    def __init__(self, *, debug: bool = False) -> None:
+        self.changed_thread, self._debug = False, debug
         self._threads: list[_Thread] = []
 
     async def call(self, function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
+        if self._debug:
+            return await call_here(functools.partial(function, *arguments, **keywords))
         if inspect.iscoroutinefunction(function):
             result = function(*arguments, **keywords)
         else:

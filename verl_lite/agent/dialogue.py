@@ -98,6 +98,7 @@ class Dialogue:
         reply.flags.update(self._rules.detect(reply, self._replies, {tool["function"]["name"] for tool in ask.tools}))
         self._replies.append(reply)
         self.counts["tool_calls"] += len(reply.calls)
+        self.counts["offered_tools"] = max(self.counts["offered_tools"], len(ask.tools))
 
 
 def _gist(message: Message) -> object:

@@ -4,6 +4,7 @@ import asyncio
 import functools
 import itertools
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from verl_lite.agent.blueprint import Blueprint, Blueprints
@@ -12,7 +13,7 @@ from verl_lite.agent.harness import Harness
 from verl_lite.agent.image_checks import check_images
 from verl_lite.config.schema import Config
 from verl_lite.config.sources import naming
-from verl_lite.data.dataset import Dataset, Reader
+from verl_lite.data.dataset import Dataset, Reader, Render
 from verl_lite.data.task import Task
 from verl_lite.errors import UsageError
 from verl_lite.trajectory import ToolSchema
@@ -24,6 +25,7 @@ log = logging.getLogger(__name__)
 class Work:
     dataset: Dataset
     limits: dict[str | None, int]  # tokens of the longest Context, for each part of the config
+    show: Callable[[Task], str]  # the text of a task's prompt, as it was measured
 
     @property
     def max_model_len(self) -> int:
@@ -32,13 +34,13 @@ class Work:
 
 def load_work(blueprints: Blueprints, chat: Chat | None, *, training: bool) -> Work:
     """Prompts are measured with the harness that makes them longest, tools included. Without `chat` they are not."""
-    datasets, limits = [], {}
+    datasets, limits, renders = [], {}, {}
     for name, blueprint in blueprints.parts.items():
         if not (blueprint.config.data.train_files or blueprint.config.data.val_files):
             continue
         with naming(blueprints.config, name):
             harnesses = blueprint.training * training + blueprint.validation
-            dataset, limits[name] = _load_part(name, blueprint, harnesses, chat)
+            dataset, limits[name], renders[name] = _load_part(name, blueprint, harnesses, chat)
             has_images = check_images(blueprint, harnesses, dataset, chat, training=training)
         datasets.append(replace(dataset, has_images=has_images))
     if None in limits:
@@ -47,7 +49,12 @@ def load_work(blueprints: Blueprints, chat: Chat | None, *, training: bool) -> W
             limits[name] = max(limits.get(name, 0), limits[None])
     train, validation = [t for own in datasets for t in own.train], [t for own in datasets for t in own.validation]
     longest, has_images = max(own.longest_prompt for own in datasets), any(own.has_images for own in datasets)
-    return Work(Dataset(train, validation, longest, has_images), limits)
+
+    def show(task: Task) -> str:
+        assert chat
+        return chat.decode(renders[blueprints.config.part_of(task.source)](task))
+
+    return Work(Dataset(train, validation, longest, has_images), limits, show)
 
 
 def _require_top_level_keys(config: Config, source: str) -> None:
@@ -62,14 +69,14 @@ def _require_top_level_keys(config: Config, source: str) -> None:
 
 def _load_part(
     name: str | None, blueprint: Blueprint, harnesses: list[Harness], chat: Chat | None
-) -> tuple[Dataset, int]:
+) -> tuple[Dataset, int, Render]:
     config, data = blueprint.config, blueprint.config.data
     reader = blueprint.reader(name)
     offers: list[tuple[Harness, list[ToolSchema]]] = [(harnesses[0], [])]
     if not config.agent.is_plain:  # a lone reply has nothing to try, and the first task may be slow to read
         offers = asyncio.run(_survey(blueprint, harnesses, reader))
     if chat is None:
-        return reader.load(lambda _: [], config.trainer.seed), 0
+        return reader.load(lambda _: [], config.trainer.seed), 0, lambda _: []
     _check_template(blueprint, chat, has_tools=any(tools for _, tools in offers))
 
     def length(offer: tuple[Harness, list[ToolSchema]]) -> int:
@@ -97,7 +104,7 @@ def _load_part(
             f"tokens exceed the model's {chat.max_positions} positions"
         )
     allowed = data.max_prompt_length + data.max_response_length  # an agent also writes prompts of its own
-    return dataset, needed if config.agent.is_plain else min(allowed, chat.max_positions or allowed)
+    return dataset, needed if config.agent.is_plain else min(allowed, chat.max_positions or allowed), render
 
 
 async def _survey(

@@ -16,6 +16,7 @@ from verl_lite.agent.environment import Environment
 from verl_lite.agent.harness import is_mcp, locate_tool
 from verl_lite.config.schema import Config
 from verl_lite.data.task import Task
+from verl_lite.debugging import NO_DEADLINE_S
 from verl_lite.errors import InfraError
 from verl_lite.grading.judge import Judge
 from verl_lite.plugins import describe_error, load_plugin
@@ -43,7 +44,7 @@ def load_function(spec: str) -> Callable[..., Any]:
 class World:
     def __init__(self, config: Config, environment: type | None, task: Task, judge: Judge | None = None) -> None:
         self.tools: dict[str, Tool] = {}
-        self.caller = Caller()
+        self.caller, self._debug = Caller(debug=config.trainer.debug), config.trainer.debug
         self.sandbox = SandboxClient(config.agent.sandbox, config.sandbox, config.agent.tool_timeout_s)
         self.needs_sandbox = bool(config.agent.command)
         self._agent, self._class, self._instance, self._judge = config.agent, environment, None, judge
@@ -149,4 +150,4 @@ class World:
         self.needs_sandbox |= "sandbox" in inspect.signature(entry).parameters
         if entry in shell.BUILT_INS.values():
             tool = replace(tool, timeout_s=self._agent.tool_timeout_s + _SANDBOX_GRACE_S)
-        return [tool]
+        return [replace(tool, timeout_s=NO_DEADLINE_S) if self._debug else tool]

@@ -1,12 +1,9 @@
 """`verl-lite eval`: the harness and the reward of training, with no trainer."""
 
 import argparse
-import contextlib
 import json
-import os
-import sys
-from collections.abc import Iterator
 
+from verl_lite.cli.streams import stdout_to_stderr
 from verl_lite.config.checks import evaluation_config
 from verl_lite.config.compose import compose
 from verl_lite.config.schema import SAMPLING_KEYS
@@ -26,22 +23,9 @@ def run(arguments: list[str]) -> None:
 
     from verl_lite.evaluate import evaluate  # after the checks, because it takes seconds
 
-    with _stdout_to_stderr():
+    with stdout_to_stderr():
         summaries = evaluate(config)
     for summary in summaries:
         print(json.dumps(summary))
     if all(summary["failed"] == summary["episodes"] for summary in summaries):
         raise RunError("no episode got a score")
-
-
-@contextlib.contextmanager
-def _stdout_to_stderr() -> Iterator[None]:
-    """For what an engine's processes and an environment print."""
-    saved = os.dup(1)
-    os.dup2(2, 1)
-    try:
-        yield
-    finally:
-        sys.stdout.flush()
-        os.dup2(saved, 1)
-        os.close(saved)

@@ -8,6 +8,7 @@ from verl_lite.cli.exits import exit_on_error
 
 _COMMANDS = {
     "train": "[recipe=NAME] KEY=VALUE…  train, or resume if the run folder has a checkpoint",
+    "check": "[--dump] KEY=VALUE…       describe a run before it starts, with no weights loaded",
     "sft": "  KEY=VALUE…                supervised training on transcripts",
     "score": "FILE KEY=VALUE…           score rows that carry a response",
     "eval": " KEY=VALUE…                rollouts and scores, with no trainer",

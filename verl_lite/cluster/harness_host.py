@@ -224,7 +224,8 @@ async def _ask(method: Callable[[], Any], *arguments: object) -> Any:
         try:
             return await call
         except asyncio.CancelledError:
-            ray.cancel(call)  # or the engine would go on to the turn's last token
+            if isinstance(call, ray.ObjectRef):
+                ray.cancel(call)  # or the engine would go on to the turn's last token
             raise
         except (RayActorError, OutOfMemoryError):
             await asyncio.sleep(_RETRY_S)

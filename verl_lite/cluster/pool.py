@@ -74,7 +74,7 @@ class Pool:
             with _explained(self.names[index], method):
                 return await call
         except asyncio.CancelledError:
-            if cancels:
+            if cancels and isinstance(call, ray.ObjectRef):
                 ray.cancel(call)
             raise
 

@@ -10,6 +10,7 @@ from verl_lite.background import first_to_end
 from verl_lite.cluster.handover import Handover
 from verl_lite.cluster.harness_host import HarnessHost, Peers
 from verl_lite.cluster.hosts import Hosts
+from verl_lite.cluster.in_process import InProcess
 from verl_lite.cluster.placement import Placement
 from verl_lite.cluster.pool import Died, Pool
 from verl_lite.cluster.ranks import Plan, Ranks, Weights
@@ -20,7 +21,7 @@ from verl_lite.cluster.store import PayloadStore
 from verl_lite.cluster.training_workers import CriticRank, ReferenceRank, TrainerRank
 from verl_lite.cluster.weight_sync import choose_transport
 from verl_lite.config.schema import Config
-from verl_lite.errors import RunError, WorkerLost
+from verl_lite.errors import RunError, UsageError, WorkerLost
 from verl_lite.rollout.protocol import EngineName, EngineSpec, Request
 from verl_lite.schedule.layout import Seat
 from verl_lite.schedule.plan import Assignment
@@ -33,6 +34,8 @@ _PINGS_A_SECOND = 100
 
 class Pools:
     def __init__(self, config: Config, placement: Placement, engine: EngineName) -> None:
+        if config.trainer.debug and not placement.is_local:
+            raise UsageError("trainer.debug needs the run on the command's own node: unset RAY_ADDRESS")
         self.engine = engine
         self._config, self._placement, self.layout = config, placement, placement.layout
         self._colocated = config.trainer.placement == "colocated"
@@ -167,6 +170,8 @@ class Pools:
 
     def _spawn(self, kind: type[P], role: str, worker: type, seats: list[Seat]) -> P:
         def spawn(index: int) -> Any:
+            if self._config.trainer.debug and worker in (HarnessHost, RewardHost):
+                return InProcess(worker())
             threads = (
                 self._threads(seats[index].node) if worker in (TrainerRank, CriticRank, ReferenceRank, Replica) else 0
             )

@@ -12,6 +12,7 @@ from verl_lite.config.mode_checks import for_transcripts, refuse_mismatches
 from verl_lite.config.reward_checks import absolute, locate_graders, locate_reward, require_judge, require_variable
 from verl_lite.config.schema import SAMPLING_KEYS, Config, TrainerConfig, ValidationConfig
 from verl_lite.config.sources import map_parts, parse_config
+from verl_lite.debugging import NO_DEADLINE_S, without_deadlines
 from verl_lite.errors import UsageError
 
 log = logging.getLogger(__name__)
@@ -28,6 +29,8 @@ def training_config(values: dict[str, Any], job: int | None = None) -> Config:
     critic = replace(config.critic, model=replace(config.critic.model, path=_model_path(config.critic.model.path)))
     trainer = replace(config.trainer, init_from=absolute(config.trainer.init_from))
     mixer = replace(config.mixer, replay_dir=absolute(config.mixer.replay_dir))
+    if trainer.debug:
+        trainer, mixer = replace(trainer, stall_timeout_s=NO_DEADLINE_S), replace(mixer, starved_after_s=None)
     return replace(config, critic=critic, trainer=trainer, mixer=mixer)
 
 
@@ -95,7 +98,7 @@ def _locate(config: Config, job: int | None) -> Config:
 def _locate_part(config: Config) -> Config:
     if config.reward.fn or config.reward.model.path or (config.needs_reward and not config.agent.env):
         config = replace(config, reward=locate_reward(config.reward))
-    return locate_agent(config)
+    return without_deadlines(locate_agent(config))
 
 
 def _locate_for_training(config: Config) -> Config:
@@ -144,6 +147,8 @@ def _refuse_impossible(config: Config) -> None:
         raise UsageError("algorithm.length_penalty.saturation must be above its tolerance")
     if config.eval.base_url or config.eval.sft_file:
         raise UsageError("eval.base_url and eval.sft_file are for verl-lite eval; training has its own engines")
+    if config.trainer.debug and config.trainer.nnodes > 1:
+        raise UsageError("trainer.debug runs your code in this process, and so needs trainer.nnodes=1")
     if config.ref.n_devices and not config.needs_reference:
         raise UsageError("ref.n_devices needs a reference pool: distill.teacher, or actor.kl_loss_coef without LoRA")
 

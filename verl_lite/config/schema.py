@@ -418,6 +418,7 @@ class TrainerConfig:
     node_wait_s: NonNegative
     max_failure_rate: Fraction
     shutdown_timeout_s: Positive
+    debug: bool
 
     @property
     def saves(self) -> bool:

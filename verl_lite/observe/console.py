@@ -36,10 +36,12 @@ def _headline(metrics: Mapping[str, float]) -> str:
 class ConsoleTracker:
     """A line for each step, and on a terminal a bar below them."""
 
-    def __init__(self, step: int, total_steps: int) -> None:
+    def __init__(self, step: int, total_steps: int, *, has_bar: bool = True) -> None:
         self._first_step, self._total_steps, self._start = step, total_steps, time.monotonic()
         columns = BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}", markup=False)
-        self._progress = Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
+        self._progress = Progress(
+            *columns, console=console, transient=True, disable=not (has_bar and console.is_terminal)
+        )
         self._task = self._progress.add_task("", total=total_steps, completed=step)
         self._progress.start()
 
@@ -60,5 +62,5 @@ class ConsoleTracker:
                 console.print(f"step {step}/{self._total_steps}  {name} {value:.3f}", style="bold")
 
     def close(self) -> None:
-        if console.is_terminal:
+        if not self._progress.disable:
             self._progress.stop()

@@ -48,6 +48,10 @@ def sampler_metrics(batch: list[Sample], rejected: list[Sample]) -> Metrics:
             "dynsam/infra_error/seq_rate": fmean(episode.verdict.score is None for episode in episodes),
             "dynsam/reward_timeout/seq_rate": fmean(episode.verdict.status == "timeout" for episode in episodes),
         }
+    if rewards := [sample.rewards for sample in batch + rejected if len(sample.scored) > 1]:
+        metrics["dynsam/equal_groups"] = fmean(len(set(own)) == 1 for own in rewards)
+    if offered := [e.activity.counts for e in episodes if e.activity and "offered_tools" in e.activity.counts]:
+        metrics["agent/used_tools"] = fmean("tool_calls" in counts for counts in offered)
     if rates := [fmean(episode.passed for episode in sample.scored) for sample in batch + rejected if sample.scores]:
         bins = Counter(map(pass_rate_bin, rates))
         metrics |= {

@@ -2,11 +2,12 @@
 
 import logging
 import re
+import shlex
 from collections import Counter
 from collections.abc import Mapping
 
 from verl_lite.config.schema import Config
-from verl_lite.observe.alarms import alarms
+from verl_lite.observe.alarms import Alarms
 from verl_lite.observe.run_folder import RunFolder
 from verl_lite.observe.trackers import open_trackers
 from verl_lite.trajectory import Sample
@@ -15,7 +16,7 @@ log = logging.getLogger(__name__)
 
 # The rest is about sampling and rewards, which SFT has not.
 _SUPERVISED = re.compile(
-    r"actor/(sft_loss|entropy|lr|grad_norm|skipped_steps)|timing_s/(?!group)|perf/(?!tokens/)|source/.*/share"
+    r"actor/(sft_loss|entropy|lr|grad_norm|skipped_steps|weights_changed)|timing_s/(?!group)|perf/(?!tokens/)|source/.*/share"
     r"|(response_length|ctx_total_length)/m|val-|ledger/|faults/|moe/"
 )
 _SPLIT = (
@@ -28,7 +29,7 @@ class Reporter:
     def __init__(self, config: Config, folder: RunFolder, step: int | None, total_steps: int, *, on_gpu: bool) -> None:
         """`step` is that of the checkpoint that the run starts from."""
         self.folder = folder
-        self._batch_size, self._on_gpu, self._is_supervised = config.data.train_batch_size, on_gpu, config.is_supervised
+        self._alarms, self._is_supervised = Alarms(config, on_gpu=on_gpu), config.is_supervised
         if aside := folder.rewind(step):
             log.warning("The run folder had records of steps that no checkpoint holds. They are now in %s.", aside)
         folder.write_config(config)
@@ -43,7 +44,7 @@ class Reporter:
         self.folder.amend_metrics(metrics) if amends else self.folder.append_metrics(step, metrics)
         for tracker in self._trackers:
             tracker.log(step, metrics)
-        for kind, message in alarms(metrics, self._batch_size, on_gpu=self._on_gpu):
+        for kind, message in self._alarms.after(metrics):
             self._warn(kind, f"step {step}: {message}")
         for name in _SPLIT:
             self._split[name] += metrics.get(name, 0)
@@ -56,7 +57,9 @@ class Reporter:
             self._warn("ungraded", f"a group keeps its verifier's scores: {sample.grading.error}")
         for episode in sample.episodes:
             if episode.verdict.score is None:
-                self._warn("unscored", f"an episode has no score and is left out: {episode.verdict.error}")
+                advice = "To stop there, add a breakpoint and trainer.debug=true"
+                advice = "See reward.timeout_s and timeout_score" if episode.verdict.status == "timeout" else advice
+                self._warn("unscored", f"an episode has no score and is left out: {episode.verdict.error}. {advice}")
             elif episode.ending == "exit_code" and episode.activity:
                 output = episode.activity.agent_output
                 self._warn("exit_code", f"agent.command exited with an error, and was graded. It printed:\n{output}")
@@ -71,7 +74,7 @@ class Reporter:
         if checkpoint_step:
             best = f", the best global_step_{best_step}" if best_step else ""
             lines.append(f"  checkpoints/   the latest is global_step_{checkpoint_step}{best}")
-        print("\n".join(lines), flush=True)
+        print("\n".join([*lines, f"To look at them: verl-lite view {shlex.quote(self.folder.url)}"]), flush=True)
 
     def close(self) -> None:
         for tracker in self._trackers:

@@ -72,5 +72,5 @@ def open_trackers(config: Config, folder: RunFolder, step: int, total_steps: int
     if "tensorboard" in config.trainer.logger:
         trackers.append(TensorBoardTracker(folder, step))
     if "console" in config.trainer.logger:
-        trackers.append(ConsoleTracker(step, total_steps))
+        trackers.append(ConsoleTracker(step, total_steps, has_bar=not config.trainer.debug))
     return trackers

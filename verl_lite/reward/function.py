@@ -7,8 +7,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from verl_lite.config.schema import RewardConfig
+from verl_lite.data.task import Task
 from verl_lite.errors import UsageError
 from verl_lite.plugins import load_plugin
+from verl_lite.trajectory import Sequence
 
 BUILT_INS = {"math": "verl_lite.reward.math_answer"}
 MODEL = "model"
@@ -41,6 +43,12 @@ class RewardFunction:
 
     def __call__(self, arguments: dict[str, Any]) -> Any:
         return self._function(**arguments, **self._kwargs)
+
+
+def arguments_for(task: Task, sequence: Sequence) -> dict[str, Any]:
+    """All that a function may declare."""
+    values = task.data_source or task.source, sequence.response, task.answer, task.extra_info, sequence
+    return dict(zip(_ARGUMENTS, values, strict=True))
 
 
 def read_result(result: object) -> tuple[float, dict[str, float]]:

@@ -6,7 +6,7 @@ from typing import Any
 from verl_lite.background import tracked
 from verl_lite.config.schema import RewardConfig
 from verl_lite.data.task import Task
-from verl_lite.reward.function import BUILT_INS
+from verl_lite.reward.function import BUILT_INS, arguments_for
 from verl_lite.reward.process import ScoringProcess
 from verl_lite.trajectory import Sequence, Verdict
 
@@ -31,14 +31,7 @@ class RewardPool:
 
     async def score(self, task: Task, sequence: Sequence) -> Verdict:
         """The deadline runs from when a process takes the call, not while it is queued."""
-        arguments = {
-            "data_source": task.data_source or task.source,
-            "solution_str": sequence.response,
-            "ground_truth": task.answer,
-            "extra_info": task.extra_info,
-            "episode": sequence,
-        }
-        index = await self._free_slots.get()
+        arguments, index = arguments_for(task, sequence), await self._free_slots.get()
         # A cancelled caller leaves the process busy, so the call keeps its slot and deadline until it ends.
         verdict = await asyncio.shield(tracked(self._call(index, arguments), self._calls))
         if verdict.status != "timeout":

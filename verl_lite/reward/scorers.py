@@ -6,6 +6,8 @@ from dataclasses import replace
 from verl_lite.config.schema import Config
 from verl_lite.config.sources import naming
 from verl_lite.data.task import Task
+from verl_lite.plugins import is_plugin
+from verl_lite.reward.in_process import InProcessScorer
 from verl_lite.reward.pool import RewardPool
 from verl_lite.trajectory import Sequence, Verdict
 
@@ -13,13 +15,14 @@ from verl_lite.trajectory import Sequence, Verdict
 class Scorers:
     def __init__(self, config: Config) -> None:
         self._config = config
-        self._pools: dict[str | None, RewardPool] = {}
+        self._pools: dict[str | None, RewardPool | InProcessScorer] = {}
         self._owners: dict[str, str | None] = {}  # the first part that has each set of settings
         for name, part in config.parts().items():
             if part.reward.fn:
                 settings = repr(replace(part.reward, grs=config.reward.grs, gar=config.reward.gar))
                 owner = self._owners.setdefault(settings, name)
-                self._pools[name] = self._pools.get(owner) or RewardPool(part.reward)
+                kind = InProcessScorer if config.trainer.debug and is_plugin(part.reward.fn) else RewardPool
+                self._pools[name] = self._pools.get(owner) or kind(part.reward)
 
     async def start(self) -> None:
         """Raises UsageError if a function cannot be loaded or called."""

@@ -16,10 +16,11 @@ from typing import Any
 from verl_lite.errors import UsageError
 from verl_lite.plugins import describe_error
 from verl_lite.reward.function import RewardFunction, read_result
+from verl_lite.trajectory import Status
 
 _HEADER_BYTES = 8
 _PR_SET_PDEATHSIG = 1
-Outcome = tuple[str, float | None, str | None, dict[str, float]]
+Outcome = tuple[Status, float | None, str | None, dict[str, float]]
 
 
 def encode(message: object) -> bytes:
@@ -44,7 +45,7 @@ def _receive_blocking(connection: socket.socket) -> Any:
     return pickle.loads(body)
 
 
-def _outcome(result: object) -> Outcome:
+def outcome_of(result: object) -> Outcome:
     try:
         score, extra = read_result(result)
     except ValueError as error:
@@ -59,7 +60,7 @@ def _serve_sync(function: RewardFunction, connection: socket.socket) -> None:
         try:
             result = function(arguments)
             # A plain decorator hides that the function under it is async.
-            outcome = _outcome(runner.run(result) if inspect.iscoroutine(result) else result)
+            outcome = outcome_of(runner.run(result) if inspect.iscoroutine(result) else result)
         except BaseException as error:
             outcome = "error", None, describe_error(error), {}
         connection.sendall(encode((call_id, *outcome)))
@@ -72,7 +73,7 @@ async def _serve_async(function: RewardFunction, connection: socket.socket, time
         deadline = asyncio.timeout(timeout_s)
         try:
             async with deadline:
-                outcome = _outcome(await function(arguments))
+                outcome = outcome_of(await function(arguments))
         except BaseException as error:
             outcome = "timeout" if deadline.expired() else "error", None, describe_error(error), {}
         writer.write(encode((call_id, *outcome)))

@@ -27,6 +27,12 @@ class Layout:
     def on_gpu(self) -> bool:
         return self.gpus_per_node > 0
 
+    def describe(self, placement: str, engine: str) -> str:
+        pools = {"trainer rank": self.actor, f"{engine} replica": self.rollout}
+        pools |= {"critic rank": self.critic, "reference rank": self.reference}
+        counts = ", ".join(f"{len(seats)} {name}(s)" for name, seats in pools.items() if seats)
+        return f"{f'{self.nnodes} × {self.gpus_per_node} GPUs' if self.on_gpu else 'CPU'}, {placement}: {counts}."
+
 
 def plan_layout(config: Config, gpus_of_nodes: list[int]) -> Layout:
     """`gpus_of_nodes` has the number of GPUs of each node of the cluster."""

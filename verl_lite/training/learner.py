@@ -4,7 +4,7 @@ import concurrent.futures
 import logging
 from collections.abc import Callable
 from datetime import timedelta
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -15,6 +15,7 @@ from torch.distributed.tensor import DTensor
 from verl_lite.config.schema import Config
 from verl_lite.errors import RunError, UsageError
 from verl_lite.modeling.experts import routers_of
+from verl_lite.modeling.loading import compute_dtype
 from verl_lite.modeling.state import weights_of
 from verl_lite.seeds import derive_seed
 from verl_lite.training.lora import is_adapter
@@ -26,6 +27,7 @@ from verl_lite.training.stored import failing_to, load_weights
 
 log = logging.getLogger(__name__)
 Loss = Callable[[MicroBatch, Tensor, Tensor], Tensor]  # of a micro-batch and what `forward` gave for it
+_SAMPLED = 1024  # entries of each tensor that tell whether an update changed it
 
 
 class Learner(ShardedModel):
@@ -57,14 +59,18 @@ class Learner(ShardedModel):
         lr = optim.lr * min(1.0, (updates + 1) / max(optim.lr_warmup_steps, 1))
         for optimizer in self.optimizers:
             optimizer.param_groups[0]["lr"] = lr
+        before = self._sample_weights()
         for index in range(steps):
             backward(index)
             norms.append(self._step())
+        counts = torch.tensor([int((self._sample_weights() != before).sum()), len(before)])
+        dist.all_reduce(counts)
         applied = [norm for norm in norms if norm is not None]
         return {
             f"{self.role}/lr": lr,
             f"{self.role}/grad_norm": sum(applied) / len(applied) if applied else float("nan"),
             f"{self.role}/skipped_steps": len(norms) - len(applied),
+            f"{self.role}/weights_changed": int(counts[0]) / int(counts[1]),
         }
 
     def save(self, url: str) -> None:
@@ -117,6 +123,12 @@ class Learner(ShardedModel):
         torch.set_rng_state((states := progress["rng"][str(dist.get_rank())])["cpu"])
         if self.device.type == "cuda":
             torch.cuda.set_rng_state(states["cuda"])
+
+    @torch.no_grad()
+    def _sample_weights(self) -> Tensor:
+        """Evenly spaced entries of this rank's shards, rounded as the engine gets them."""
+        shards = (cast(DTensor, parameter).to_local().flatten() for parameter in self.trained.values())
+        return torch.cat([own[:: len(own) // _SAMPLED + 1] for own in shards]).to(compute_dtype(self.device))
 
     def _step(self) -> float | None:
         """The gradient norm before clipping, or None if it was not finite. All ranks see the same norm."""

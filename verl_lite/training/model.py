@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from verl_lite.config.schema import Config
+from verl_lite.config.schema import ActorConfig, Config
 from verl_lite.errors import UsageError
 from verl_lite.modeling.attention import is_packable
 from verl_lite.modeling.loading import CausalLM, build_skeleton, compute_dtype, load_model
@@ -29,6 +29,10 @@ from verl_lite.trajectory import Floats
 _TOKEN_BUDGET = {"cpu": 1024, "cuda": 16384}
 
 
+def micro_batch_tokens(actor: ActorConfig, device: torch.device) -> int:
+    return (actor.ppo_max_token_len_per_gpu or _TOKEN_BUDGET[device.type]) * actor.ulysses_sequence_parallel_size
+
+
 class ShardedModel:
     """Every rank of the process group must make the same calls in the same order.
 
@@ -40,7 +44,7 @@ class ShardedModel:
         self.device, self.copies = device, actor.ulysses_sequence_parallel_size
         self.lora_scale = model.lora_alpha / model.lora_rank if trainable and model.lora_rank else 0.0
         self._always_offloaded = actor.fsdp_config.offload_policy
-        self._max_tokens = (actor.ppo_max_token_len_per_gpu or _TOKEN_BUDGET[device.type]) * self.copies
+        self._max_tokens = micro_batch_tokens(actor, device)
         self._group = dist.new_subgroups(self.copies)[0] if self.copies > 1 else None
         # The model stays in evaluation mode: dropout would make it differ from the engine.
         self.lm = build_skeleton(model, torch.float32 if trainable and not self.lora_scale else compute_dtype(device))

@@ -1,0 +1,75 @@
+import pytest
+
+from tests.support.config import make_config
+from tests.support.trainers import own_rows, trainer_for
+from verl_lite.observe.alarms import Alarms
+
+HEALTHY = {
+    "actor/grad_norm": 0.5,
+    "actor/lr": 1e-6,
+    "actor/weights_changed": 0.02,
+    "actor/entropy": 1.2,
+    "actor/pg_clipfrac": 0.01,
+    "agent/used_tools": 0.1,
+    "dynsam/avg@n": 0.3,
+    "dynsam/equal_groups": 0.6,
+    "response_length/clip_ratio": 0.2,
+    "train_infer_diff/new_infer/kl": 0.01,
+}
+
+
+def warnings_of(steps, overrides=None):
+    alarms = Alarms(make_config(overrides or {}), on_gpu=False)
+    return [[text for _, text in alarms.after(step)] for step in steps]
+
+
+@pytest.mark.parametrize(
+    ("change", "symptom", "advice"),
+    [
+        ({"dynsam/equal_groups": 0.95}, "95% of the groups have equal rewards", "easier tasks"),
+        ({"dynsam/equal_groups": 1, "dynsam/avg@n": 1}, "equal rewards", "harder tasks"),
+        ({"response_length/clip_ratio": 0.8}, "80% of the episodes are cut off", "data.max_response_length"),
+        ({"agent/used_tools": 0}, "called none of its tools", "SFT"),
+        ({"actor/weights_changed": 0}, "not moving", "actor.optim.lr"),
+        ({"actor/grad_norm": 0}, "not moving", "advantage"),
+        ({"actor/entropy": 0.05}, "entropy is collapsing, from 1.2 to 0.05", "actor.entropy_coeff"),
+        ({"train_infer_diff/new_infer/kl": 0.08}, "grown from 0.01 to 0.08", "rollout.max_staleness"),
+    ],
+)
+def test_a_fault_is_named_once_it_has_lasted_three_steps(change, symptom, advice):
+    sick = HEALTHY | change
+    *quiet, [text] = warnings_of([{"val-core/a/acc/mean@1": 0}, *[HEALTHY] * 3, sick, sick, HEALTHY, *[sick] * 3])
+    assert not any(quiet) and symptom in text and advice in text
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"train_infer_diff/mean_abs": 0.01, "train_infer_diff/max_abs": 1},
+        {"train_infer_diff/new_infer/kl": 0.6},
+        {"actor/pg_clipfrac": 0.6},
+        {"actor/skipped_steps": 1},
+    ],
+)
+def test_a_wrong_update_is_named_at_once(change):
+    assert list(map(len, warnings_of([HEALTHY, HEALTHY | change]))) == [0, 1]
+
+
+def test_a_source_cannot_hide_behind_another():
+    step = HEALTHY | {"source/a/share": 0.5, "source/a/agent/used_tools": 0, "source/b/share": 0.5}
+    [text] = warnings_of([step | {"source/b/agent/used_tools": 1}] * 3)[-1]
+    assert text.startswith("in a, the model has called none")
+
+
+def test_what_is_expected_gets_no_warning():
+    mastered = HEALTHY | {"actor/entropy": 0.01, "dynsam/avg@n": 0.95}
+    assert not any(warnings_of([HEALTHY] * 3 + [mastered] * 3))
+    assert not any(warnings_of([HEALTHY | {"dynsam/equal_groups": 1}] * 3, {"distill.teacher": "t"}))
+
+
+@pytest.mark.parametrize(("lr", "moves"), [(1e-3, True), (1e-14, False)])
+def test_the_trainer_measures_whether_its_weights_moved(lr, moves, model_path, one_rank):
+    trainer = trainer_for(model_path("dense"), {"actor.optim.lr": lr})
+    metrics = trainer.update([own_rows(trainer)], 0)
+    assert metrics["actor/grad_norm"] > 0
+    assert metrics["actor/weights_changed"] > 0.5 if moves else metrics["actor/weights_changed"] == 0

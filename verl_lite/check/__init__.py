@@ -1,0 +1,1 @@
+"""What `verl-lite check` says of a run, without loading its weights."""

@@ -1,0 +1,80 @@
+"""Tries each source's reward on the gold answer and on an empty response."""
+
+import asyncio
+import json
+import logging
+from statistics import fmean
+
+from verl_lite.agent.blueprint import Blueprints
+from verl_lite.agent.runner import Runner
+from verl_lite.config.schema import Config
+from verl_lite.config.sources import naming
+from verl_lite.data.task import Task
+from verl_lite.errors import UsageError
+from verl_lite.grading.graders import Graders, check_judge
+from verl_lite.scripted import for_scripts, open_runner, play_scripts
+from verl_lite.trajectory import Verdict
+
+log = logging.getLogger(__name__)
+_TRIED_TASKS = {"function": 8, "environment": 2}  # an environment may start a sandbox for each
+_FORMS = ("ANSWER", "#### ANSWER", "\\boxed{ANSWER}", "<answer>ANSWER</answer>")  # many rewards insist on one
+
+
+async def describe_rewards(config: Config, tasks: list[Task]) -> list[str]:
+    """Raises UsageError if a reward scores nothing at all."""
+    lines, blueprints = [], Blueprints(for_scripts(config))
+    async with open_runner(blueprints) as runner:
+        if runner.judge:
+            await check_judge(runner.judge)
+        for name, blueprint in blueprints.parts.items():
+            own = [task for task in tasks if config.part_of(task.source) == name]
+            if own and (blueprint.verifies or blueprint.config.reward.fn):
+                count = _TRIED_TASKS["environment" if blueprint.config.agent.env else "function"]
+                with naming(config, name):
+                    Graders(blueprint.config.reward, runner.judge)
+                    lines += await _try(runner, own[:: -(-len(own) // count)], f"{name}: " if name else "")
+    return lines or ["The run has none."]
+
+
+async def _try(runner: Runner, tasks: list[Task], label: str) -> list[str]:
+    async def score(responses: list[tuple[Task, str]]) -> list[Verdict]:
+        groups = await asyncio.gather(*(play_scripts(runner, task, [[text]]) for task, text in responses))
+        return [verdict for [(_, verdict)] in groups]
+
+    empty, gold, form = await score([(task, "") for task in tasks]), list[Verdict](), _FORMS[0]
+    answers = [
+        (t, t.answer if isinstance(t.answer, str) else json.dumps(t.answer, default=str))
+        for t in tasks
+        if t.answer is not None
+    ]
+    for candidate in _FORMS if answers else ():
+        verdicts = await score([(task, candidate.replace("ANSWER", answer)) for task, answer in answers])
+        if not gold or _mean(verdicts) > _mean(gold):
+            gold, form = verdicts, candidate
+        if _mean(gold) > max(0, _mean(empty)):
+            break
+    if failed := [verdict for verdict in gold + empty if verdict.score is None]:
+        if len(failed) == len(gold + empty):
+            raise UsageError(f"the reward gave no score to any of {len(failed)} responses: {failed[0].error}")
+        log.warning(
+            "%s%d responses got no score, and training would leave such out: %s", label, len(failed), failed[0].error
+        )
+    lines = [f"{label}An empty response scores {_summary(empty)}."]
+    if not gold:
+        return [*lines, f"{label}The tasks have no answer to try. `verl-lite audit` tries an environment's solutions."]
+    if _mean(gold) <= _mean(empty):
+        log.warning(
+            "%sThe gold answer scores no more than an empty response. See the reward and data.answer_key.", label
+        )
+    return [f"{label}The gold answer{f', written as {form},' * (form != _FORMS[0])} scores {_summary(gold)}.", *lines]
+
+
+def _mean(verdicts: list[Verdict]) -> float:
+    return fmean([verdict.score for verdict in verdicts if verdict.score is not None] or [float("-inf")])
+
+
+def _summary(verdicts: list[Verdict]) -> str:
+    scores = sorted({verdict.score for verdict in verdicts if verdict.score is not None})
+    if len(scores) > 1:
+        return f"{scores[0]:.3g} to {scores[-1]:.3g} on {len(verdicts)} tasks, {_mean(verdicts):.3g} on average"
+    return f"{f'{scores[0]:.3g}' if scores else 'nothing'} on {len(verdicts)} task(s)"

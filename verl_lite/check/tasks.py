@@ -1,0 +1,69 @@
+"""The tasks as the model will see them, and the batches that they make."""
+
+import json
+import logging
+from collections.abc import Iterator
+
+import numpy as np
+
+from verl_lite.agent.loop import cut
+from verl_lite.data.task import Task
+from verl_lite.run import Run
+
+log = logging.getLogger(__name__)
+_SHOWN_CHARS = 3000
+
+
+def describe_prompts(run: Run) -> Iterator[str]:
+    firsts = {run.config.part_of(task.source): task for task in reversed(run.dataset.train)}
+    for name, task in sorted(firsts.items(), key=lambda entry: str(entry[0])):
+        yield f"The first task{f' of {name}' if name else ''}, with the answer {task.answer!r:.200}:"
+        yield from (f"  │ {line}" for line in cut(run.work.show(task), _SHOWN_CHARS).split("\n"))
+
+
+def describe_tasks(run: Run) -> Iterator[str]:
+    dataset = run.dataset
+    for key, lengths in dataset.prompt_lengths.items():
+        least, median, p90, p99, most = np.percentile(lengths, [0, 50, 90, 99, 100], method="higher")
+        yield f"{key}: {len(lengths):,} tasks, and {dataset.too_long.get(key, 0):,} more that are too long and left out."
+        yield f"  Tokens: least {least:,}, median {median:,}, 90% {p90:,}, 99% {p99:,}, most {most:,}."
+    prompts = set(map(_prompt_of, dataset.train))
+    repeats = len(dataset.train) - len(prompts)
+    yield f"Training: {len(dataset.train):,} tasks, of which {repeats:,} repeat the prompt of another."
+    if not dataset.validation:
+        yield "Validation: none. Set data.val_files or data.val_fraction."
+        return
+    shared = [task for task in dataset.validation if _prompt_of(task) in prompts]
+    yield f"Validation: {len(dataset.validation):,} tasks, of which {len(shared):,} have the prompt of a training task."
+    if shared:
+        example = shared[0].prompt[-1]["content"]
+        log.warning("%d validation prompts are also trained on, such as %.100r.", len(shared), example)
+
+
+def describe_batches(run: Run) -> Iterator[str]:
+    config = run.config
+    size, n, staleness = config.data.train_batch_size, config.rollout.n, config.rollout.max_staleness
+    mini = config.actor.ppo_mini_batch_size or size
+    updates = "one optimizer step" if mini == size else f"{size // mini} optimizer steps of {mini} each"
+    if config.is_supervised:
+        yield f"A step takes {size} transcripts, and trains on them in {updates}."
+    else:
+        yield f"A step takes {size} prompts × {n} episodes = {size * n:,} episodes, and trains on them in {updates}."
+        if config.algorithm.filter_groups.enable and any(config.least_group(name) > 1 for name in config.weights):
+            yield "A group whose rewards are all equal is replaced, so more are sampled than trained."
+        lag = f"runs ahead of training by at most {staleness} steps" if staleness else "and training take turns"
+        yield f"Sampling {lag}."
+    for name, weight in config.weights.items() if config.data.sources else ():
+        yield f"  {name} has {size * weight / sum(config.weights.values()):.4g} of a step's prompts."
+    passes = run.total_steps * size / len(run.dataset.train)
+    yield f"{run.total_steps:,} steps take {run.total_steps * size:,} prompts: {passes:.3g} passes over the tasks."
+    if size > len(run.dataset.train):
+        log.warning(
+            "data.train_batch_size=%d is more than the %d tasks, so a step repeats some.", size, len(run.dataset.train)
+        )
+    if run.checkpoints.latest_step() is not None:
+        yield f"{run.folder.url} has a checkpoint, so the run resumes after step {run.find_start().step}."
+
+
+def _prompt_of(task: Task) -> str:
+    return json.dumps(task.prompt, sort_keys=True, default=str)

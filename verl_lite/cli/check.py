@@ -1,0 +1,48 @@
+"""`verl-lite check`: what `train` would do with the same arguments. It loads no weights, and writes nothing."""
+
+import argparse
+import asyncio
+import contextlib
+import json
+import re
+from collections.abc import Iterable
+
+from verl_lite.cli.streams import stdout_to_stderr
+from verl_lite.config.checks import training_config
+from verl_lite.config.compose import compose
+from verl_lite.images import in_openai_form
+
+_CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f-\x9f\ud800-\udfff]")  # a terminal would obey these
+
+
+def run(arguments: list[str]) -> None:
+    parser = argparse.ArgumentParser(prog="verl-lite check", description="Describes a run before it starts.")
+    parser.add_argument("--dump", action="store_true", help="only print each training task, as a JSON line")
+    parser.add_argument("overrides", metavar="KEY=VALUE", nargs="*", help="as for train")
+    options = parser.parse_intermixed_args(arguments)
+    config = training_config(compose(options.overrides))
+
+    from verl_lite.check import devices, rewards, tasks  # after the checks, because they take seconds
+    from verl_lite.run import prepare
+
+    with stdout_to_stderr():
+        planned = prepare(config)
+    if options.dump:
+        with contextlib.suppress(BrokenPipeError):  # as under `| head`
+            for task in planned.dataset.train:
+                prompt = [in_openai_form(message) for message in task.prompt]
+                print(json.dumps({"prompt": prompt, "answer": task.answer, "source": task.source}, default=str))
+        return
+    _section("Prompt", tasks.describe_prompts(planned))
+    _section("Tasks", tasks.describe_tasks(planned))
+    _section("Batches", tasks.describe_batches(planned))
+    _section("Placement", devices.describe_placement(planned, layout := devices.planned_layout(planned.config)))
+    _section("Memory, estimated", devices.describe_memory(planned, layout))
+    _section("Reward", asyncio.run(rewards.describe_rewards(planned.config, planned.dataset.train)))
+
+
+def _section(title: str, lines: Iterable[str]) -> None:
+    print(title, flush=True)
+    for line in lines:
+        print(f"  {_CONTROL.sub(lambda match: ascii(match[0])[1:-1], line)}", flush=True)
+    print()

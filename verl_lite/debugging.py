@@ -1,0 +1,49 @@
+"""trainer.debug: the user's code runs on the main thread of the command's own process, with no deadline."""
+
+import asyncio
+import bdb
+import inspect
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from verl_lite.config.schema import Config
+
+NO_DEADLINE_S = 7 * 24 * 3600.0
+
+
+def without_deadlines(config: Config) -> Config:
+    """The sandbox's commands keep theirs, since they are the model's code."""
+    if not config.trainer.debug:
+        return config
+    return replace(
+        config,
+        agent=replace(config.agent, timeout_s=NO_DEADLINE_S, setup_timeout_s=NO_DEADLINE_S),
+        reward=replace(config.reward, timeout_s=NO_DEADLINE_S),
+    )
+
+
+async def call_here(job: Callable[[], Any]) -> Any:
+    """Blocks the event loop, so that all else stands still at a breakpoint. Quitting the debugger is a Ctrl-C."""
+    loop = asyncio.get_running_loop()
+    outcome: asyncio.Future[tuple[Any, Exception | None]] = loop.create_future()
+
+    def run() -> None:  # outside any task and with the loop hidden, since the job may run a loop of its own
+        if outcome.cancelled():
+            return
+        asyncio._set_running_loop(None)
+        try:
+            outcome.set_result((job(), None))
+        except Exception as error:
+            outcome.set_result((None, error))
+        finally:
+            asyncio._set_running_loop(loop)
+
+    loop.call_soon(run)
+    result, error = await outcome
+    try:
+        if error:
+            raise error
+        return await result if inspect.iscoroutine(result) else result
+    except bdb.BdbQuit:
+        raise KeyboardInterrupt from None
