@@ -36,7 +36,7 @@ def describe_placement(run: Run, layout: Layout) -> Iterator[str]:
     if obstacle:
         yield f"The engine is torch, because {obstacle}."
     if not is_here or layout.nnodes > 1:
-        yield f"This machine is one node with {torch.cuda.device_count()} GPUs, so the run needs RAY_ADDRESS or another."
+        yield f"This machine has {torch.cuda.device_count()} GPUs and is one node, so the run needs a cluster."
 
 
 def describe_memory(run: Run, layout: Layout) -> Iterator[str]:
@@ -57,7 +57,8 @@ def describe_memory(run: Run, layout: Layout) -> Iterator[str]:
     )
     if offloads:
         yield f"It keeps {_gib(estimate.state(len(layout.actor)))} more in CPU memory."
-    yield f"The longest context that it could train has about {trainer.longest_in(room):,} tokens. This run's has {longest:,}."
+    most = trainer.longest_in(room)
+    yield f"The longest context that it could train has about {most:,} tokens. This run's has {longest:,}."
     if trainer.at(tokens) > room:
         log.warning("The update may run out of memory. Try %s.", _remedy(config, trainer, room, longest))
     if layout.rollout:
@@ -65,7 +66,7 @@ def describe_memory(run: Run, layout: Layout) -> Iterator[str]:
 
 
 def _describe_engine(config: Config, engine: Need, gpu: int | None, longest: int) -> Iterator[str]:
-    yield f"An engine needs {_gib(engine.fixed)} on each device, and {_gib(longest * engine.per_token)} for each such context."
+    yield f"An engine needs {_gib(engine.fixed)} a device, and {_gib(longest * engine.per_token)} for each context."
     if gpu and engine.per_token:
         held = engine.longest_in(config.rollout.gpu_memory_utilization * gpu)
         yield f"Its cache holds about {held:,} tokens, which is {held // longest:,} such contexts."

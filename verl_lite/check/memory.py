@@ -1,4 +1,4 @@
-"""Estimates the bytes that a trainer rank and an engine need, from the model's shapes. docs/check.md has the formulas."""
+"""The bytes that a trainer rank and an engine need, from the model's shapes. docs/check.md has the formulas."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass

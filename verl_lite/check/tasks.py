@@ -25,7 +25,7 @@ def describe_tasks(run: Run) -> Iterator[str]:
     dataset = run.dataset
     for key, lengths in dataset.prompt_lengths.items():
         least, median, p90, p99, most = np.percentile(lengths, [0, 50, 90, 99, 100], method="higher")
-        yield f"{key}: {len(lengths):,} tasks, and {dataset.too_long.get(key, 0):,} more that are too long and left out."
+        yield f"{key}: {len(lengths):,} tasks, and {dataset.too_long.get(key, 0):,} more that are too long."
         yield f"  Tokens: least {least:,}, median {median:,}, 90% {p90:,}, 99% {p99:,}, most {most:,}."
     prompts = set(map(_prompt_of, dataset.train))
     repeats = len(dataset.train) - len(prompts)

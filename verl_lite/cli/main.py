@@ -6,7 +6,7 @@ import sys
 
 from verl_lite.cli.exits import exit_on_error
 
-_COMMANDS = {
+COMMANDS = {
     "train": "[recipe=NAME] KEY=VALUE…  train, or resume if the run folder has a checkpoint",
     "check": "[--dump] KEY=VALUE…       describe a run before it starts, with no weights loaded",
     "sft": "  KEY=VALUE…                supervised training on transcripts",
@@ -22,10 +22,10 @@ def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(
         prog="verl-lite",
         description="Reinforcement learning for language-model agents.",
-        epilog="commands:\n" + "\n".join(f"  {name} {text}" for name, text in _COMMANDS.items()),
+        epilog="commands:\n" + "\n".join(f"  {name} {text}" for name, text in COMMANDS.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    parser.add_argument("command", choices=_COMMANDS)
+    parser.add_argument("command", choices=COMMANDS)
     argv = sys.argv[1:] if argv is None else argv
     command = parser.parse_args(argv[:1]).command
 
