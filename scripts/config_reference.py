@@ -15,8 +15,9 @@ _LINE = re.compile(r"( *)(\w+):(?: (\S.*?))?(?:  # (.*))?")
 _KINDS = {bool: "true or false", int: "whole number", float: "number", str: "text"}
 _INTRODUCTION = """# Config reference
 
-Override a key as `KEY=VALUE`, and add to a mapping as `+KEY.NAME=VALUE`. One value stands for a list of one. `recipe`, `preset` and
-`hardware` choose a [recipe](recipes.md), [an algorithm's settings](algorithms.md) and [devices](hardware.md#presets).
+Override a key as `KEY=VALUE`, and add to a mapping as `+KEY.NAME=VALUE`. One value stands for a list of one.
+`recipe`, `preset` and `hardware` choose a [recipe](recipes.md), [an algorithm's settings](algorithms.md) and
+[devices](hardware.md#presets).
 
 `python -m scripts.config_reference` writes this page from [conf/config.yaml](../conf/config.yaml).
 """
@@ -29,7 +30,7 @@ def page() -> str:
             note = [f"{comment[0].upper()}{comment[1:]}.", ""] if comment else []
             lines += ["", f"## {key}", "", *note, "| Key | Default | Takes | Meaning |", "|---|---|---|---|"]
         elif default or comment:
-            cells = f"`{key}`", default and f"`{default}`", default and _takes(hint), comment.replace("|", r"\|")
+            cells = f"`{key}`", default and f"`{default}`", default and _takes(hint), re.sub(r"([|<*])", r"\\\1", comment)
             lines.append(f"| {' | '.join(cells)} |")
     return "\n".join(lines) + "\n"
 

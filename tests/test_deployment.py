@@ -51,7 +51,13 @@ if [ "$1" = requeue ]; then echo "$2" >requeued; else echo "NodeName=a NodeAddr=
     "srun": """#!/bin/bash
 while [[ $1 == --* ]]; do shift; done
 trap 'kill $(jobs -p)' TERM
-for ((node = 0; node < NODES_UP; node++)); do "$@" & done
+for ((node = 0; node < NODES_UP; node++)); do
+  "$@" &
+  # Nodes of one machine that start together would take the same socket.
+  while [[ $RAY_ADDRESS != nowhere && ! -S $(echo "$RAY_TMPDIR"/*/session_2*/sockets/raylet.$((node + 1))) ]]; do
+    sleep 0.1
+  done
+done
 wait
 """,
 }

@@ -43,7 +43,8 @@ def test_a_pages_commands_code_and_links_are_valid(page):
     for code in blocks(page, "python"):
         ast.parse(code)
     for target, anchor in re.findall(r"\]\((?!https?:)([^)#\s]*)#?([^)\s]*)\)", page.read_text()):
-        assert (path := page.parent / target if target else page).exists()
+        path = page.parent / target if target else page
+        assert path.exists()
         if anchor:
             headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
             assert anchor in {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}

@@ -43,7 +43,7 @@ def test_the_yaml_has_exactly_the_schemas_keys_each_with_a_comment():
         ("data.train_files=[]", "data.train_files is required"),
         ("reward.fn=maths", "reward.fn must be FILE.py:NAME or a built-in"),
         ("reward.fn=absent.py:f", "reward.fn: there is no file"),
-        ("ref.n_devices=1", "no reference pool"),
+        ("ref.n_devices=1", "needs a reference pool"),
         ("recipe=absent", "arithmetic"),
         ("trainer.run_dir=${absent}", "absent"),
         ("trainer.run_dir=a(b", "quote a value"),

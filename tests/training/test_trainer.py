@@ -15,7 +15,7 @@ from tests.support.models import plain_logprobs, plain_model, save_model
 from tests.support.ranks import CPU, on_ranks
 from tests.support.trainers import changed, own_rows, trainer_for, weights
 from verl_lite.errors import RunError, UsageError
-from verl_lite.training import sharding
+from verl_lite.training import model as sharded
 from verl_lite.training.model import ShardedModel
 from verl_lite.training.outgoing import OutgoingWeights
 
@@ -59,12 +59,12 @@ def outgoing_names(path):
     return {name for name, _ in OutgoingWeights(trainer_for(path), checkpoint_names=True).stream()}
 
 
-def test_every_rank_sends_a_wrapped_model_under_its_checkpoints_names(model_path, tmp_path):
+def test_every_rank_sends_a_wrapped_models_text_part_under_its_checkpoints_names(model_path, tmp_path):
     text = AutoConfig.from_pretrained(model_path("qwen3_5")).to_dict()
     vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 64}
     config = AutoConfig.for_model("qwen3_5", text_config=text, vision_config=vision)
     AutoModelForImageTextToText.from_config(config).save_pretrained(tmp_path / "model")
-    saved = set(load_file(tmp_path / "model/model.safetensors"))
+    saved = {name for name in load_file(tmp_path / "model/model.safetensors") if ".visual." not in name}
     assert on_ranks(2, tmp_path, outgoing_names, str(tmp_path / "model")) == [saved, saved]
 
 
@@ -121,8 +121,8 @@ def test_a_damaged_checkpoint_is_an_error(model_path, tmp_path, one_rank):
 
 
 def watch_loading(path):
-    loads, load_model = [], sharding.load_model
-    sharding.load_model = lambda *arguments: loads.append(1) or load_model(*arguments)
+    loads, load_model = [], sharded.load_model
+    sharded.load_model = lambda *arguments: loads.append(1) or load_model(*arguments)
     parameters = list(trainer_for(path).lm.parameters())
     return len(loads), sum(p.to_local().numel() for p in parameters) / sum(p.numel() for p in parameters)
 
