@@ -2,7 +2,7 @@
 defaults:
   - _self_
   - recipe: null  # a folder of recipes/
-  - preset: null  # mimo: the settings of the report; ppo; mopd
+  - preset: null  # mimo: the settings of the report; ppo; mopd; verl: its defaults
   - hardware: null  # cpu, gpu, node or cluster
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none
@@ -75,13 +75,15 @@ rollout:
 agent:  # with none of env, tools, harness and command, an episode is one reply
   env: null  # FILE.py:CLASS, an environment
   env_kwargs: {}  # arguments for its constructor
-  tools: null  # each a built-in's name, FILE.py:NAME, mcp:COMMAND or an MCP server's URL
+  tools: null  # each a built-in's name, FILE.py:NAME, mcp:COMMAND, an MCP server's URL or verl:CONFIG.yaml
   harness: null  # each bash, files, compact or a YAML file; a group draws one
   val_harness: null  # the same for validation and eval, where editor is allowed too; null is agent.harness
   command: null  # an outside agent program, run by sh for each episode against the gateway
   sandbox: bubblewrap  # or docker, podman, kubernetes; none runs the model's commands on the host
   max_turns: null  # model turns of an episode; null takes the harness's, or 50
   max_turn_tokens: null  # tokens of one turn; null takes the harness's, or all that the context has left
+  max_turn_calls: null  # only this many of a turn's tool calls are run and answered; null is all
+  max_observation_chars: null  # a longer tool result is cut to its head and tail; null takes the harness's
   timeout_s: null  # of an episode, without pauses for training; null is 1800, and none for a lone reply
   tool_timeout_s: 120.0  # of one tool call or sandbox command
   setup_timeout_s: 600.0  # for starting an episode's environment, sandbox and MCP servers
@@ -197,7 +199,7 @@ algorithm:
       min_scale: 0.5  # bound of β, the same for negative ones
 
 reward:
-  fn: null  # math, model or FILE.py:NAME; required unless agent.env has a verify method
+  fn: null  # math, verl, model or FILE.py:NAME; required unless agent.env has a verify method
   kwargs: {}  # further arguments for the function
   num_workers: 2  # scoring processes on each node
   max_concurrent: 256  # calls of an async function that one process runs at once

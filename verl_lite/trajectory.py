@@ -148,6 +148,7 @@ class Sequence:
     activity: Activity | None = None  # a lone reply has none
     score: float | None = None  # these two are set once the episode is verified
     artifacts: dict[str, str | bytes] = field(default_factory=dict)
+    tool_rewards: tuple[float, ...] | None = None  # the step rewards of verl's tools, if it had such tools
 
     @property
     def truncated(self) -> bool:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
 
-from verl_lite.agent.harness import Harness, is_mcp, load_harness
+from verl_lite.agent.harness import Harness, is_function, load_harness
 from verl_lite.agent.world import World, load_function, method_of
 from verl_lite.config.reward_checks import require_judge
 from verl_lite.config.schema import Config
@@ -114,13 +114,17 @@ class Blueprint:
                 tools=harness.tools + agent.tools,
                 max_turns=agent.max_turns or harness.max_turns,
                 max_turn_tokens=agent.max_turn_tokens or harness.max_turn_tokens,
+                context=replace(
+                    harness.context,
+                    max_observation_chars=agent.max_observation_chars or harness.context.max_observation_chars,
+                ),
             )
             for harness in map(load_harness, specs)
         ]
 
     def _wants_sandbox(self) -> bool:
         tools = [tool for harness in self.training + self.validation for tool in harness.tools]
-        functions = self._methods + [load_function(tool) for tool in tools if not is_mcp(tool)]
+        functions = self._methods + [load_function(tool) for tool in tools if is_function(tool)]
         return bool(self.config.agent.command) or _any_takes(functions, "sandbox")
 
 

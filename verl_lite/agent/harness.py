@@ -11,6 +11,7 @@ from verl_lite.config.parse import Rule, parse
 from verl_lite.config.schema import Count
 from verl_lite.errors import UsageError
 from verl_lite.plugins import is_plugin, locate_plugin, locate_scripts
+from verl_lite.tools.verl_config import is_verl, locate_config
 from verl_lite.trajectory import Message
 
 _SHIPPED = Path(__file__).with_name("harnesses")
@@ -74,10 +75,16 @@ def is_mcp(spec: str) -> bool:
     return spec.startswith(("mcp:", "http://", "https://"))
 
 
+def is_function(spec: str) -> bool:
+    return not (is_mcp(spec) or is_verl(spec))
+
+
 def locate_tool(spec: str, key: str, folder: Path) -> str:
     """`spec` with its files as absolute paths. Relative ones start at `folder`."""
     if is_mcp(spec):
         return f"mcp:{locate_scripts(spec[4:], key, folder)[0]}" if spec.startswith("mcp:") else spec
+    if is_verl(spec):
+        return locate_config(spec, key, folder)
     if is_plugin(spec):
         return locate_plugin(str(folder / os.path.expanduser(spec)), key)
     if spec not in SHELL_TOOLS:

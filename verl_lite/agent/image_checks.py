@@ -4,7 +4,7 @@ import inspect
 
 from verl_lite.agent.blueprint import Blueprint
 from verl_lite.agent.chat import Chat
-from verl_lite.agent.harness import Harness, is_mcp
+from verl_lite.agent.harness import Harness, is_function
 from verl_lite.agent.world import load_function
 from verl_lite.data.dataset import Dataset
 from verl_lite.errors import UsageError
@@ -23,7 +23,7 @@ def check_images(
     if in_prompts and config.agent.command:
         raise UsageError("agent.command gets its task as text, and a prompt has an image")
     methods = [own for _, own in inspect.getmembers(blueprint.environment, inspect.isfunction) if marking_of(own)]
-    functions = [load_function(tool) for harness in harnesses for tool in harness.tools if not is_mcp(tool)]
+    functions = [load_function(tool) for harness in harnesses for tool in harness.tools if is_function(tool)]
     tools = [] if blueprint.reads_transcripts else list(filter(declares_images, methods + functions))
     if not (in_prompts or tools):
         return False

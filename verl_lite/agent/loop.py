@@ -25,6 +25,7 @@ class Loop:
     tool_timeout_s: float
     budget: int  # tokens after a context's prompt
     journal: Journal
+    max_turn_calls: int | None = None
 
     async def run(self, prompt: list[Message]) -> Ending:
         context, schemas = self.harness.context, [tool.schema for tool in self.tools.values()]
@@ -44,7 +45,8 @@ class Loop:
             if not reply.calls:
                 return "length" if reply.truncated else "finished"
             messages = [*messages, *results, reply.message]
-            results = [await self._observe(call, reply) for call in reply.calls if not self.dialogue.is_stopped]
+            calls = reply.calls[: self.max_turn_calls]
+            results = [await self._observe(call, reply) for call in calls if not self.dialogue.is_stopped]
         return "max_turns"
 
     async def _summarise(self, messages: list[Message], results: list[Message], room: int) -> str | None:

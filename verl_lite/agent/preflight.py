@@ -15,6 +15,7 @@ from verl_lite.config.sources import naming
 from verl_lite.data.dataset import Dataset, Reader
 from verl_lite.data.task import Task
 from verl_lite.errors import UsageError
+from verl_lite.reward.function import VERL
 from verl_lite.trajectory import ToolSchema
 
 log = logging.getLogger(__name__)
@@ -69,7 +70,7 @@ def _load_part(
     if not config.agent.is_plain:  # a lone reply has nothing to try, and the first task may be slow to read
         offers = asyncio.run(_survey(blueprint, harnesses, reader))
     if chat is None:
-        return reader.load(lambda _: [], config.trainer.seed), 0
+        return _scorable(config, reader.load(lambda _: [], config.trainer.seed)), 0
     _check_template(blueprint, chat, has_tools=any(tools for _, tools in offers))
 
     def length(offer: tuple[Harness, list[ToolSchema]]) -> int:
@@ -87,7 +88,7 @@ def _load_part(
 
     if reader.transcripts and not config.agent.is_plain:
         reader = replace(reader, transcripts=replace(reader.transcripts, offer=offers[0]))
-    dataset = reader.load(render, config.trainer.seed)
+    dataset = _scorable(config, reader.load(render, config.trainer.seed))
     if config.reward.fn and all(task.answer is None for task in dataset.train or dataset.validation):
         log.warning("No task has an answer, so the reward function gets ground_truth=None. See data.answer_key.")
     needed = dataset.longest_prompt + (0 if config.is_supervised else data.max_response_length)
@@ -98,6 +99,14 @@ def _load_part(
         )
     allowed = data.max_prompt_length + data.max_response_length  # an agent also writes prompts of its own
     return dataset, needed if config.agent.is_plain else min(allowed, chat.max_positions or allowed)
+
+
+def _scorable(config: Config, dataset: Dataset) -> Dataset:
+    if config.reward.fn == VERL:
+        from verl_lite.reward.verl_scorers import require_scorers  # math-verify takes a second to import
+
+        require_scorers(task.data_source or task.source for task in (*dataset.train, *dataset.validation))
+    return dataset
 
 
 async def _survey(

@@ -159,6 +159,7 @@ class Runner:
             journal.waits_for("setup")
             await world.open(harness.tools)
             sequence = dialogue.record(task.prompt, await self._act(part, dialogue, world), name)
+            sequence = replace(sequence, tool_rewards=world.tool_rewards)
             part.on_generated()
             if sequence.ending == "early_stop" or not blueprint.verifies:
                 journal.finish(sequence, Verdict(0.0) if sequence.ending == "early_stop" else None)
@@ -184,7 +185,9 @@ class Runner:
                 if self._gateway and agent.command:
                     journal.waits_for("agent.command")
                     return await run_program(self._gateway, agent.command, task, dialogue, world.sandbox)
-                loop = Loop(dialogue, part.harness, world.tools, agent.tool_timeout_s, budget, journal)
+                loop = Loop(
+                    dialogue, part.harness, world.tools, agent.tool_timeout_s, budget, journal, agent.max_turn_calls
+                )
                 return await loop.run(task.prompt)
         except TimeoutError:
             if not deadline.expired():

@@ -16,7 +16,7 @@ from verl_lite.agent.environment import Environment
 from verl_lite.agent.harness import is_mcp, locate_tool
 from verl_lite.config.schema import Config
 from verl_lite.data.task import Task
-from verl_lite.errors import InfraError
+from verl_lite.errors import InfraError, UsageError
 from verl_lite.grading.judge import Judge
 from verl_lite.plugins import describe_error, load_plugin
 from verl_lite.sandbox.client import SandboxClient
@@ -24,6 +24,8 @@ from verl_lite.tools import shell
 from verl_lite.tools.functions import function_tool
 from verl_lite.tools.marking import marking_of
 from verl_lite.tools.protocol import Tool
+from verl_lite.tools.verl_adapter import VerlTools
+from verl_lite.tools.verl_config import is_verl
 
 log = logging.getLogger(__name__)
 _CLOSE_TIMEOUT_S = 60.0
@@ -49,6 +51,8 @@ class World:
         self._agent, self._class, self._instance, self._judge = config.agent, environment, None, judge
         self._task = copy.deepcopy(task) if environment else task  # a group shares it, and a method may change it
         self._servers: list[Any] = []
+        self._adapters: list[VerlTools] = []
+        self._tool_rewards: list[float] = []
 
     async def open(self, tools: list[str]) -> None:
         """Raises InfraError, whatever went wrong."""
@@ -69,11 +73,15 @@ class World:
     @property
     def is_stateless(self) -> bool:
         """Whether its tools are plain functions, which leave nothing of the episode to restore."""
-        return not (self._class or self.needs_sandbox or self._servers)
+        return not (self._class or self.needs_sandbox or self._servers or self._adapters)
+
+    @property
+    def tool_rewards(self) -> tuple[float, ...] | None:
+        return tuple(self._tool_rewards) if self._adapters else None
 
     @property
     def can_snapshot(self) -> bool:
-        return bool(method_of(self._class, "snapshot"))
+        return bool(method_of(self._class, "snapshot")) and not self._adapters
 
     async def snapshot(self) -> str | bytes:
         async with asyncio.timeout(self._agent.tool_timeout_s):
@@ -111,6 +119,7 @@ class World:
         except Exception as error:
             log.warning("agent.env: close failed with %s", describe_error(error))
         finally:
+            await asyncio.gather(*(adapter.close() for adapter in self._adapters))
             self.caller.close()
             await asyncio.gather(self.sandbox.close(), *(server.close() for server in self._servers))
 
@@ -121,6 +130,8 @@ class World:
                 yield
         except InfraError:
             raise
+        except UsageError as error:
+            raise InfraError(str(error)) from error
         except Exception as error:
             late = f"no end within agent.setup_timeout_s={self._agent.setup_timeout_s:g}"
             raise InfraError(f"setting up: {late if deadline.expired() else describe_error(error)}") from error
@@ -144,6 +155,9 @@ class World:
                 module = await asyncio.to_thread(importlib.import_module, "verl_lite.tools.mcp_server")  # it is slow
                 self._servers.append(server := module.McpServer(entry))
                 return list(await server.open())
+            if is_verl(entry):
+                self._adapters.append(VerlTools(entry, self._task.extra_info, self.caller.call, self._tool_rewards))
+                return await self._adapters[-1].open()
             entry = load_function(entry)
         tool = function_tool(entry, self.caller.call, {"sandbox": self.sandbox})
         self.needs_sandbox |= "sandbox" in inspect.signature(entry).parameters

@@ -13,6 +13,7 @@ from verl_lite.config.schema import Config
 from verl_lite.config.sources import map_parts
 from verl_lite.data.task import Task, task_key
 from verl_lite.plugins import is_plugin
+from verl_lite.tools.verl_config import SCHEME, is_verl
 
 _WORD = re.compile(r"""'[^']*'|"[^"$`\\]*"|[^\s'";&|<>()=]+""")
 _SCRIPTS = (".py", ".sh", ".js", ".mjs")
@@ -91,6 +92,8 @@ def _map_tool(spec: str, key: str, visit: Visit) -> str:
     """The name of a built-in is not that of a file."""
     if spec.startswith("mcp:"):
         return f"mcp:{_map_command(spec[4:], key, visit)}"
+    if is_verl(spec):
+        return SCHEME + _map_command(spec.removeprefix(SCHEME), key, visit)
     file, _, name = spec.rpartition(":")
     return f"{visit(Name(file, key, is_code=True))}:{name}" if is_plugin(spec) else spec
 

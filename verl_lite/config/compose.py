@@ -3,23 +3,26 @@
 import contextlib
 import functools
 import logging
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, cast
 
 import hydra
 from hydra.core.config_store import ConfigStore
 from hydra.core.global_hydra import GlobalHydra
-from hydra.errors import HydraException, OverrideParseException
+from hydra.errors import HydraException, MissingConfigException, OverrideParseException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from verl_lite.config.defaults import CONF_DIR, RECIPES_DIR, default_values
+from verl_lite.config.keys import GROUPS, advice, describe_unknown, is_own, leaves, refuse_unknown
 from verl_lite.config.schema import SOURCE_DATA_KEYS
 from verl_lite.config.sources import RUN_WIDE, merged
+from verl_lite.config.verl_arguments import for_hydra
+from verl_lite.config.verl_translation import take_foreign, translate
 from verl_lite.errors import UsageError
 
 log = logging.getLogger(__name__)
-_GROUPS = ("recipe", "preset", "hardware")
 
 
 @functools.cache
@@ -35,28 +38,43 @@ def compose(overrides: Sequence[str] | Mapping[str, Any]) -> dict[str, Any]:
     """The resolved values, from KEY=VALUE strings or from a mapping with nested or dotted keys."""
     values: Mapping[str, Any] = {}
     if isinstance(overrides, Mapping):
-        values = resolve(overrides) if isinstance(overrides, DictConfig) else overrides
-        overrides = [f"{group}={values[group]}" for group in _GROUPS if values.get(group)]
+        values = _plain(overrides) if isinstance(overrides, DictConfig) else overrides
+        overrides = [f"{group}={values[group]}" for group in GROUPS if values.get(group)]
+    keys = [key for key, _ in leaves(values) if key not in GROUPS]
+    overrides = for_hydra(overrides, keys)
     register_recipes()
     outer = GlobalHydra.instance().hydra  # the caller may be a Hydra app too
     GlobalHydra.instance().clear()
     try:
         with hydra_errors(), hydra.initialize_config_dir(str(CONF_DIR), version_base="1.3"):
-            config = hydra.compose("config", list(overrides))
-            OmegaConf.set_struct(config, False)  # parsing names unknown keys, with a suggestion
+            config = hydra.compose("config", overrides)
+            OmegaConf.set_struct(config, False)  # `resolve` names unknown keys, with a suggestion
             for key, value in values.items():
-                if key not in _GROUPS:
+                if key not in GROUPS:
                     OmegaConf.update(config, key, value)
-            return resolve(config)
+            return resolve(config, [*overrides, *keys])
     finally:
         GlobalHydra.instance().hydra = outer
 
 
-def resolve(config: DictConfig) -> dict[str, Any]:
-    values = cast(dict[str, Any], OmegaConf.to_container(config, resolve=True, throw_on_missing=True))
+def resolve(config: DictConfig, overrides: Sequence[str]) -> dict[str, Any]:
+    """`overrides` are those that `config` was composed with. The result has our keys alone."""
+    values = _plain(config)
+    foreign = take_foreign(values)
+    _expand_recipes(values)
+    refuse_unknown(values)  # first, since what a misspelt key left unset may look like another mistake
+    translate(values, foreign, overrides)
+    return values
+
+
+def _plain(config: DictConfig) -> dict[str, Any]:
+    return cast(dict[str, Any], OmegaConf.to_container(config, resolve=True, throw_on_missing=True))
+
+
+def _expand_recipes(values: dict[str, Any]) -> None:
     sources = values["data"].get("sources") if isinstance(values.get("data"), dict) else None
     if not isinstance(sources, dict):  # parsing says so
-        return values
+        return
     for name, own in sources.items():
         if isinstance(own, dict) and "recipe" in own:
             recipe = _as_source(str(own.pop("recipe")), key := f"data.sources.{name}")
@@ -65,7 +83,6 @@ def resolve(config: DictConfig) -> dict[str, Any]:
                 log.warning(
                     "The source %s keeps its recipe's %s. To change it, set +%s.%s.", name, setting, key, setting
                 )
-    return values
 
 
 def _shadowed(recipe: dict[str, Any], own: Any, top: Any, defaults: Any) -> Iterator[str]:
@@ -82,7 +99,7 @@ def _as_source(recipe: str, key: str) -> dict[str, Any]:
     """Those of a recipe's keys that a source can have."""
     names = sorted(file.parent.name for file in RECIPES_DIR.glob("*/config.yaml"))
     if recipe not in names:
-        raise UsageError(f"{key}.recipe must be one of {', '.join(names)}, not {recipe!r}")
+        raise UsageError(f"{key}.recipe must be one of {', '.join(names)}, not {recipe!r}{advice(recipe, names)}")
     register_recipes()
     values = cast(
         dict[str, Any], OmegaConf.to_container(OmegaConf.load(RECIPES_DIR / recipe / "config.yaml"), resolve=True)
@@ -107,4 +124,21 @@ def hydra_errors() -> Iterator[None]:
             "and quote a value with unusual characters: \"KEY='VALUE'\""
         ) from error
     except (HydraException, OmegaConfBaseException) as error:
-        raise UsageError(str(error).partition("Config search path:")[0].strip()) from error
+        raise UsageError(_reworded(error)) from error
+
+
+def _reworded(error: Exception) -> str:
+    """Hydra would advise to add a misspelt key with `+`."""
+    if isinstance(error, MissingConfigException) and error.options:
+        group, _, name = str(error.missing_cfg_file).rpartition("/")
+        return f"{group} must be one of {', '.join(error.options)}, not {name!r}{advice(name, error.options)}"
+    text = str(error).partition("Config search path:")[0].strip()
+    if not (absent := re.match(r"Could not override '([^']+)'\.\s+To append", text)):
+        return text
+    if not is_own(key := absent[1]):
+        return describe_unknown(key)
+    # An entry of a free-form mapping, which only its present entries can show to be misspelt.
+    section, _, name = str(getattr(error.__cause__, "full_key", None) or key).rpartition(".")
+    entries = getattr(error.__cause__, "parent_node", None) or ()
+    close = advice(name, list(map(str, entries)), f"{section}.")
+    return f"{section} has no entry {name}{close or f'. To add one, write +{key}=…'}"

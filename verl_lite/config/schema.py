@@ -114,6 +114,8 @@ class AgentConfig:
     sandbox: SandboxName
     max_turns: Count | None
     max_turn_tokens: Count | None
+    max_turn_calls: Count | None
+    max_observation_chars: Count | None
     timeout_s: Positive | None
     tool_timeout_s: Positive
     setup_timeout_s: Positive

@@ -10,8 +10,8 @@ from verl_lite.config.schema import RewardConfig
 from verl_lite.errors import UsageError
 from verl_lite.plugins import load_plugin
 
-BUILT_INS = {"math": "verl_lite.reward.math_answer"}
-MODEL = "model"
+MODEL, VERL = "model", "verl"
+BUILT_INS = {"math": "verl_lite.reward.math_answer", VERL: "verl_lite.reward.verl_scorers"}
 _VERL_ARGUMENTS = ("data_source", "solution_str", "ground_truth", "extra_info")
 _ARGUMENTS = (*_VERL_ARGUMENTS, "episode")
 

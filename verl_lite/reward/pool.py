@@ -31,11 +31,12 @@ class RewardPool:
 
     async def score(self, task: Task, sequence: Sequence) -> Verdict:
         """The deadline runs from when a process takes the call, not while it is queued."""
+        of_tools = {} if sequence.tool_rewards is None else {"tool_rewards": list(sequence.tool_rewards)}
         arguments = {
             "data_source": task.data_source or task.source,
             "solution_str": sequence.response,
             "ground_truth": task.answer,
-            "extra_info": task.extra_info,
+            "extra_info": task.extra_info | of_tools,
             "episode": sequence,
         }
         index = await self._free_slots.get()

@@ -1,0 +1,39 @@
+import json
+
+import pytest
+
+from tests.support.config import make_config
+from verl_lite.agent.blueprint import Blueprints
+from verl_lite.agent.preflight import load_work
+from verl_lite.errors import UsageError
+from verl_lite.reward.verl_scorers import compute_score
+
+GSM8K, MATH = "openai/gsm8k", "DigitalLearningGmbH/MATH-lighteval"
+
+
+@pytest.mark.parametrize(
+    ("source", "response", "truth", "score"),
+    [
+        (GSM8K, "#### 3, or rather\n#### 1,200 apples", "1200", 1),
+        (GSM8K, "#### -4", -4, 1),
+        (GSM8K, "The answer is \\boxed{18}", "18", 0),
+        (GSM8K, "#### 18.", "18", 0),
+        (GSM8K, "#### 18" + " and so on" * 30, "18", 0),
+        (MATH, "\\boxed{3}, no: $\\boxed{\\dfrac{1}{2}}$.", "\\frac12", 1),
+        (MATH, "$\\boxed 7$", "7", 1),
+        (MATH, "\\boxed{\\text{east}}", "\\text{east}", 1),
+        (MATH, "\\boxed{7}, no: \\boxed{8}", "7", 0),
+        (MATH, "\\boxed{7", "7", 0),
+        (MATH, "The answer is 7.\n#### 7", "7", 0),
+    ],
+)
+def test_each_source_wants_its_own_form(source, response, truth, score):
+    assert compute_score(source, response, truth) == score
+
+
+def test_a_source_without_a_scorer_is_refused_when_the_tasks_load(tmp_path):
+    for name, source in {"train": GSM8K, "val": "riddles"}.items():
+        (tmp_path / f"{name}.jsonl").write_text(json.dumps({"prompt": "?", "answer": "1", "data_source": source}))
+    files = {f"data.{name}_files": str(tmp_path / f"{name}.jsonl") for name in ("train", "val")}
+    with pytest.raises(UsageError, match="no scorer for the data_source 'riddles', only"):
+        load_work(Blueprints(make_config(files | {"reward.fn": "verl"})), None, training=True)

@@ -1,0 +1,62 @@
+"""The built-in `verl` reward: 1 or 0, by the rule that verl has for the row's data_source."""
+
+import re
+from collections.abc import Callable, Iterable
+
+from verl_lite.errors import UsageError
+from verl_lite.reward import math_answer
+
+_GSM8K_TAIL_CHARS = 300
+_GSM8K_ANSWER = re.compile(r"#### (-?[\d.,]+)", re.ASCII)
+_BOX = re.compile(r"\\boxed(?:\{| ([^$]*))")
+_BRACE = re.compile(r"[{}]")
+
+
+def compute_score(data_source: str, solution_str: str, ground_truth: object) -> float:
+    require_scorers([data_source])
+    return float(_SCORERS[data_source](solution_str, str(ground_truth)))
+
+
+def require_scorers(data_sources: Iterable[str]) -> None:
+    if unknown := sorted(set(data_sources) - _SCORERS.keys()):
+        raise UsageError(
+            f"reward.fn=verl has no scorer for the data_source {', '.join(map(repr, unknown[:5]))}, only for "
+            f"{', '.join(_SCORERS)}. Set custom_reward_function.path=FILE.py, or reward.fn=math for any maths answer"
+        )
+
+
+def _gsm8k(response: str, truth: str) -> bool:
+    """Compared as text, so that a run's scores can be laid over verl's: `#### 18.` is not 18 there."""
+    answers: list[str] = _GSM8K_ANSWER.findall(response[-_GSM8K_TAIL_CHARS:])
+    return bool(answers) and answers[-1].replace(",", "") == truth
+
+
+def _math(response: str, truth: str) -> bool:
+    if not (answer := _last_box(response)):
+        return False
+    if answer.split() == truth.split():
+        return True
+    try:
+        return bool(math_answer.compute_score(f"\\boxed{{{answer}}}", truth))
+    except ValueError:  # math-verify cannot read the truth, so only the same text is right
+        return False
+
+
+def _last_box(response: str) -> str | None:
+    if not (boxes := list(_BOX.finditer(response))):
+        return None
+    box, depth = boxes[-1], 1
+    if box[1] is not None:
+        return box[1]
+    for brace in _BRACE.finditer(response, box.end()):
+        if not (depth := depth + (1 if brace[0] == "{" else -1)):
+            return response[box.end() : brace.start()]
+    return None
+
+
+_SCORERS: dict[str, Callable[[str, str], bool]] = {
+    "openai/gsm8k": _gsm8k,
+    "lighteval/MATH": _math,
+    "DigitalLearningGmbH/MATH-lighteval": _math,
+    "HuggingFaceH4/MATH-500": _math,
+}
