@@ -51,6 +51,8 @@ def refuse_unknown(values: Mapping[str, Any]) -> None:
 def describe_unknown(key: str) -> str:
     first, _, rest = key.partition(".")
     is_prefixed = difflib.SequenceMatcher(None, f"{first}.", PREFIX).ratio() > 0.75
+    if any(name.startswith(f"{key}.") for name in known_keys()):
+        return f"{key} is a section of verl's config: give one of its keys"
     if first == PREFIX[:-1] and is_own(rest):
         return f"unknown key {key}; did you mean {rest}?"
     source = ".".join(["data.sources", *key.split(".")[2:3]])

@@ -31,7 +31,7 @@ def derive(line: Line) -> None:
 
 
 def reconcile(line: Line) -> None:
-    """A verl script may set keys of ours that its algorithm leaves unused, and we would refuse those."""
+    """For the keys that both have. We would refuse those that the algorithm leaves unused, and verl does not."""
     defaults, unused = dict(leaves(default_values())), list[str]()
     if line.get("algorithm.adv_estimator") != "grpo":
         unused += ["algorithm.norm_adv_by_std_in_grpo"]
@@ -48,6 +48,8 @@ def reconcile(line: Line) -> None:
     batch, mini_batch = line.get("data.train_batch_size"), line.get("actor.ppo_mini_batch_size")
     if "actor.ppo_mini_batch_size" not in line.given and isinstance(batch, int) and batch < (mini_batch or 0):
         line.set("actor.ppo_mini_batch_size", None)
+    if line.get("trainer.max_actor_ckpt_to_keep") in (-1, 0):
+        line.set("trainer.max_actor_ckpt_to_keep", None)
     if not (line.get("reward.fn") or line.get("agent.env") or "reward.fn" in line.given):
         line.set("reward.fn", VERL)
         line.idle += [f"reward_kwargs.{name}" for name in line.get("reward.kwargs") or ()]

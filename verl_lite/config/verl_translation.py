@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from verl_lite.config.defaults import default_values
-from verl_lite.config.keys import is_foreign, is_own, leaves
+from verl_lite.config.keys import is_foreign, is_own
+from verl_lite.config.parse import parse
 from verl_lite.config.verl_arguments import MODEL_PATH, PRESET
 from verl_lite.config.verl_keys import PREFIX, Moved, Refused, known_keys, row_of
 from verl_lite.config.verl_line import Line
@@ -37,10 +38,7 @@ def translate(values: dict[str, Any], foreign: dict[str, Any], overrides: Sequen
         return
     if MODEL_PATH in foreign and "preset" not in line.given:
         raise UsageError(f"{MODEL_PATH} comes from a config group, where it cannot imply a preset: add {PRESET}")
-    sections = {key.rpartition(".")[0] for key, _ in leaves(default_values())}
-    for key, value in leaves(values):
-        if key in sections and not isinstance(value, dict):
-            raise UsageError(f"{key} must be a mapping, not {value!r}")
+    _require_sections(values, default_values())
     for key, value in list(line.unread.items()):
         row = row_of(key)
         if isinstance(row, Moved):
@@ -60,6 +58,13 @@ def translate(values: dict[str, Any], foreign: dict[str, Any], overrides: Sequen
         _announce(line, is_implied=MODEL_PATH in foreign)
     if idle := [*line.unread, *line.idle]:
         log.warning("These keys have no effect here: %s.", ", ".join(idle))
+
+
+def _require_sections(values: dict[str, Any], defaults: dict[str, Any], section: str = "") -> None:
+    """The rules look into them before parsing does."""
+    for name, default in defaults.items():
+        if isinstance(default, dict):
+            _require_sections(parse(dict[str, Any], values.get(name), section + name), default, f"{section}{name}.")
 
 
 def _is_foreign_section(key: str) -> bool:
