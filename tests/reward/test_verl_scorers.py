@@ -20,6 +20,7 @@ GSM8K, MATH = "openai/gsm8k", "DigitalLearningGmbH/MATH-lighteval"
         (GSM8K, "#### 18.", "18", 0),
         (GSM8K, "#### 18" + " and so on" * 30, "18", 0),
         (MATH, "\\boxed{3}, no: $\\boxed{\\dfrac{1}{2}}$.", "\\frac12", 1),
+        (MATH, "\\boxed{10}", "10\\%", 1),
         (MATH, "$\\boxed 7$", "7", 1),
         (MATH, "\\boxed{\\text{east}}", "\\text{east}", 1),
         (MATH, "\\boxed{7}, no: \\boxed{8}", "7", 0),

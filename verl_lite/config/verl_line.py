@@ -23,7 +23,10 @@ class Line:
         return default if value is None else parse(hint, value, key)
 
     def get(self, key: str) -> Any:
-        return functools.reduce(lambda section, name: section.get(name), key.split("."), self._values)
+        value: Any = self._values
+        for name in key.split("."):
+            value = value.get(name)
+        return value
 
     def set(self, key: str, value: object, *, source: str | None = None) -> None:
         """What verl's key `source` says gives way to our key later in the line, as a repeated key would."""

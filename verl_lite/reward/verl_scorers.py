@@ -9,6 +9,7 @@ from verl_lite.reward import math_answer
 _GSM8K_TAIL_CHARS = 300
 _GSM8K_ANSWER = re.compile(r"#### (-?[\d.,]+)", re.ASCII)
 _BOX = re.compile(r"\\boxed(?:\{| ([^$]*))")
+_IGNORED = re.compile(r"\s|\\%")  # to verl 10 is 10\%, and to math-verify it is not
 _BRACE = re.compile(r"[{}]")
 
 
@@ -34,7 +35,7 @@ def _gsm8k(response: str, truth: str) -> bool:
 def _math(response: str, truth: str) -> bool:
     if not (answer := _last_box(response)):
         return False
-    if answer.split() == truth.split():
+    if _IGNORED.sub("", answer) == _IGNORED.sub("", truth):
         return True
     try:
         return bool(math_answer.compute_score(f"\\boxed{{{answer}}}", truth))

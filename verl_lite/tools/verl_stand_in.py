@@ -64,11 +64,11 @@ class BaseTool:
         """A tool that keeps nothing need not define it."""
 
 
-_MODULES: dict[str, dict[str, object]] = {
+_MODULES: dict[str, dict[str, Any]] = {
     "verl": {},
     "verl.tools": {},
     "verl.tools.base_tool": {own.__name__: own for own in (BaseTool, OpenAIFunctionToolSchema, ToolResponse)},
-    "verl.tools.schemas": {own.__name__: own for own in (*_Schema.__subclasses__(), ToolResponse)},
+    "verl.tools.schemas": {own.__name__: own for own in _Schema.__subclasses__()} | {"ToolResponse": ToolResponse},
     "verl.utils": {},
     "verl.utils.rollout_trace": {"rollout_trace_op": lambda method: method},
 }
