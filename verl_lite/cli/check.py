@@ -16,11 +16,12 @@ _CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f-\x9f\ud800-\udfff]")  # a termin
 
 
 def run(arguments: list[str]) -> None:
-    parser = argparse.ArgumentParser(prog="verl-lite check", description="Describes a run before it starts.")
+    parser = argparse.ArgumentParser(
+        usage="verl-lite check [--dump] KEY=VALUE…", description="Describes what train would do with these keys."
+    )
     parser.add_argument("--dump", action="store_true", help="only print each training task, as a JSON line")
-    parser.add_argument("overrides", metavar="KEY=VALUE", nargs="*", help="as for train")
-    options = parser.parse_intermixed_args(arguments)
-    config = training_config(compose(options.overrides))
+    options, overrides = parser.parse_known_args(arguments)  # a verl script's may have --config-name
+    config = training_config(compose(overrides))
 
     from verl_lite.check import devices, rewards, tasks  # after the checks, because they take seconds
     from verl_lite.run import prepare

@@ -12,8 +12,8 @@ from verl_lite.errors import UsageError
 from verl_lite.plugins import load_plugin
 from verl_lite.trajectory import Sequence
 
-BUILT_INS = {"math": "verl_lite.reward.math_answer"}
-MODEL = "model"
+MODEL, VERL = "model", "verl"
+BUILT_INS = {"math": "verl_lite.reward.math_answer", VERL: "verl_lite.reward.verl_scorers"}
 _VERL_ARGUMENTS = ("data_source", "solution_str", "ground_truth", "extra_info")
 _ARGUMENTS = (*_VERL_ARGUMENTS, "episode")
 
@@ -47,7 +47,8 @@ class RewardFunction:
 
 def arguments_for(task: Task, sequence: Sequence) -> dict[str, Any]:
     """All that a function may declare."""
-    values = task.data_source or task.source, sequence.response, task.answer, task.extra_info, sequence
+    of_tools = {} if sequence.tool_rewards is None else {"tool_rewards": list(sequence.tool_rewards)}
+    values = task.data_source or task.source, sequence.response, task.answer, task.extra_info | of_tools, sequence
     return dict(zip(_ARGUMENTS, values, strict=True))
 
 
