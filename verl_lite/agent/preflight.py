@@ -4,6 +4,7 @@ import asyncio
 import functools
 import itertools
 import logging
+from collections.abc import Sized
 from dataclasses import dataclass, replace
 
 from verl_lite.agent.blueprint import Blueprint, Blueprints
@@ -13,7 +14,7 @@ from verl_lite.agent.image_checks import check_images
 from verl_lite.config.schema import Config
 from verl_lite.config.sources import naming
 from verl_lite.data.dataset import Dataset, Reader
-from verl_lite.data.task import Task
+from verl_lite.data.task import Task, is_blank
 from verl_lite.errors import UsageError
 from verl_lite.trajectory import ToolSchema
 
@@ -47,7 +48,9 @@ def load_work(blueprints: Blueprints, chat: Chat | None, *, training: bool) -> W
             limits[name] = max(limits.get(name, 0), limits[None])
     train, validation = [t for own in datasets for t in own.train], [t for own in datasets for t in own.validation]
     longest, has_images = max(own.longest_prompt for own in datasets), any(own.has_images for own in datasets)
-    return Work(Dataset(train, validation, longest, has_images), limits)
+    lengths = {key: value for own in datasets for key, value in own.prompt_lengths.items()}
+    too_long = {key: value for own in datasets for key, value in own.too_long.items()}
+    return Work(Dataset(train, validation, longest, has_images, lengths, too_long), limits)
 
 
 def _require_top_level_keys(config: Config, source: str) -> None:
@@ -69,7 +72,7 @@ def _load_part(
     if not config.agent.is_plain:  # a lone reply has nothing to try, and the first task may be slow to read
         offers = asyncio.run(_survey(blueprint, harnesses, reader))
     if chat is None:
-        return reader.load(lambda _: [], config.trainer.seed), 0
+        return replace(reader.load(lambda _: [], config.trainer.seed), prompt_lengths={}), 0
     _check_template(blueprint, chat, has_tools=any(tools for _, tools in offers))
 
     def length(offer: tuple[Harness, list[ToolSchema]]) -> int:
@@ -80,16 +83,16 @@ def _load_part(
 
     harness, tools = offers[0] if config.agent.is_plain else max(offers, key=length)
 
-    def render(task: Task) -> list[int]:
+    def render(task: Task) -> Sized:
         if task.tools is None:
-            return chat.render(harness.opening(task.prompt), tools)
+            return range(chat.length(harness.opening(task.prompt), tools))
         return (chat.longest_context if config.is_supervised else chat.render)(task.prompt, task.tools)
 
     if reader.transcripts and not config.agent.is_plain:
         reader = replace(reader, transcripts=replace(reader.transcripts, offer=offers[0]))
     dataset = reader.load(render, config.trainer.seed)
-    if config.reward.fn and all(task.answer is None for task in dataset.train or dataset.validation):
-        log.warning("No task has an answer, so the reward function gets ground_truth=None. See data.answer_key.")
+    if config.reward.fn:
+        _mention_answers(dataset.train or dataset.validation)
     needed = dataset.longest_prompt + (0 if config.is_supervised else data.max_response_length)
     if chat.max_positions and needed > chat.max_positions:
         raise UsageError(
@@ -109,6 +112,14 @@ async def _survey(
         (h, await blueprint.survey(h, own))
         for h, own in zip(distinct, itertools.tee(reader.tasks(), len(distinct)), strict=True)
     ]
+
+
+def _mention_answers(tasks: list[Task]) -> None:
+    if all(task.answer is None for task in tasks):
+        log.warning("No task has an answer, so the reward function gets ground_truth=None. See data.answer_key.")
+    elif blank := [task for task in tasks if is_blank(task.answer)]:
+        first = blank[0].prompt[-1]["content"]
+        log.warning("%d of %d tasks have an empty answer or none. The first asks %.80r", len(blank), len(tasks), first)
 
 
 def _check_template(blueprint: Blueprint, chat: Chat, *, has_tools: bool) -> None:

@@ -14,6 +14,7 @@ from verl_lite.config.checks import scoring_config
 from verl_lite.config.compose import compose
 from verl_lite.config.schema import Config
 from verl_lite.config.sources import naming, parse_config
+from verl_lite.data.columns import Columns
 from verl_lite.data.files import read_rows
 from verl_lite.data.task import Row, Task
 from verl_lite.errors import UsageError
@@ -25,20 +26,24 @@ _MAX_AHEAD = 4096  # rows that may be scored before the one that is printed next
 
 def run(arguments: list[str]) -> None:
     parser = argparse.ArgumentParser(prog="verl-lite score", description="Prints a JSON line for each row, in order.")
-    parser.add_argument("file", metavar="FILE", help="JSONL or parquet; each row is a task with a `response`")
+    parser.add_argument(
+        "file", metavar="FILE", help="JSONL, JSON, CSV, TSV or parquet; each row is a task with a `response`"
+    )
     parser.add_argument("overrides", metavar="KEY=VALUE", nargs="*", help="as for train, with reward.fn or agent.env")
     options = parser.parse_args(arguments)
 
     values = compose(options.overrides)
     values["model"]["path"] = values["model"]["path"] or "unused"
     config = parse_config(values)
-    if not (rows := list(read_rows(options.file, "FILE"))):
+    columns = Columns.of([config.data, *(config.of_source(name).data for name in config.data.sources)], "response")
+    if not (rows := list(read_rows(options.file, "FILE", columns))):
         raise UsageError(f"there are no rows in {options.file}")
     blueprints = Blueprints(_config_for(rows, config))
     readers, episodes = {name: blueprint.reader(None) for name, blueprint in blueprints.parts.items()}, []
     for place, row in rows:
-        if not isinstance(response := row.pop("response", None), str):
-            raise UsageError(f"{place}: the field response is missing or is not text")
+        if not isinstance(response := row.get("response"), str):
+            raise UsageError(f"{place}: the field response is missing or is not text. The row has {', '.join(row)}")
+        del row["response"]
         reader = readers[config.part_of(str(row.get("data_source")))]
         episodes.append((reader.parse(row, place, needs_prompt=False), response))
     asyncio.run(_score(blueprints, episodes))

@@ -14,6 +14,11 @@ from verl_lite.trajectory import Message
 
 _SOURCE_KEYS = ("bytes", "image", "image_url", "url", "path")
 _TAG = "<image>"
+_TEXTS, _IMAGES = ("text", "input_text"), ("image", "image_url", "input_image")
+
+
+def is_part(value: object) -> bool:
+    return isinstance(value, dict) and "role" not in value and value.get("type") in (*_TEXTS, *_IMAGES)
 
 
 def flattened(message: Message, what: str) -> Message:
@@ -55,7 +60,7 @@ def with_column(prompt: Any, column: Any, what: str) -> Any:
 
 
 def _text_of(part: Any) -> Any:
-    return part.get("text") if isinstance(part, dict) and part.get("type") in ("text", "input_text") else part
+    return part.get("text") if isinstance(part, dict) and part.get("type") in _TEXTS else part
 
 
 def _source_of(value: Any) -> Any:
@@ -67,7 +72,7 @@ def _source_of(value: Any) -> Any:
 def _read_part(part: Any, what: str) -> str:
     if isinstance(text := _text_of(part), str):
         return text
-    if isinstance(part, dict) and part.get("type") not in ("image", "image_url", "input_image"):
+    if isinstance(part, dict) and part.get("type") not in _IMAGES:
         raise UsageError(f"{what} has a part of the type {part.get('type')} that is neither text nor an image")
     if not isinstance(source := _source_of(part), str | Path | bytes | PIL.Image.Image):
         raise UsageError(f"{what} has an image without a path, a URL or bytes")

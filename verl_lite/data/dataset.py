@@ -4,12 +4,12 @@ import hashlib
 import json
 import logging
 import random
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Sized
+from dataclasses import dataclass, field, replace
 
 from verl_lite.config.schema import DataConfig
 from verl_lite.data.adapting import Adapt, adapted_task
-from verl_lite.data.content import with_column
+from verl_lite.data.columns import Columns
 from verl_lite.data.files import read_rows
 from verl_lite.data.task import Row, Task, parse_task, task_key
 from verl_lite.data.transcripts import Transcripts
@@ -17,7 +17,7 @@ from verl_lite.errors import UsageError
 from verl_lite.seeds import derive_seed
 
 log = logging.getLogger(__name__)
-Render = Callable[[Task], list[int]]
+Render = Callable[[Task], Sized]  # as long as the task's prompt has tokens
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,9 @@ class Dataset:
     validation: list[Task]
     longest_prompt: int
     has_images: bool = False  # in a prompt, or as a tool declares
+    # By the key that the tasks were read from, such as "data.train_files", which includes those of val_fraction.
+    prompt_lengths: dict[str, list[int]] = field(default_factory=dict)  # tokens of each task that was kept
+    too_long: dict[str, int] = field(default_factory=dict)  # tasks left out
 
     def fingerprint(self) -> str:
         """Changes when a position in `train` no longer means the same task."""
@@ -46,15 +49,17 @@ class Reader:
     transcripts: Transcripts | None = None
 
     def load(self, render: Render, seed: int) -> Dataset:
-        config = self.config
-        train, longest = self._measure(render, validation=False) if config.train_files else ([], 0)
-        validation: list[Task] = []
-        if config.val_files:
-            validation, longest_held_out = self._measure(render, validation=True)
-            longest = max(longest, longest_held_out)
-        elif config.val_fraction:
+        config, lengths, too_long = self.config, {}, {}
+        tasks: dict[bool, list[Task]] = {False: [], True: []}
+        for is_validation, files in ((False, config.train_files), (True, config.val_files)):
+            if files:
+                key = self._key(is_validation)
+                tasks[is_validation], lengths[key], too_long[key] = self._measure(render, validation=is_validation)
+        train, validation = tasks.values()
+        if config.val_fraction and not config.val_files:
             train, validation = _hold_out(train, config.val_fraction, seed)
-        return Dataset(train, validation, longest)
+        longest = max(map(max, lengths.values()), default=0)
+        return Dataset(train, validation, longest, prompt_lengths=lengths, too_long=too_long)
 
     def tasks(self) -> Iterator[Task]:
         """Read as they are asked for: those of training, or else of validation."""
@@ -72,10 +77,11 @@ class Reader:
 
     def _tasks(self, *, validation: bool) -> Iterator[tuple[str, Task]]:
         specs, task = self.config.val_files if validation else self.config.train_files, None
+        config, columns = self.config, Columns.of([self.config])
+        if self.transcripts:
+            columns = Columns.of([config], config.messages_key, others=[config.tools_key])
         for spec in specs:
-            for place, row in read_rows(spec, self._key(validation)):
-                if self.transcripts and row.get("images") and row.get(key := self.config.messages_key):
-                    row = row | {key: with_column(row[key], row["images"], f"{place}: the field {key}"), "images": None}
+            for place, row in read_rows(spec, self._key(validation), columns, validation=validation):
                 for task in self.transcripts.tasks(row, place) if self.transcripts else [self.parse(row, place)]:
                     is_renamed = self.source and self.source != task.source
                     yield place, replace(task, source=str(self.source), data_source=task.source) if is_renamed else task
@@ -99,8 +105,9 @@ class Reader:
             )
         log.info("%s: data.admitted and data.blocked leave %d of %d tasks.", key, kept, count)
 
-    def _measure(self, render: Render, *, validation: bool) -> tuple[list[Task], int]:
-        config, tasks, too_long, longest = self.config, [], [], 0
+    def _measure(self, render: Render, *, validation: bool) -> tuple[list[Task], list[int], int]:
+        """The tasks that fit, their lengths, and how many do not."""
+        config, tasks, lengths, too_long = self.config, [], [], []
         what, keys, limit = "prompts", "data.max_prompt_length", config.max_prompt_length
         if self.transcripts and not self.transcripts.as_prefixes:
             what, keys, limit = "transcripts", f"{keys} + data.max_response_length", limit + config.max_response_length
@@ -108,13 +115,13 @@ class Reader:
             try:
                 length = len(render(task))
             except Exception as error:  # a template raises what its author chose
-                field = config.messages_key if self.transcripts else config.prompt_key
-                raise UsageError(f"{place}: the chat template cannot render {field}: {error}") from error
+                column = config.messages_key if self.transcripts else config.prompt_key
+                raise UsageError(f"{place}: the chat template cannot render {column}: {error}") from error
             if length > limit:
                 too_long.append((length, place))
             else:
                 tasks.append(task)
-                longest = max(longest, length)
+                lengths.append(length)
         if too_long:
             length, place = max(too_long)
             report = (
@@ -124,7 +131,7 @@ class Reader:
             if not tasks:
                 raise UsageError(report)
             log.warning("%s. They are left out.", report)
-        return tasks, longest
+        return tasks, lengths, len(too_long)
 
 
 def _listed(specs: list[str], key: str) -> set[str]:

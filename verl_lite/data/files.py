@@ -1,24 +1,39 @@
-"""Rows from JSONL and parquet files on any fsspec file system, or from a user's function."""
+"""Rows from files on any fsspec file system, from a dataset on the hub, or from a user's function."""
 
-import io
-import json
+import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO
+from typing import Any
 
 import fsspec
+from fsspec.utils import infer_compression
 
-from verl_lite.data.task import Row
+from verl_lite.data.columns import Columns, Row
+from verl_lite.data.formats import read_file
 from verl_lite.errors import UsageError
 from verl_lite.plugins import describe_error, is_plugin, load_plugin
 
+_HUB_NAME = re.compile(r"(\w[\w.-]*)/(\w[\w.-]*)(?::[\w.+-]+){0,2}", re.ASCII)
+_EXTENSION = re.compile(r"\.[a-zA-Z]{2,}\d?\Z")
 
-def read_rows(spec: str, key: str) -> Iterator[tuple[str, Row]]:
-    """Yields each row with its place, such as "train.jsonl, row 3". `key` says where `spec` came from."""
-    for place, row in _call_function(spec, key) if is_plugin(spec) else _read_files(spec, key):
+
+def read_rows(
+    spec: str, key: str, columns: Columns | None = None, *, validation: bool = False
+) -> Iterator[tuple[str, Row]]:
+    """Yields each row with its place, such as "train.jsonl, row 3". `key` says where `spec` came from.
+
+    `columns` are those of tasks, which alone may come from the hub. `validation` chooses the split there.
+    """
+    for place, row in _call_function(spec, key) if is_plugin(spec) else _read_files(spec, key, columns, validation):
         if not isinstance(row, dict):
             raise UsageError(f"{place}: a row must be an object with named fields, not {type(row).__name__}")
-        yield place, row
+        try:
+            tidied = columns.tidied(row) if columns else row
+        except ValueError as error:
+            raise UsageError(f"{place}: {error}") from None
+        if len(row) < 2 or any(value is not None for value in tidied.values()):  # or it is a sheet's blank row
+            yield place, tidied
 
 
 def folder_of(place: str) -> Path:
@@ -35,53 +50,35 @@ def _call_function(spec: str, key: str) -> Iterator[tuple[str, object]]:
         raise UsageError(f"{key}: {spec} failed with {describe_error(error)}") from error
 
 
-def _read_files(spec: str, key: str) -> Iterator[tuple[str, object]]:
+def _read_files(spec: str, key: str, columns: Columns | None, validation: bool) -> Iterator[tuple[str, object]]:
     try:
-        fs, pattern = fsspec.url_to_fs(spec)
-        # A name such as data[1].jsonl is a file first and a glob second.
-        paths = [pattern] if "*" not in pattern and fs.isfile(pattern) else sorted(fs.glob(pattern))
+        fs, paths = _find(spec)
+        if not paths and columns and _may_be_on_hub(spec):
+            from verl_lite.data.hub import find_on_hub  # slow to import
+
+            paths = find_on_hub(spec, key, validation=validation)
         if not paths:
             raise UsageError(f"{key}: there is no file {spec}")
         for path in paths:
             if fs.isdir(path):
                 raise UsageError(f"{key}: {path} is a folder; name its files, as in {path}/*.jsonl")
-            with fs.open(path, "rb", compression="infer") as file:
-                yield from _read_file(file, path)
+            codec = infer_compression(path)
+            # A browser may unpack gzip and keep the name, so that is known by its content.
+            with fs.open(path, "rb", compression=None if codec == "gzip" else codec) as file:
+                yield from read_file(file, path, columns or Columns())
     except UsageError:
         raise
     except Exception as error:  # each file system and codec has its own exceptions
         raise UsageError(f"{key}: cannot read {spec}: {type(error).__name__}: {error}") from error
 
 
-def _read_file(file: IO[bytes], path: str) -> Iterator[tuple[str, object]]:
-    start = file.read(4)
-    file.seek(0)
-    if start == b"PAR1" or path.endswith(".parquet"):
-        return _read_parquet(file, path)
-    return _read_jsonl(file, path, "utf-16" if start[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+def _find(spec: str) -> tuple[Any, list[str]]:
+    fs, pattern = fsspec.url_to_fs(spec)
+    # A name such as data[1].jsonl is a file first and a glob second.
+    return fs, [pattern] if "*" not in pattern and fs.isfile(pattern) else sorted(fs.glob(pattern))
 
 
-def _read_parquet(file: IO[bytes], path: str) -> Iterator[tuple[str, object]]:
-    from pyarrow import parquet  # slow to import, and JSONL does not need it
-
-    rows = (row for batch in parquet.ParquetFile(file).iter_batches(1024) for row in batch.to_pylist())
-    for number, row in enumerate(rows, 1):
-        yield f"{path}, row {number}", row
-
-
-def _read_jsonl(file: IO[bytes], path: str, encoding: str) -> Iterator[tuple[str, object]]:
-    # Undecodable bytes are let through here, so that the error below can name their row.
-    for number, line in enumerate(io.TextIOWrapper(file, encoding, errors="surrogateescape"), 1):
-        if not line.strip():
-            continue
-        place = f"{path}, row {number}"
-        try:
-            row = json.loads(line.encode())
-        except UnicodeError:
-            raise UsageError(f"{place}: the text is not UTF-8; save the file as UTF-8") from None
-        except (ValueError, RecursionError) as error:
-            reason = f"{error.msg} at column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
-            raise UsageError(
-                f"{place}: not a JSON object on one line ({reason}). Files must be JSONL or parquet"
-            ) from None
-        yield place, row
+def _may_be_on_hub(spec: str) -> bool:
+    """What has an extension, or starts at a folder that is here, is a mistyped path."""
+    match = _HUB_NAME.fullmatch(spec)
+    return bool(match and (":" in spec or not (_EXTENSION.search(match[2]) or os.path.isdir(match[1]))))

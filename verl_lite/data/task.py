@@ -2,17 +2,21 @@
 
 import hashlib
 import json
+import re
 from dataclasses import dataclass
 from typing import Any
 
 from verl_lite.config.schema import DataConfig
-from verl_lite.data.content import flattened, with_column
+from verl_lite.data.columns import Row as Row
+from verl_lite.data.columns import answer_keys, folded, is_nan
+from verl_lite.data.content import flattened, is_part, with_column
+from verl_lite.data.values import decoded
 from verl_lite.errors import UsageError
 from verl_lite.trajectory import Message, ToolSchema
 
-Row = dict[str, Any]
 _ABSENT = object()
-_DEFAULT_ANSWER_KEYS = ("reward_model.ground_truth", "answer")
+_ENCODED = re.compile(r"""\s*(\[\s*)?\{\s*["']""")
+_ENCODED_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']""")
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,38 +38,83 @@ def task_key(task: Task) -> str:
 
 
 def parse_task(row: Row, place: str, config: DataConfig, *, needs_answer: bool, needs_prompt: bool = True) -> Task:
-    prompt = _field(row, config.prompt_key)
-    if prompt is _ABSENT and needs_prompt:
+    what = f"{place}: the field {config.prompt_key}"
+    if (prompt := _prompt(_field(row, config.prompt_key, place), what)) is _ABSENT and needs_prompt:
         raise _missing(place, config.prompt_key, "data.prompt_key", row)
+    answer_key, answer = _answer(row, place, config, needs_answer)
 
-    answer_keys = (config.answer_key,) if config.answer_key else _DEFAULT_ANSWER_KEYS
-    found = [(key, value) for key in answer_keys if (value := _field(row, key)) is not _ABSENT]
-    if not found and (needs_answer or config.answer_key):
-        raise _missing(place, " or ".join(answer_keys), "data.answer_key", row)
-    answer_key, answer = found[0] if found else (None, None)
-
-    extra_info = row.get("extra_info") or {}
+    extra_info = unpacked(row.get("extra_info"), f"{place}: the field extra_info") or {}
     if not isinstance(extra_info, dict):
         raise UsageError(f"{place}: the field extra_info must be an object, not {type(extra_info).__name__}")
     used = {config.prompt_key, answer_key, "data_source", "reward_model", "extra_info"}
-    what = f"{place}: the field {config.prompt_key}"
     # An environment that reads its own rows may mean something else by the column.
     if row.get("images") and prompt is not _ABSENT and (needs_prompt or "<image>" in str(prompt)):
-        prompt, used = with_column(prompt, row["images"], what), used | {"images"}
+        if images := unpacked(row["images"], f"{place}: the field images"):
+            prompt = with_column(prompt, images, what)
+        used.add("images")
     return Task(
-        prompt=[] if prompt is _ABSENT else as_messages(prompt, what),
+        prompt=[] if prompt is _ABSENT or (prompt == "" and not needs_prompt) else as_messages(prompt, what),
         answer=answer,
         source=str(row.get("data_source") or config.default_source),
         extra_info={name: value for name, value in row.items() if name not in used} | extra_info,
     )
 
 
-def _field(row: Row, key: str) -> Any:
-    """The column `key`, or else the nested field that its dots name. Null counts as absent."""
-    value: Any = row
-    for name in [key] if key in row else key.split("."):
-        value = value.get(name) if isinstance(value, dict) else None
-    return _ABSENT if value is None else value
+def unpacked(value: Any, what: str, *, as_typed: bool = False) -> Any:
+    """A field that should hold a list or an object, which a table holds as text."""
+    if not (isinstance(value, str) and value.lstrip().startswith(("[", "{"))):
+        return value
+    try:
+        return decoded(value, as_typed=as_typed)
+    except ValueError as error:
+        raise UsageError(f"{what} cannot be read: {error}") from None
+
+
+def _prompt(value: Any, what: str) -> Any:
+    """Text stays text unless all of it spells messages or content parts."""
+    own = value
+    if isinstance(value, str) and _ENCODED.match(value):
+        try:
+            own = decoded(value)
+        except ValueError as error:
+            if _ENCODED_MESSAGES.match(value):
+                raise UsageError(
+                    f"{what} starts as encoded messages do, and {error}. If it is meant as text, make it the content "
+                    "of a message"
+                ) from None
+    if isinstance(own, dict) and {"role", "content"} <= own.keys():
+        return [own]
+    if isinstance(own, list) and own and all(map(is_part, own)):
+        return [{"role": "user", "content": own}]
+    is_messages = isinstance(own, list) and any(isinstance(m, dict) and {"role", "content"} <= m.keys() for m in own)
+    return own if is_messages else value
+
+
+def _answer(row: Row, place: str, config: DataConfig, is_needed: bool) -> tuple[str | None, Any]:
+    keys = answer_keys(config)
+    found = [(key, value) for key in keys if (value := _field(row, key, place, as_typed=True)) is not _ABSENT]
+    if not found and (is_needed or config.answer_key):
+        raise _missing(place, " or ".join(keys), "data.answer_key", row)
+    key, answer = found[0] if found else (None, None)
+    if is_needed and is_blank(answer):
+        raise UsageError(f"{place}: the field {key} is empty, and the reward needs an answer")
+    return key, answer
+
+
+def is_blank(answer: object) -> bool:
+    return answer is None or (isinstance(answer, str) and not answer.strip())
+
+
+def _field(row: Row, key: str, place: str, *, as_typed: bool = False) -> Any:
+    """The column `key`, or else the nested field that its dots name. Null and NaN count as absent."""
+    outer, *names = [key] if key in row else key.split(".")
+    value = row.get(outer)
+    for name in names:
+        if not isinstance(value := unpacked(value, f"{place}: the field {outer}", as_typed=as_typed), dict):
+            return _ABSENT
+        alike = [name] if name in value else [own for own in value if folded(str(own)) == folded(name)]
+        value, outer = value[alike[0]] if len(alike) == 1 else None, f"{outer}.{name}"
+    return _ABSENT if value is None or is_nan(value) else value
 
 
 def _missing(place: str, field: str, key: str, row: Row) -> UsageError:

@@ -1,13 +1,13 @@
 """Rows that hold a whole conversation: one task each for SFT, or one for each model turn as a prefix."""
 
-import json
 from dataclasses import dataclass, replace
 from typing import Any
 
 from verl_lite.agent.harness import Harness
 from verl_lite.agent.markup import Call, check_arguments
 from verl_lite.config.schema import DataConfig
-from verl_lite.data.task import Row, Task, as_messages, parse_task
+from verl_lite.data.content import with_column
+from verl_lite.data.task import Row, Task, as_messages, parse_task, unpacked
 from verl_lite.errors import UsageError
 from verl_lite.trajectory import Message, ToolSchema
 
@@ -30,8 +30,12 @@ class Transcripts:
             raise UsageError(
                 f"{place}: the field {key} is missing or null. The row has {', '.join(row)}; set data.messages_key"
             )
-        messages = _messages(_decoded(row[key]), f"{place}: the field {key}")
-        tools = _tools(_decoded(row.get(tools_key)), f"{place}: the field {tools_key}")
+        what, tools_what = f"{place}: the field {key}", f"{place}: the field {tools_key}"
+        messages = unpacked(row[key], what)
+        if images := unpacked(row.get("images"), f"{place}: the field images"):
+            messages, row = with_column(messages, images, what), row | {"images": None}
+        messages = _messages(messages, what)
+        tools = _tools(unpacked(row.get(tools_key), tools_what), tools_what)
         if tools is None and self.offer:
             messages, tools = self.offer[0].opening(messages), self.offer[1]
         rest = {name: value for name, value in row.items() if name not in (key, tools_key, self.config.prompt_key)}
@@ -49,14 +53,6 @@ def _without_nulls(value: Any) -> Any:
     if isinstance(value, dict):
         return {name: _without_nulls(item) for name, item in value.items() if item is not None}
     return [_without_nulls(item) for item in value] if isinstance(value, list) else value
-
-
-def _decoded(value: Any) -> Any:
-    """Parquet files often hold such a column as JSON text."""
-    try:
-        return json.loads(value) if isinstance(value, str) else value
-    except (ValueError, RecursionError):
-        return value
 
 
 def _messages(value: Any, what: str) -> list[Message]:
@@ -89,7 +85,7 @@ def _call(entry: Any, default_id: str) -> dict[str, Any]:
 
 
 def _tools(value: Any, what: str) -> list[ToolSchema] | None:
-    if value is None:
+    if value is None or value == "":
         return None
     functions = (
         [own.get("function") or own for own in value if isinstance(own, dict)] if isinstance(value, list) else None

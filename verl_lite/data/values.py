@@ -1,0 +1,91 @@
+"""JSON text as values: within the limits of a row, with no key given twice, and with an answer's digits kept."""
+
+import ast
+import json
+import re
+import warnings
+from collections import Counter
+from typing import Any
+
+MAX_ROW_SIZE = 64 * 2**20  # characters of text, or bytes of parquet
+MAX_DEPTH = 64
+TOO_LARGE = f"the row is larger than the limit of {MAX_ROW_SIZE // 2**20} MiB"
+TOO_DEEP = f"the row is nested deeper than the limit of {MAX_DEPTH} levels"
+NOT_UTF8 = "the text is not UTF-8; save the file as UTF-8 (in Excel, as CSV UTF-8)"
+UNDECODED = re.compile("[\udc80-\udcff]")  # what errors="surrogateescape" leaves
+
+_MAX_REPR = 2**20  # Python's parser takes some hundred times the memory of its text
+_QUOTED_OR_GAP = re.compile(r"""('(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+")|(?<=[}'"])\s+(?=[{'"])""")
+
+
+class TypedFloat(float):
+    """A number such as 1.10, which computes as a float and prints as it was typed."""
+
+    def __init__(self, text: str) -> None:
+        self._text = text
+
+    def __repr__(self) -> str:
+        return getattr(self, "_text", None) or super().__repr__()
+
+
+class _Repeated(dict[str, Any]):
+    """Reported by `checked`, whose caller knows the row."""
+
+    name: str
+
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(fields := dict(pairs)) == len(pairs) or all(fields[name] == value for name, value in pairs):
+        return fields
+    repeated = _Repeated(fields)
+    repeated.name = Counter(name for name, value in pairs if fields[name] != value).most_common(1)[0][0]
+    return repeated
+
+
+def _float(text: str) -> float:
+    return number if repr(number := float(text)) == text else TypedFloat(text)
+
+
+DECODER = json.JSONDecoder(object_pairs_hook=_object, parse_float=_float)
+
+
+def require_distinct_keys(value: object) -> None:
+    if isinstance(value, _Repeated):
+        raise ValueError(f"the key {value.name!r} is given twice, with different values")
+
+
+def checked(value: Any, *, as_typed: bool = False, depth: int = 2) -> Any:
+    """A row's field from DECODER. Only answers stay `as_typed`, since other fields may go where no subclass can."""
+    if not isinstance(value, dict | list):
+        return float(value) if type(value) is TypedFloat and not as_typed else value
+    if depth > MAX_DEPTH:
+        raise ValueError(TOO_DEEP)
+    if isinstance(value, list):
+        return [checked(item, as_typed=as_typed, depth=depth + 1) for item in value]
+    require_distinct_keys(value)
+    return {name: checked(item, as_typed=as_typed, depth=depth + 1) for name, item in value.items()}
+
+
+def decoded(text: str, *, as_typed: bool = False) -> Any:
+    """A cell that holds JSON, or the Python that DataFrame.to_csv writes. Raises ValueError if it is neither."""
+    try:
+        try:
+            value = DECODER.decode(text)
+        except json.JSONDecodeError as error:
+            value = _from_python(text, f"{error.msg.removesuffix(' at')} at character {error.pos + 1}")
+    except RecursionError:
+        raise ValueError(TOO_DEEP) from None
+    return checked(value, as_typed=as_typed)
+
+
+def _from_python(text: str, json_fault: str) -> Any:
+    fault = f"it is neither JSON ({json_fault}) nor a Python literal"
+    if len(text) > _MAX_REPR:
+        raise ValueError(f"{fault} of at most {_MAX_REPR // 2**20} MiB")
+    # pandas reads a parquet list as a numpy array, which prints with no commas.
+    with_commas = _QUOTED_OR_GAP.sub(lambda match: match[1] or ", ", text.strip())
+    try:
+        with warnings.catch_warnings(action="error"):  # an unknown escape such as \d was not written by repr()
+            return ast.literal_eval(with_commas)
+    except (ValueError, SyntaxError, TypeError, MemoryError):
+        raise ValueError(fault) from None
