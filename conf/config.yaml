@@ -18,12 +18,12 @@ model:
   target_modules: all-linear  # or the names of the layers' linear maps that get adapters, such as [q_proj, v_proj]
 
 data:
-  train_files: null  # JSONL or parquet paths, URLs or globs, or FILE.py:NAME returning rows; required without sources
-  val_files: null  # the same, for validation
+  train_files: null  # JSONL, JSON, CSV, TSV or parquet paths, URLs or globs; a hub's OWNER/NAME[:CONFIG][:SPLIT]; or FILE.py:NAME returning rows
+  val_files: null  # the same, for validation; of a hub name, the validation or else the test split
   val_fraction: 0.0  # share of the training tasks to hold out, instead of val_files
   admitted: null  # files from verl-lite audit; only the training tasks that they list are kept
   blocked: null  # files from verl-lite audit RUN_DIR; the tasks that they list are left out
-  prompt_key: prompt  # column with the prompt, as text or messages
+  prompt_key: prompt  # column with the prompt, as text, messages or content parts, which may be JSON text
   answer_key: null  # column with the answer; null reads reward_model.ground_truth, else answer
   messages_key: messages  # column with a transcript, for verl-lite sft and distill.prefixes
   tools_key: tools  # column with its tools' schemas; a row without it gets the agent's tools and system prompt

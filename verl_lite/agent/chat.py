@@ -1,6 +1,7 @@
 """A model's chat template: from messages to text, and from a longer conversation to the tokens that it adds."""
 
 import contextlib
+import functools
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -10,6 +11,7 @@ from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
 from verl_lite.agent.image_tokens import MARKED, ImageTokens, marked, with_parts
 from verl_lite.agent.markup import Call, describe_tools, parse_calls, split_reasoning, without_tool_roles
+from verl_lite.agent.token_counts import TokenCounter
 from verl_lite.agent.vocabulary import Vocabulary
 from verl_lite.config.schema import ModelConfig
 from verl_lite.errors import UsageError
@@ -68,6 +70,17 @@ class Chat:
             return list(self._tokenizer.encode(text, split_special_tokens=True))
         return list(self.segment(self.text(self.adapt(messages), tools), images).token_ids.tolist())
 
+    def lengths(self, prompts: Sequence[Sequence[Message]], tools: Sequence[ToolSchema] = ()) -> list[int]:
+        """Of what `render` gives for each."""
+        if not self.has_template or any(map(images_of, prompts)):
+            return [len(self.render(messages, tools)) for messages in prompts]
+        defused = self._vocabulary.defuse(tools)
+        return self._counter.count(self._text(self.adapt(messages), defused, ends=False) for messages in prompts)
+
+    @functools.cached_property
+    def _counter(self) -> TokenCounter:
+        return TokenCounter(self._tokenizer)
+
     def blindness(self) -> str | None:
         """Why the model cannot be shown an image, if it cannot."""
         return self._image_tokens.obstacle() or (None if self.has_template else "the model has no chat template")
@@ -115,9 +128,12 @@ class Chat:
 
     def text(self, adapted: Sequence[Message], tools: Sequence[ToolSchema], *, ends: bool = False) -> str:
         """Unless it `ends`, the text goes on to where the model's next reply begins."""
+        return self._text(adapted, self._vocabulary.defuse(tools), ends=ends)
+
+    def _text(self, adapted: Sequence[Message], tools: Sequence[ToolSchema], *, ends: bool) -> str:
         if not self.has_template:
             return "\n".join(message["content"] for message in adapted)
-        messages, tools = list(adapted), self._vocabulary.defuse(tools)
+        messages = list(adapted)
         if tools and not self.knows_tools:
             system = [messages.pop(0)["content"]] if messages[0]["role"] == "system" else []
             messages.insert(0, {"role": "system", "content": "\n\n".join([*system, describe_tools(tools)])})

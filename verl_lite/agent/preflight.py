@@ -4,7 +4,6 @@ import asyncio
 import functools
 import itertools
 import logging
-from collections.abc import Sized
 from dataclasses import dataclass, replace
 
 from verl_lite.agent.blueprint import Blueprint, Blueprints
@@ -83,14 +82,19 @@ def _load_part(
 
     harness, tools = offers[0] if config.agent.is_plain else max(offers, key=length)
 
-    def render(task: Task) -> Sized:
+    def render(task: Task) -> list[int]:
         if task.tools is None:
-            return range(chat.length(harness.opening(task.prompt), tools))
+            return chat.render(harness.opening(task.prompt), tools)
         return (chat.longest_context if config.is_supervised else chat.render)(task.prompt, task.tools)
+
+    def count(tasks: list[Task]) -> list[int]:
+        if any(task.tools is not None for task in tasks):
+            return [len(render(task)) for task in tasks]
+        return chat.lengths([harness.opening(task.prompt) for task in tasks], tools)
 
     if reader.transcripts and not config.agent.is_plain:
         reader = replace(reader, transcripts=replace(reader.transcripts, offer=offers[0]))
-    dataset = reader.load(render, config.trainer.seed)
+    dataset = reader.load(render, config.trainer.seed, count)
     if config.reward.fn:
         _mention_answers(dataset.train or dataset.validation)
     needed = dataset.longest_prompt + (0 if config.is_supervised else data.max_response_length)

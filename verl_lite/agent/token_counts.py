@@ -6,21 +6,25 @@ from typing import Any
 
 from transformers import TokenizersBackend
 
-from verl_lite.agent.vocabulary import BREAK
+from verl_lite.agent.vocabulary import _BREAK
 
 
-def count_tokens(tokenizer: Any, texts: Iterable[str]) -> list[int]:
-    """As `Vocabulary.encode` would give. What the texts share, such as tool schemas, is encoded once."""
-    cut = _cuts(tokenizer)
-    pieced = [[piece for part in text.split(BREAK) for piece in cut.split(part) if piece] for text in texts]
-    distinct = list({piece for pieces in pieced for piece in pieces})
-    tokenizer.encode("", add_special_tokens=False)  # which turns the backend's truncation and padding off
-    if _is_stock(tokenizer):
-        encoded = tokenizer.backend_tokenizer.encode_batch_fast(distinct, add_special_tokens=False)  # on all cores
-    else:
-        encoded = (tokenizer.encode(piece, add_special_tokens=False) for piece in distinct)
-    lengths = dict(zip(distinct, map(len, encoded), strict=True))
-    return [sum(map(lengths.__getitem__, pieces)) for pieces in pieced]
+class TokenCounter:
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer, self._cuts = tokenizer, _cuts(tokenizer)
+
+    def count(self, texts: Iterable[str]) -> list[int]:
+        """As `Vocabulary.encode` would give. What the texts share, such as tool schemas, is encoded once."""
+        tokenizer, cut = self._tokenizer, self._cuts.split
+        pieced = [[piece for part in text.split(_BREAK) for piece in cut(part) if piece] for text in texts]
+        distinct = list({piece for pieces in pieced for piece in pieces})
+        if _is_stock(tokenizer):
+            tokenizer.encode("", add_special_tokens=False)  # which turns the backend's truncation and padding off
+            encoded = tokenizer.backend_tokenizer.encode_batch_fast(distinct, add_special_tokens=False)  # on all cores
+        else:
+            encoded = (tokenizer.encode(piece, add_special_tokens=False) for piece in distinct)
+        lengths = dict(zip(distinct, map(len, encoded), strict=True))
+        return [sum(map(lengths.__getitem__, pieces)) for pieces in pieced]
 
 
 def _is_stock(tokenizer: Any) -> bool:
@@ -32,15 +36,16 @@ def _is_stock(tokenizer: Any) -> bool:
 
 def _cuts(tokenizer: Any) -> re.Pattern[str]:
     """Before each control token that the library finds first, whatever is around it, so that no token spans a cut."""
-    added = (
-        tokenizer.added_tokens_decoder.values() if _is_stock(tokenizer) and not tokenizer.split_special_tokens else ()
-    )
+    if not _is_stock(tokenizer) or tokenizer.split_special_tokens:
+        return re.compile("(?!)")
+    added = tokenizer.added_tokens_decoder.values()
     inner = {character for token in added for character in token.content[1:]}
+    # Trying thousands of reserved tokens at each place would cost more than it saves.
+    written = f"{tokenizer.chat_template} {tokenizer.bos_token} {tokenizer.eos_token}"
     firm = [
         re.escape(token.content)
         for token in added
-        if token.special and not (token.lstrip or token.single_word or token.normalized or token.content[0] in inner)
+        if token.special and token.content in written and token.content[0] not in inner
+        if not (token.lstrip or token.single_word or token.normalized)
     ]
-    # Trying thousands of reserved tokens at each place would cost more than it saves.
-    used = [own for own in firm if own in re.escape(str(tokenizer.chat_template))] or firm[:8]
-    return re.compile(f"(?={'|'.join(used)})" if used else "(?!)")
+    return re.compile(f"(?={'|'.join(firm)})" if firm else "(?!)")

@@ -1,10 +1,12 @@
 """The training and validation tasks of a run."""
 
+import contextlib
 import hashlib
+import itertools
 import json
 import logging
 import random
-from collections.abc import Callable, Iterator, Sized
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 
 from verl_lite.config.schema import DataConfig
@@ -17,7 +19,10 @@ from verl_lite.errors import UsageError
 from verl_lite.seeds import derive_seed
 
 log = logging.getLogger(__name__)
-Render = Callable[[Task], Sized]  # as long as the task's prompt has tokens
+Render = Callable[[Task], list[int]]
+Count = Callable[[list[Task]], list[int]]  # the lengths of what Render gives, found faster
+
+_BATCH = 512
 
 
 @dataclass(frozen=True)
@@ -48,13 +53,13 @@ class Reader:
     adapt: Adapt | None = None
     transcripts: Transcripts | None = None
 
-    def load(self, render: Render, seed: int) -> Dataset:
+    def load(self, render: Render, seed: int, count: Count | None = None) -> Dataset:
         config, lengths, too_long = self.config, {}, {}
         tasks: dict[bool, list[Task]] = {False: [], True: []}
         for is_validation, files in ((False, config.train_files), (True, config.val_files)):
             if files:
                 key = self._key(is_validation)
-                tasks[is_validation], lengths[key], too_long[key] = self._measure(render, validation=is_validation)
+                tasks[is_validation], lengths[key], too_long[key] = self._measure(render, count, is_validation)
         train, validation = tasks.values()
         if config.val_fraction and not config.val_files:
             train, validation = _hold_out(train, config.val_fraction, seed)
@@ -105,23 +110,20 @@ class Reader:
             )
         log.info("%s: data.admitted and data.blocked leave %d of %d tasks.", key, kept, count)
 
-    def _measure(self, render: Render, *, validation: bool) -> tuple[list[Task], list[int], int]:
+    def _measure(self, render: Render, count: Count | None, validation: bool) -> tuple[list[Task], list[int], int]:
         """The tasks that fit, their lengths, and how many do not."""
         config, tasks, lengths, too_long = self.config, [], [], []
         what, keys, limit = "prompts", "data.max_prompt_length", config.max_prompt_length
         if self.transcripts and not self.transcripts.as_prefixes:
             what, keys, limit = "transcripts", f"{keys} + data.max_response_length", limit + config.max_response_length
-        for place, task in self._kept(validation=validation):
-            try:
-                length = len(render(task))
-            except Exception as error:  # a template raises what its author chose
-                column = config.messages_key if self.transcripts else config.prompt_key
-                raise UsageError(f"{place}: the chat template cannot render {column}: {error}") from error
-            if length > limit:
-                too_long.append((length, place))
-            else:
-                tasks.append(task)
-                lengths.append(length)
+        kept = self._kept(validation=validation)
+        while batch := list(itertools.islice(kept, _BATCH)):
+            for (place, task), length in zip(batch, self._lengths(batch, render, count), strict=True):
+                if length > limit:
+                    too_long.append((length, place))
+                else:
+                    tasks.append(task)
+                    lengths.append(length)
         if too_long:
             length, place = max(too_long)
             report = (
@@ -132,6 +134,19 @@ class Reader:
                 raise UsageError(report)
             log.warning("%s. They are left out.", report)
         return tasks, lengths, len(too_long)
+
+    def _lengths(self, batch: list[tuple[str, Task]], render: Render, count: Count | None) -> list[int]:
+        if count:
+            with contextlib.suppress(Exception):  # one task at a time then finds the row
+                return count([task for _, task in batch])
+        lengths = []
+        for place, task in batch:
+            try:
+                lengths.append(len(render(task)))
+            except Exception as error:  # a template raises what its author chose
+                column = self.config.messages_key if self.transcripts else self.config.prompt_key
+                raise UsageError(f"{place}: the chat template cannot render {column}: {error}") from error
+        return lengths
 
 
 def _listed(specs: list[str], key: str) -> set[str]:

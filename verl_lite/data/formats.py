@@ -30,12 +30,12 @@ def read_file(file: IO[bytes], path: str, columns: Columns) -> Iterator[tuple[st
 
     encoding, suffixes = json.detect_encoding(start), PurePath(path.lower()).suffixes
     opening = io.StringIO(start.decode(encoding, "replace"), newline=None).read()
-    if "\0" in opening[:1024]:
-        raise UsageError(f"{path} is neither text nor parquet. Files must be JSONL, JSON, CSV, TSV or parquet")
     # Undecodable bytes are let through here, so that the error can name their row.
     text = io.TextIOWrapper(file, encoding, errors="surrogateescape")
     if not _JSON.match(opening):
         layout = layout_of(opening, columns, "\t" if {".tsv", ".tab"} & {*suffixes} else ",")
+        if "\0" in opening and not layout.named:
+            raise UsageError(f"{path} is neither text nor parquet. Files must be JSONL, JSON, CSV, TSV or parquet")
         is_table = layout.named and not opening.lstrip().startswith(("{", "[", "#", "/"))
         if is_table or not {".json", ".jsonl", ".ndjson"} & {*suffixes}:
             return read_table(text, path, layout)

@@ -68,7 +68,7 @@ def _wrapped(value: object, columns: Columns) -> list[Any] | None:
     if len(value) > 1 and all(isinstance(own, dict) and "0" in own for own in value.values()):
         raise ValueError('the file holds columns, not rows; write it with to_json(orient="records", lines=True)')
     lists = {name: own for name, own in value.items() if isinstance(own, list) and own and isinstance(own[0], dict)}
-    names = [name for name, own in lists.items() if columns.count(own[0]) or name == "data" or len(value) == 1]
+    names = [name for name, own in lists.items() if columns.count(own[0]) or name == "data"]
     if columns.count(value):
         if "data" in lists and columns.count(lists["data"][0]):
             raise ValueError("both the file's only object and those in its field data could be the rows; keep one")

@@ -46,7 +46,7 @@ def layout_of(start: str, columns: Columns, default_delimiter: str) -> Layout:
         for (index, cells), (_, following) in itertools.pairwise([*filled, *filled[-1:]]):
             named, width = columns.count(cells), _filled(cells)
             # Below a row as wide, one cell that reads "prompt" is data.
-            if named > 1 or width > widest:
+            if named > 1 or width > widest or named == width == widest:
                 is_even = width > 1 and widest < 2 and len(following) == len(cells)
                 rank = named, is_even and not named, -index, width
                 candidates.append((rank, delimiter, index))

@@ -1,7 +1,9 @@
 """A task, and how a row becomes one."""
 
+import functools
 import hashlib
 import json
+import logging
 import re
 from dataclasses import dataclass
 from typing import Any
@@ -14,6 +16,9 @@ from verl_lite.data.values import decoded
 from verl_lite.errors import UsageError
 from verl_lite.trajectory import Message, ToolSchema
 
+log = logging.getLogger(__name__)
+
+ROLES = ("system", "user", "assistant", "tool")
 _ABSENT = object()
 _ENCODED = re.compile(r"""\s*(\[\s*)?\{\s*["']""")
 _ENCODED_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']""")
@@ -134,4 +139,15 @@ def as_messages(prompt: object, what: str) -> list[Message]:
     if not any(message["content"].strip() for message in messages):
         raise UsageError(f"{what} is empty")
     # Parquet gives every message each key that any message has, filled with nulls.
-    return [{name: value for name, value in message.items() if value is not None} for message in messages]
+    return [
+        {name: _role(value) if name == "role" else value for name, value in message.items() if value is not None}
+        for message in messages
+    ]
+
+
+@functools.lru_cache(256)  # so that each is mentioned once
+def _role(typed: str) -> str:
+    if (role := typed.strip().lower()) in ROLES:
+        return role
+    log.warning("The role %r is none of %s. A chat template may leave its messages out.", typed, ", ".join(ROLES))
+    return typed

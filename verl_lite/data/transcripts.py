@@ -7,11 +7,9 @@ from verl_lite.agent.harness import Harness
 from verl_lite.agent.markup import Call, check_arguments
 from verl_lite.config.schema import DataConfig
 from verl_lite.data.content import with_column
-from verl_lite.data.task import Row, Task, as_messages, parse_task, unpacked
+from verl_lite.data.task import ROLES, Row, Task, as_messages, parse_task, unpacked
 from verl_lite.errors import UsageError
 from verl_lite.trajectory import Message, ToolSchema
-
-_ROLES = ("system", "user", "assistant", "tool")
 
 
 @dataclass(frozen=True)
@@ -61,9 +59,9 @@ def _messages(value: Any, what: str) -> list[Message]:
     filled = [own | {"content": ""} if isinstance(own, dict) and own.get("content") is None else own for own in value]
     messages = as_messages(filled, what)
     for number, message in enumerate(messages, 1):
-        if message["role"] not in _ROLES:
+        if message["role"] not in ROLES:
             raise UsageError(
-                f"{what}: message {number} has the role {message['role']!r}, not one of {', '.join(_ROLES)}"
+                f"{what}: message {number} has the role {message['role']!r}, not one of {', '.join(ROLES)}"
             )
         try:
             if entries := message.pop("tool_calls", None):

@@ -22,10 +22,10 @@ class TypedFloat(float):
     """A number such as 1.10, which computes as a float and prints as it was typed."""
 
     def __init__(self, text: str) -> None:
-        self._text = text
+        self._text = str(text)
 
     def __repr__(self) -> str:
-        return getattr(self, "_text", None) or super().__repr__()
+        return self._text
 
 
 class _Repeated(dict[str, Any]):
