@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import IO
 
 from verl_lite.data import values
-from verl_lite.data.columns import Columns, Row
+from verl_lite.data.columns import Columns, Row, folded
 from verl_lite.errors import UsageError
 
 log = logging.getLogger(__name__)
@@ -68,9 +68,9 @@ def read_table(file: IO[str], path: str, layout: Layout) -> Iterator[tuple[str, 
     if layout.above:
         log.info("%s is the header. What is above it is not read.", place)
     width, is_flattened = None, any(name.startswith(_FLATTENED) for name in header)
+    has_replies_alone = list(map(folded, header)) == ["response"]  # and an empty reply is a row
     for place, cells in records:
-        # Joined files repeat their header. An empty reply is a row, even with no other column.
-        if _is_header(cells, header) or not (_filled(cells) or (cells and header == ["response"])):
+        if _is_header(cells, header) or not (_filled(cells) or (cells and has_replies_alone)):
             continue
         width = width or max(len(cells), len(first[1]))  # some programs end every row with a delimiter
         if not len(header) <= len(cells) <= width or _filled(cells[len(header) :]):
@@ -138,6 +138,7 @@ def _trimmed(cells: list[str]) -> list[str]:
 
 
 def _is_header(cells: list[str], header: list[str]) -> bool:
+    """Files that were joined repeat it."""
     return len(cells) >= len(header) and all(a.strip('\ufeff" ') == b for a, b in zip(cells, header, strict=False))
 
 

@@ -54,11 +54,12 @@ def parse_task(row: Row, place: str, config: DataConfig, *, needs_answer: bool, 
     used = {config.prompt_key, answer_key, "data_source", "reward_model", "extra_info"}
     # An environment that reads its own rows may mean something else by the column.
     if row.get("images") and prompt is not _ABSENT and (needs_prompt or "<image>" in str(prompt)):
-        if images := unpacked(row["images"], f"{place}: the field images"):
-            prompt = with_column(prompt, images, what)
-        used.add("images")
+        row = row | {"images": unpacked(row["images"], f"{place}: the field images")}
+        if row["images"]:
+            prompt, used = with_column(prompt, row["images"], what), used | {"images"}
+    is_empty_cell = not needs_prompt and isinstance(prompt, str) and not prompt
     return Task(
-        prompt=[] if prompt is _ABSENT or (prompt == "" and not needs_prompt) else as_messages(prompt, what),
+        prompt=[] if prompt is _ABSENT or is_empty_cell else as_messages(prompt, what),
         answer=answer,
         source=str(row.get("data_source") or config.default_source),
         extra_info={name: value for name, value in row.items() if name not in used} | extra_info,

@@ -30,8 +30,10 @@ class Transcripts:
             )
         what, tools_what = f"{place}: the field {key}", f"{place}: the field {tools_key}"
         messages = unpacked(row[key], what)
-        if images := unpacked(row.get("images"), f"{place}: the field images"):
-            messages, row = with_column(messages, images, what), row | {"images": None}
+        if row.get("images"):
+            row = row | {"images": unpacked(row["images"], f"{place}: the field images")}
+        if row.get("images"):
+            messages, row = with_column(messages, row["images"], what), row | {"images": None}
         messages = _messages(messages, what)
         tools = _tools(unpacked(row.get(tools_key), tools_what), tools_what)
         if tools is None and self.offer:

@@ -1,0 +1,81 @@
+"""CPU time and peak memory of reading a task file, and of also measuring each prompt.
+
+python -m scripts.bench.loading --rows 100000 1000000
+"""
+
+import argparse
+import csv
+import json
+import multiprocessing
+import random
+import resource
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import pyarrow
+from pyarrow import parquet
+
+from verl_lite.agent.blueprint import Blueprints
+from verl_lite.agent.chat import Chat
+from verl_lite.agent.preflight import load_work
+from verl_lite.config.defaults import default_config
+
+
+def rows(count: int) -> Iterator[dict[str, str]]:
+    """No two prompts are alike, so none is counted for another."""
+    rng = random.Random(0)
+    for index in range(count):
+        a, b = rng.randrange(1000), rng.randrange(1000)
+        prompt = (
+            f"Shop {index} has {a} apples in stock, and a farmer brings {b} more. How many apples does it have now?"
+        )
+        yield {"prompt": prompt, "answer": str(a + b)}
+
+
+def write(path: Path, count: int) -> None:
+    if path.suffix == ".parquet":
+        parquet.write_table(pyarrow.Table.from_pylist(list(rows(count))), path)
+        return
+    with path.open("w", newline="") as file:
+        if path.suffix == ".csv":
+            csv.writer(file).writerows([("prompt", "answer"), *(row.values() for row in rows(count))])
+        elif path.suffix == ".json":
+            json.dump(list(rows(count)), file)
+        else:
+            file.writelines(json.dumps(row) + "\n" for row in rows(count))
+
+
+def load(path: Path, model: str | None) -> None:
+    config = default_config({"model.path": model or "unused", "data.train_files": str(path), "reward.fn": "math"})
+    blueprints, chat = Blueprints(config), Chat(config.model, {}) if model else None
+    before, start = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, time.process_time()
+    count = len(load_work(blueprints, chat, training=True).dataset.train)
+    seconds, grown = time.process_time() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before
+    what = "read and measure" if model else "read"
+    print(f"{path.suffix:8} {count:8} rows {path.stat().st_size / 2**20:4.0f} MiB  {what:16}", end=" ")
+    print(f"{seconds:6.1f} s of CPU, {grown / 1024:4.0f} MiB more at the peak", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rows", type=int, nargs="+", default=[100_000, 1_000_000])
+    parser.add_argument("--formats", nargs="+", default=["jsonl", "json", "csv", "parquet"])
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="measures the first format")
+    options = parser.parse_args()
+    # A process for each step, since a peak never falls.
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        multiprocessing.get_context("fork").Pool(1, maxtasksperchild=1) as pool,
+    ):
+        for count in options.rows:
+            for kind in options.formats:
+                pool.apply(write, (path := Path(folder, f"tasks.{kind}"), count))
+                pool.apply(load, (path, None))
+                if kind == options.formats[0]:
+                    pool.apply(load, (path, options.model))
+
+
+if __name__ == "__main__":
+    main()
