@@ -204,10 +204,10 @@ def test_the_size_limit_is_on_a_row_and_not_on_its_file(name, tasks, monkeypatch
         tasks(name, FORMATS[name]([*ROWS, ROWS[0] | {"prompt": "x\n" * 600}]))
 
 
-@pytest.mark.parametrize("start", ['{"prompt": "', '[{"prompt": "', 'prompt,answer\n"'])
+@pytest.mark.parametrize("start", ['{"prompt": "', '[{"prompt": "', '{"prompt": [', 'prompt,answer\n"'])
 def test_an_endless_row_is_refused_without_reading_it_all(start, monkeypatch):
     monkeypatch.setattr(values, "MAX_ROW_SIZE", 100_000)
-    file = io.BytesIO(start.encode() + b"x" * 5_000_000)
+    file = io.BytesIO(start.encode() + b"{}, " * 1_000_000)
     monkeypatch.setattr(file, "close", lambda: None)
     with pytest.raises(UsageError, match="larger than the limit"):
         list(read_file(file, "a", Columns.of([DATA])))

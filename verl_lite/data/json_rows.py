@@ -47,7 +47,7 @@ def _rows(stream: "_Stream", columns: Columns) -> Iterator[object]:
         try:
             value = stream.value()
         except _TooLargeError:
-            if count > 1 or (rows := _wrapped(stream.members(), columns)) is None or stream.peek():
+            if count > 1 or (rows := _wrapped(stream.members(columns), columns)) is None or stream.peek():
                 raise
         else:
             is_line_a_row &= stream.line == first_line
@@ -132,14 +132,16 @@ class _Stream:
                 raise self.fault("Expecting ',' or ']' after the row")
             self.row += 1
 
-    def members(self) -> dict[str, Any] | None:
-        """An object that is too large for a row, read a row of its arrays at a time."""
+    def members(self, columns: Columns) -> dict[str, Any] | None:
+        """An object that is too large for a row, read a row of its arrays at a time. None if it is a row."""
         members, row = {}, self.row
         if not self.take("{"):
             return None
         while not self.take("}"):
             if not isinstance(name := self.value(), str) or name in members or not self.take(":"):
                 raise self.fault("Expecting a new key and ':'")
+            if columns.count([name]):
+                return None
             is_list = self.peek() and _LIST_OF_OBJECTS.match(self._text, self._at)
             members[name], self.row = list(self.items()) if is_list else self.value(), row
             self.take(",")
