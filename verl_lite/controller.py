@@ -87,7 +87,7 @@ class Controller:
 
         self.run.lock.check()
         try:
-            if config.has_critic:  # again, with the advantages that it gave
+            if config.has_critic or config.teachers:  # again, with what they made of each episode
                 await self._log(batch, plan, version)
             if version == 0:
                 await self._replay.keep_first(batch.samples)
@@ -104,7 +104,7 @@ class Controller:
 
     async def _log(self, batch: Batch, plan: list[list[Assignment]], version: int) -> None:
         self.run.lock.check()
-        logged = choose_logs(batch, plan, version, self.run.dataset.train)
+        logged = choose_logs(batch, plan, version, self.run.dataset.train, self.run.config)
         await self.pools.hosts.log_episodes(self.run.folder, version + 1, logged)
 
     async def _validate(self) -> Metrics:

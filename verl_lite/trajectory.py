@@ -85,6 +85,7 @@ class Segment:
     flags: frozenset[Flag] = frozenset()
     penalty: Penalty | None = None
     images: tuple[Shown, ...] = ()
+    request: int | None = None  # which of the episode's requests to the model it answers
 
     @property
     def is_trained(self) -> bool:
@@ -123,6 +124,7 @@ class Conversation:
 
     messages: tuple[Message, ...]
     tools: tuple[ToolSchema, ...] = ()
+    replies: tuple[tuple[int, int], ...] = ()  # for each message sampled here, its Segment's `request` and its index
 
 
 @dataclass(frozen=True)

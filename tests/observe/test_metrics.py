@@ -41,7 +41,7 @@ def test_validation_prefers_acc_and_leaves_failures_out():
 @pytest.mark.parametrize(("groups", "logged"), [(32, 256), (100, 256), (3, 24)])
 def test_the_episode_log_is_complete_up_to_256(groups, logged):
     batch = [sample([0.1, 0.9] * 4, draw) for draw in range(groups)]
-    assert len(choose_episodes(batch, plan_step(batch, make_config()), 0, [TASK])) == logged
+    assert len(choose_episodes(batch, plan_step(batch, make_config()), 0, [TASK], make_config())) == logged
 
 
 @pytest.mark.parametrize(("gap", "on_gpu", "warnings"), [(0.02, False, 3), (0.02, True, 0), (0.5, True, 3)])

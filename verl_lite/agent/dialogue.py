@@ -54,7 +54,9 @@ class Dialogue:
         # Earlier messages are kept as they were: an agent may hand a reply back without its reasoning.
         start = earlier.conversation.messages if earlier else ()
         messages = (*start, *ask.messages[len(start) :], reply.message)
-        self._branches.append(_Branch(Conversation(messages, tuple(ask.tools)), [*gist, _gist(reply.message)], state))
+        replies = (*(earlier.conversation.replies if earlier else ()), (turn, len(messages) - 1))
+        conversation = Conversation(messages, tuple(ask.tools), replies)
+        self._branches.append(_Branch(conversation, [*gist, _gist(reply.message)], state))
         self._note(reply, ask)
         if not aside:
             self._last = messages, reply.text

@@ -139,7 +139,7 @@ class TokenModel:
         content, calls = parse_calls(content, ask.tools, f"call_{turn}") if reads_calls else (content, [])
         truncated = completion.reason == "length" and not stop
         message, so_far = self._chat.adapt_reply(branch.text, text)
-        segment = Segment(completion.token_ids[: len(ids)], completion.sampled.head(len(ids)))
+        segment = Segment(completion.token_ids[: len(ids)], completion.sampled.head(len(ids)), request=turn)
         reply = Reply(shown, content, reasoning, calls, prompt_tokens, len(ids), truncated, stop)
         reply = replace(reply, token_ids=segment.token_ids, has_stray_ids=self._chat.has_stray_ids(ids))
         return segment, reply, replace(branch, adapted=[*branch.adapted, message], text=so_far, seen=branch.seen + 1)

@@ -7,11 +7,16 @@ from numpy.typing import NDArray
 
 
 def group_advantages(rewards: Sequence[float], *, divide_by_std: bool) -> NDArray[np.float64]:
-    """A = R − mean(R), optionally over the sample standard deviation plus 1e-6."""
+    """A = R − mean(R), optionally over their deviation."""
     # Shifting first makes equal rewards give exactly 0, which their rounded mean would not.
     shifted = np.asarray(rewards, np.float64) - min(rewards)
     advantages: NDArray[np.float64] = shifted - shifted.mean()
-    return advantages / (shifted.std(ddof=1) + 1e-6) if divide_by_std else advantages
+    return advantages / reward_deviation(shifted) if divide_by_std else advantages
+
+
+def reward_deviation(rewards: NDArray[np.float64]) -> float:
+    """The sample standard deviation plus 1e-6."""
+    return float(rewards.std(ddof=1) + 1e-6)
 
 
 def leave_one_out_advantages(rewards: Sequence[float]) -> NDArray[np.float64]:

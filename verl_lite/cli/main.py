@@ -12,6 +12,7 @@ _COMMANDS = {
     "score": "FILE KEY=VALUE…           score rows that carry a response",
     "eval": " KEY=VALUE…                rollouts and scores, with no trainer",
     "export": "RUN_DIR OUT_DIR          write a checkpoint as a Hugging Face folder",
+    "view": " RUN_DIR…                  curves and episodes in the browser",
     "audit": "[RUN_DIR] KEY=VALUE…      check tasks and their verifiers, or a run's passes",
     "rubrics": "KEY=VALUE…              write each task's rubrics from its rollouts",
 }

@@ -59,6 +59,7 @@ class Ranks:
             for assignment, divergence in await self._score(path, TEACHER, own) if own else ():
                 sums[assignment.draw.source] += divergence  # type: ignore[assignment]
                 tokens[assignment.draw.source] += assignment.episode.trained_length
+                assignment.teacher_kl = divergence / assignment.episode.trained_length
         return {f"distill/{source}/kl": sums[source] / count for source, count in tokens.items()}
 
     async def update_critic(self, plan: Plan, version: int) -> dict[str, float]:

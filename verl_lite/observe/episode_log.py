@@ -5,8 +5,11 @@ import random
 from dataclasses import dataclass
 from typing import Any
 
+from verl_lite.config.schema import Config
 from verl_lite.data.task import Task, task_key
+from verl_lite.observe.credit_log import credit_stages
 from verl_lite.observe.run_folder import ALL_PASSED, EPISODES
+from verl_lite.observe.turn_log import model_turns, other_conversations
 from verl_lite.schedule.plan import Assignment
 from verl_lite.schedule.scheduler import Batch
 from verl_lite.trajectory import Draw, Episode, Sample, Sequence, Verdict
@@ -20,35 +23,40 @@ class LoggedEpisode:
     draw: Draw
     task: str  # its key
     episode: Episode
-    reward: float | None  # an episode without a score has neither
-    advantage: float | None
     staleness: int
+    reward: float | None = None  # an episode that is not in the batch, as for want of a score, has none of these
+    advantage: float | None = None
+    credit: dict[str, Any] | None = None
 
 
 def choose_logs(
-    batch: Batch, plan: list[list[Assignment]], version: int, tasks: list[Task]
+    batch: Batch, plan: list[list[Assignment]], version: int, tasks: list[Task], config: Config
 ) -> dict[str, list[LoggedEpisode]]:
     """A group that all passed is filtered, and is also where a hack that always works would hide."""
-    logs = {EPISODES: choose_episodes(batch.samples, plan, version, tasks)}
+    logs = {EPISODES: choose_episodes(batch.samples, plan, version, tasks, config)}
     if passed := [s for s in batch.rejected if s.scored and all(episode.passed for episode in s.scored)]:
-        logs[ALL_PASSED] = choose_episodes(passed, [], version, tasks)
+        logs[ALL_PASSED] = choose_episodes(passed, [], version, tasks, config)
     return logs
 
 
 def choose_episodes(
-    batch: list[Sample], plan: list[list[Assignment]], version: int, tasks: list[Task]
+    batch: list[Sample], plan: list[list[Assignment]], version: int, tasks: list[Task], config: Config
 ) -> list[LoggedEpisode]:
     """All episodes of the batch, or a random choice of whole groups if there are more than MAX_LOGGED."""
     count = max(1, MAX_LOGGED // len(batch[0].episodes))
     if count < len(batch):
         batch = [batch[index] for index in sorted(random.Random(version).sample(range(len(batch)), count))]
-    rewards = {id(a.episode): a.reward for part in plan for a in part}
-    advantages = {id(a.episode): a.advantage for part in plan for a in part}
-    return [
-        LoggedEpisode(sample.draw, key, e, rewards.get(id(e)), advantages.get(id(e)), version - sample.oldest_version)
-        for sample, key in ((sample, task_key(tasks[sample.draw.task_index])) for sample in batch)
-        for e in sample.episodes
-    ]
+    assignments = {id(a.episode): a for part in plan for a in part}
+    logged = []
+    for sample in batch:
+        key, staleness = task_key(tasks[sample.draw.task_index]), version - sample.oldest_version
+        own = [assignments[id(episode)] for episode in sample.scored] if plan else []
+        outcomes = {
+            id(a.episode): (a.reward, a.advantage, stages)
+            for a, stages in zip(own, credit_stages(sample, own, config) if own else [], strict=True)
+        }
+        logged += [LoggedEpisode(sample.draw, key, e, staleness, *outcomes.get(id(e), ())) for e in sample.episodes]
+    return logged
 
 
 def episode_line(logged: LoggedEpisode, sequence: Sequence) -> dict[str, Any]:
@@ -61,11 +69,13 @@ def episode_line(logged: LoggedEpisode, sequence: Sequence) -> dict[str, Any]:
         **episode_fields(sequence, episode.verdict),
         "reward": logged.reward,
         "advantage": logged.advantage,
+        "credit": logged.credit,
         **dataclasses.asdict(episode.grade),
         "flags": episode.faults.flags,
         "staleness": logged.staleness,
         "oldest_version": episode.oldest_version if episode.turns else None,
         "newest_version": episode.newest_version if episode.turns else None,
+        "model_turns": model_turns(sequence),
     }
 
 
@@ -89,7 +99,7 @@ def episode_fields(sequence: Sequence, verdict: Verdict) -> dict[str, Any]:
         "turns": sequence.turns,
         "counts": activity.counts,
         "agent_output": activity.agent_output,
-        "other_conversations": [c.messages for c in sequence.conversations if c.messages != sequence.messages],
+        "other_conversations": [conversation.messages for conversation in other_conversations(sequence)],
         "artifacts": {
             name: artifact[:_MAX_ARTIFACT_CHARS] if isinstance(artifact, str) else f"[{len(artifact)} bytes]"
             for name, artifact in sequence.artifacts.items()

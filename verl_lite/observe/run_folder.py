@@ -64,6 +64,12 @@ class RunFolder:
             return sorted(path.rstrip("/").rpartition("/")[2] for path in self.fs.ls(self.path(name), detail=False))
         return []
 
+    def stamp(self, name: str) -> str | None:
+        """It changes whenever the file does, and costs no download."""
+        with self._accessing("read", name), contextlib.suppress(FileNotFoundError):
+            return str(self.fs.ukey(self.path(name)))
+        return None
+
     def sizes(self, name: str) -> dict[str, int]:
         """Of all files under a folder, by their paths from there."""
         with self._accessing("read", name):

@@ -5,7 +5,7 @@ from typing import Literal
 
 import numpy as np
 
-from verl_lite.algo.advantages import group_advantages, leave_one_out_advantages
+from verl_lite.algo.advantages import group_advantages, leave_one_out_advantages, reward_deviation
 from verl_lite.algo.shaping import length_penalties, redistribute
 from verl_lite.config.schema import Config
 from verl_lite.trajectory import Episode, Sample
@@ -15,9 +15,14 @@ Rejection = Literal["failed", "filtered"]
 
 @dataclass(frozen=True)
 class Credit:
+    """The last three are stages on the way, for the episode log. Each is None where it does not apply."""
+
     rewards: list[float]
     advantages: list[float]
     is_gated: bool  # the length penalty is on, and too few episodes passed
+    relative: list[float] | None  # to the group's baseline
+    deviation: float | None  # by which that was divided
+    redistributed: list[float] | None
 
 
 def credit(sample: Sample, config: Config) -> Credit:
@@ -28,19 +33,24 @@ def credit(sample: Sample, config: Config) -> Credit:
         lengths = np.array([[_length(episode, measure) for episode in episodes] for measure in penalty.measures], float)
         if (penalties := length_penalties(lengths, passed, penalty)) is not None:
             rewards = np.maximum(rewards - penalties, np.minimum(rewards, 0))  # a poor rubric must not sink a pass
-    if config.least_group(sample.draw.source) == 1:  # a critic or a teacher gives each token its own
+    has_baseline, deviation, redistributed = config.least_group(sample.draw.source) > 1, None, None
+    if not has_baseline:  # a critic or a teacher gives each token its own
         advantages = np.zeros(len(episodes))
     elif config.algorithm.adv_estimator == "rloo":
         advantages = leave_one_out_advantages(rewards.tolist())
     else:
         advantages = group_advantages(rewards.tolist(), divide_by_std=config.algorithm.norm_adv_by_std_in_grpo)
+        deviation = reward_deviation(rewards) if config.algorithm.norm_adv_by_std_in_grpo else None
+    relative = advantages.tolist() if has_baseline else None
     if (gar := (config.data.sources.get(sample.draw.source) or config).reward.gar).enable:
         quality = np.array([episode.grade.quality for episode in episodes])
         advantages = redistribute(advantages, passed, quality, gar.max_scale)
+        redistributed = advantages.tolist() if has_baseline else None
     if (distill := config.distill_of(sample.draw.source)).teacher:
         advantages = distill.outcome_coef * advantages
     advantages = np.where([episode.trained_length > 0 for episode in episodes], advantages, 0.0)
-    return Credit(rewards.tolist(), advantages.tolist(), penalty.enable and penalties is None)
+    is_gated = penalty.enable and penalties is None
+    return Credit(rewards.tolist(), advantages.tolist(), is_gated, relative, deviation, redistributed)
 
 
 def rejection(sample: Sample, config: Config) -> Rejection | None:

@@ -26,6 +26,7 @@ class Assignment:
     reward: float = 0.0
     scales: Scales = (1.0, 1.0)
     columns: dict[str, object] = field(default_factory=dict)
+    teacher_kl: float | None = None  # the mean over its tokens, once a teacher has scored them
 
 
 def plan_step(batch: list[Sample], config: Config) -> list[list[Assignment]]:

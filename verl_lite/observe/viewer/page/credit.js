@@ -1,0 +1,106 @@
+// The table of how each score became its advantage. It shows logged numbers, and works none out.
+
+import { el, number, signed, table } from "./dom.js";
+
+const has = (stage) => (episode) => episode.credit?.[stage] !== undefined;
+const stage = (name, format = number) => (episode) => format(episode.credit?.[name]);
+const isBy = (...estimators) => (episode) => estimators.includes(episode.credit?.estimator);
+const zeroed = (episode) => (episode.hack ? "hack" : episode.ending === "early_stop" ? "early stop" : null);
+const isSilenced = (episode) => episode.model_turns?.length > 0 && episode.model_turns.every((turn) => turn.penalty === "mask");
+const isOld = (episode) => episode.credit === undefined;
+
+// A column is shown if `when` holds for any episode. `says` is its sentence under the table.
+const COLUMNS = [
+  { name: "Score", when: (e) => !isBy("sft")(e), cell: (e) => number(e.score) },
+  {
+    name: "× Rubric",
+    when: (e) => (e.rubric ?? 1) !== 1,
+    cell: (e) => number(e.rubric),
+    says: () => "The rubrics scale the score.",
+  },
+  {
+    name: "Graded",
+    when: (e) => e.credit && (zeroed(e) || e.rubric !== 1),
+    cell: (e) => [zeroed(e) && el("span.tag.bad", zeroed(e)), number(e.credit?.graded)],
+    says: (all) => all.some(zeroed) && "A hack or an early stop gets 0, or the group's lowest reward if that is negative.",
+  },
+  {
+    name: "− Length penalty",
+    when: has("length_penalty"),
+    cell: (e) => (e.credit?.length_penalty === null ? el("span.muted", "gated") : number(e.credit?.length_penalty)),
+    says: (all) => all.some((e) => e.credit?.length_penalty === null) && "Too few passed for the length penalty to apply.",
+  },
+  { name: "Reward", when: (e) => e.reward !== null && !isBy("sft", "teacher")(e), cell: (e) => el("b", number(e.reward)) },
+  {
+    name: "− Baseline",
+    when: has("baseline"),
+    cell: stage("baseline"),
+    says: (all) => (all.some(isBy("rloo")) ? "RLOO: the baseline is the mean of the other rewards." : "GRPO: the baseline is the group's mean reward."),
+  },
+  {
+    name: "÷ Deviation",
+    when: has("deviation"),
+    cell: stage("deviation"),
+    says: () => "The difference is divided by the rewards' standard deviation.",
+  },
+  { name: "Relative", when: (e) => has("relative")(e) && (has("redistributed")(e) || has("outcome_coef")(e)), cell: stage("relative", signed) },
+  { name: "Quality f", when: (e) => has("redistributed")(e) || (e.quality ?? 1) !== 1, cell: (e) => number(e.score === null ? null : e.quality) },
+  {
+    name: "After GAR",
+    when: has("redistributed"),
+    cell: stage("redistributed", signed),
+    says: () => "GAR shares the passes' positive advantage out by f, and centres the group again.",
+  },
+  { name: "× Outcome weight", when: (e) => e.credit?.outcome_coef > 0, cell: stage("outcome_coef") },
+  {
+    name: "Advantage",
+    when: (e) => e.advantage !== null && !isBy("sft", "teacher")(e),
+    cell: (e, group) => [isSilenced(e) && el("span.tag.mask", "all masked"), advantageOf(e, group)],
+    says: (all) => all.some(isBy("gae")) && "GAE: the critic gives each token its own advantage, whitened over the batch. This is their mean.",
+  },
+  {
+    name: "× Clean turns",
+    when: has("scales"),
+    cell: (e) => number(e.credit?.scales?.[0]),
+    says: () => "The segment penalty then scales it for each turn, with factors that hold for the whole batch.",
+  },
+  { name: "× Shaped turns", when: (e) => has("scales")(e) && isShaped(e), cell: (e) => number(isShaped(e) ? e.credit?.scales?.[1] : null) },
+  {
+    name: "+ Teacher's lead",
+    when: has("teacher_kl"),
+    cell: (e) => signed(e.credit?.teacher_kl == null ? null : -e.credit.teacher_kl),
+    says: (all) =>
+      (all.some(isBy("teacher")) ? "The score is not trained on: a token's advantage is" : "Each token also gets") +
+      " the teacher's log-prob less the student's. The lead is its mean, with the student's as they were sampled.",
+  },
+];
+
+const isShaped = (episode) => episode.model_turns.some((turn) => turn.penalty === "shape");
+
+/** Under a critic it is known only once the step has been trained. Under a teacher alone, or in SFT, there is none. */
+export function advantageOf(episode, group) {
+  if (isBy("sft", "teacher")(episode) || episode.advantage === null) return null;
+  if (isBy("gae")(episode) && !group.isTrained) return el("span.muted", "pending");
+  return el(`b.${episode.advantage > 0 ? "good" : episode.advantage < 0 ? "bad" : ""}`, signed(episode.advantage));
+}
+
+export function creditTable(group, onChoose) {
+  const { episodes, matches } = group;
+  const columns = COLUMNS.filter((column) => episodes.some(column.when));
+  const row = (episode, index) => {
+    const cells =
+      episode.score === null
+        ? el("td.left.bad", { colSpan: Math.max(1, columns.length) }, `${episode.status}: no score, so it is left out`)
+        : columns.map((column) => el("td", column.cell(episode, group)));
+    const name = el("th", el("button.plain", `Episode ${index + 1}`));
+    return el(`tr.${matches?.[index] === false ? "dimmed" : ""}`, { onclick: () => onChoose(index) }, name, el("td", number(episode.response_length)), cells);
+  };
+  const notes = [
+    episodes[0].filtered && "All of these passed and the group was filtered, so nothing of it was trained.",
+    episodes.some(isBy("sft")) && "SFT trains the model's turns as they are written. Nothing is scored.",
+    episodes.every(isOld) && "This log has neither the stages in between nor the facts of each turn.",
+    ...columns.map((column) => column.says?.(episodes)),
+  ];
+  const headings = ["", "Tokens", ...columns.map((column) => column.name)];
+  return el("section.card.credit", table(headings, episodes.map(row)), el("p.muted", notes.filter(Boolean).join(" ")));
+}

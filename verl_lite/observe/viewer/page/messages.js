@@ -1,0 +1,62 @@
+// Messages, and beside each turn of the model what became of its tokens. A rule acts on a whole turn.
+
+import { counted, el } from "./dom.js";
+
+const TREATMENTS = { trained: "trained", shape: "shaped", mask: "masked", untrained: "not trained" };
+const tokensOf = (turn) => turn.versions.reduce((total, [, count]) => total + count, 0);
+const text = (value) => (typeof value === "string" ? value : JSON.stringify(value));
+
+/** Of the messages from `start`. One that none of `turns` points to was read by the model, and is not trained. */
+export function conversation(messages, turns = [], start = 0) {
+  return messages.slice(start).map((message, offset) => {
+    const index = start + offset;
+    const own = turns.filter((turn) => turn.message === index);
+    return el(
+      `.message.${own[0]?.treatment ?? ""}`,
+      own.length ? own.map(turnHeading) : el(".role", roleOf(messages, index)),
+      message.reasoning_content && el("pre.reasoning", text(message.reasoning_content)),
+      message.content ? el("pre", text(message.content)) : null,
+      message.tool_calls?.map(toolCall),
+    );
+  });
+}
+
+function roleOf(messages, index) {
+  const { role, tool_call_id: id } = messages[index];
+  if (role !== "tool") return role;
+  const calls = messages.slice(0, index).findLast((message) => message.role === "assistant")?.tool_calls;
+  const name = calls?.find((call) => call.id === id)?.function.name;
+  return name ? `result of ${name}` : "result";
+}
+
+function toolCall({ function: { name, arguments: given } }) {
+  return el(".call", el("b", name), given.map(([key, value]) => el("pre", el("span.muted", `${key}: `), value)));
+}
+
+function turnHeading(turn) {
+  const versions = turn.versions.map(([version, count]) => (turn.versions.length > 1 ? `${count} by v${version}` : `v${version}`));
+  return el(
+    ".role",
+    el("b", `Turn ${turn.number}`),
+    el(`span.tag.${turn.treatment}`, `${counted(tokensOf(turn), "token")} ${TREATMENTS[turn.treatment]}`),
+    turn.flags?.map((flag) => el("span.tag.flag", flag)),
+    turn.startsContext && el("span.tag", "new context"),
+    el("span.versions", { title: "The weights that sampled it" }, versions.join(", ")),
+  );
+}
+
+/** The generated tokens to scale: above, how each turn is trained; below, the weights that sampled them. */
+export function tokenStrip(turns) {
+  if (!turns.length) return null;
+  const runs = [];
+  for (const [version, count] of turns.flatMap((turn) => turn.versions)) {
+    if (runs.at(-1)?.version === version) runs.at(-1).count += count;
+    else runs.push({ version, count });
+  }
+  const piece = (turn) => {
+    const title = `Turn ${turn.number} read ${turn.input_tokens} new tokens and wrote ${tokensOf(turn)}: ${[TREATMENTS[turn.treatment], ...(turn.flags ?? [])].join(", ")}`;
+    return el(`i.${turn.treatment}.${turn.flags ? "flagged" : ""}`, { title, style: { flexGrow: tokensOf(turn) } });
+  };
+  const run = ({ version, count }) => el("span", { title: `${counted(count, "token")} by v${version}`, style: { flexGrow: count } }, `v${version}`);
+  return el(".strip", el(".turns", turns.map(piece)), el(".weights", runs.map(run)));
+}

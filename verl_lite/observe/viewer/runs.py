@@ -1,0 +1,72 @@
+"""The run folders that the page shows."""
+
+import json
+from collections.abc import Iterator
+
+import yaml
+
+from verl_lite.errors import RunError, UsageError
+from verl_lite.observe.run_folder import RunFolder
+from verl_lite.observe.viewer.curves import Curves
+from verl_lite.observe.viewer.groups import Groups
+from verl_lite.observe.viewer.records import Json
+
+_SIGNS_OF_A_RUN = {"config.yaml", "metrics.jsonl", "run.lock"}  # one that is still starting has only the lock
+_MAX_SEARCHED = 20
+
+
+class ViewedRun:
+    def __init__(self, folder: RunFolder, name: str) -> None:
+        self.curves, self.groups = Curves(folder), Groups(folder)
+        self._folder, self._name = folder, name
+
+    def summary(self) -> Json:
+        """It differs whenever there is something new to show. A store that fails leaves the other runs readable."""
+        try:
+            parts = {"curves": self.curves.summary(), "episodes": self.groups.summary()}
+            return {"name": self._name, "config_stamp": self._folder.stamp("config.yaml"), **parts}
+        except RunError as error:
+            return {"name": self._name, "error": str(error)}
+
+    def settings(self) -> dict[str, str]:
+        """Each key's value as text. The schema is not asked, so a run of any version opens."""
+        try:
+            return dict(_flat(yaml.safe_load(self._folder.read("config.yaml") or "") or {}, ""))
+        except yaml.YAMLError as error:
+            raise RunError(f"cannot read {self._folder.url}/config.yaml: {error}") from error
+
+
+def open_runs(urls: list[str]) -> list[ViewedRun]:
+    folders = [RunFolder(url, "RUN_DIR") for url in dict.fromkeys(url.rstrip("/") or url for url in urls)]
+    for folder in folders:
+        try:
+            _require_run(folder)
+        except RunError as error:
+            raise UsageError(f"RUN_DIR: {error}") from error
+    return list(map(ViewedRun, folders, _short_names([folder.path("") for folder in folders])))
+
+
+def _require_run(folder: RunFolder) -> None:
+    if not (names := folder.names("")):
+        raise UsageError(f"RUN_DIR: {folder.url} does not exist, or is empty")
+    if _SIGNS_OF_A_RUN.isdisjoint(names) or folder.fs.isfile(folder.path("").rstrip("/")):
+        inside = [name for name in names[:_MAX_SEARCHED] if folder.fs.isfile(folder.path(f"{name}/config.yaml"))]
+        hint = f". Did you mean {folder.url}/{inside[-1]}?" if inside else ""
+        raise UsageError(f"RUN_DIR: {folder.url} is not a run folder: it has no config.yaml or metrics.jsonl{hint}")
+
+
+def _short_names(paths: list[str]) -> list[str]:
+    """The fewest last parts that tell the paths apart."""
+    split = [path.strip("/").split("/") for path in paths]
+    for count in range(1, max(map(len, split)) + 1):
+        if len(set(names := ["/".join(parts[-count:]) for parts in split])) == len(paths):
+            break
+    return names
+
+
+def _flat(value: object, key: str) -> Iterator[tuple[str, str]]:
+    if not isinstance(value, dict):
+        yield key, value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+        return
+    for name, item in value.items():
+        yield from _flat(item, f"{key}.{name}" if key else str(name))
