@@ -15,6 +15,7 @@ from verl_lite.agent.chat import Chat
 from verl_lite.agent.preflight import load_work
 from verl_lite.agent.rehearsal import reciting
 from verl_lite.errors import UsageError
+from verl_lite.observe.turn_log import model_turns
 
 TOOLS = {"agent.tools": [f"{environments.__file__}:add"]}
 SFT = {"actor.policy_loss.loss_mode": "sft", "reward.fn": None}
@@ -62,6 +63,7 @@ def test_what_eval_keeps_of_an_episode_is_trained_as_that_episode(template, repl
     config, tasks = loaded(agent_model(template), tmp_path, rows, SFT | TOOLS)
     for task in tasks:
         sequence = asyncio.run(recited(config, task))
+        assert [turn["message"] for turn in model_turns(sequence)] == [1, 3]
         assert layout(sequence) == layout(rollout) and len(sequence.contexts) == contexts
 
 

@@ -1,7 +1,7 @@
 """SFT, PPO, LoRA and distillation as whole runs of tiny models, on one shared Ray."""
 
 import json
-from statistics import median
+from statistics import fmean, median
 
 import pytest
 import torch
@@ -68,6 +68,8 @@ def test_a_split_lora_student_nears_each_sources_teacher_from_rollouts_and_from_
         curve = [line[f"distill/{source}/kl"] for line in lines]
         assert median(curve[-8:]) < 0.1 < max(curve[:3])
     assert all(line["train_infer_diff/max_abs"] < 1e-4 for line in lines) and lines[-1]["ledger/left/filtered"] == 0
+    logged = [(e["credit"]["teacher_kl"], e["response_length"]) for e in episodes_of(run, 1) if e["source"] == "left"]
+    assert fmean(*zip(*logged, strict=True)) == pytest.approx(lines[0]["distill/left/kl"])
     prompts = {(e["source"], len(e["prompt"])) for step in (1, 2) for e in episodes_of(run, step)}
     assert prompts == {("left", 1), ("right", 1), ("right", 3)}
 

@@ -5,6 +5,7 @@ import re
 import threading
 from collections import defaultdict
 
+from verl_lite.config.schema import UNMIXED
 from verl_lite.observe.run_folder import RunFolder
 from verl_lite.observe.viewer.records import Json, parse_lines
 
@@ -26,7 +27,7 @@ def chart_of(metric: str) -> tuple[str, str | None]:
     """The metric's name without its source, and that source."""
     for pattern in _BY_SOURCE:
         if match := pattern.fullmatch(metric):
-            return match[1] + match[3], match[2]
+            return match[1] + match[3], None if (match[1], match[2]) == ("mixer/", UNMIXED) else match[2]
     return metric, None
 
 

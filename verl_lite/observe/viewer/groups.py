@@ -95,7 +95,9 @@ def _read_line(is_filtered: bool, line: Json) -> tuple[_Entry, Json]:
             call["arguments"] = _as_texts(call["arguments"])
     title = next((str(message["content"]) for message in line["prompt"] if message["role"] == "user"), "")
     marks = {"flagged": line.get("flags"), "hack": line.get("hack"), "truncated": line.get("truncated")}
-    statuses = frozenset([line["status"], *(name for name, mark in (marks | {"filtered": is_filtered}).items() if mark)])
+    statuses = frozenset(
+        [line["status"], *(name for name, mark in (marks | {"filtered": is_filtered}).items() if mark)]
+    )
     score, reward = (None if line[name] is None else float(line[name]) for name in ("score", "reward"))
     entry = _Entry(int(line["sample_id"]), str(line["source"]), title[:_TITLE_CHARS], statuses, score, reward)
     return entry, line | {"filtered": is_filtered}

@@ -57,13 +57,14 @@ function showSoon() {
       part("#problems").append(el("p", error.message));
       known = null; // so the next poll tries again
     }
+    if (!isQueued) part("main").ariaBusy = null;
   });
   return queue;
 }
 
 async function poll() {
   const summaries = await ask("runs").catch(() => null);
-  fill(part("#connection"), dot(summaries ? "var(--good)" : "var(--bad)"), summaries ? "live" : "no connection");
+  fill(part("#connection"), dot(summaries ? "var(--good)" : "var(--bad)"), summaries ? "connected" : "no connection");
   if (summaries && JSON.stringify(summaries) !== known) {
     known = JSON.stringify(summaries);
     runs = summaries.map((run, index) => ({ ...run, index, colour: colourOf(index) }));
@@ -77,6 +78,9 @@ async function keepPolling() {
   setTimeout(keepPolling, POLL_MS);
 }
 
-addEventListener("hashchange", showSoon);
+addEventListener("hashchange", () => {
+  part("main").ariaBusy = "true";
+  showSoon();
+});
 matchMedia("(prefers-color-scheme: dark)").addEventListener("change", showSoon);
 keepPolling();

@@ -5,6 +5,7 @@ import { el, fill, number } from "./dom.js";
 const DASHES = [["solid", "solid"], ["dash", "dashed"], ["dot", "dotted"]]; // in Plotly's words, and in CSS
 const MAX_MARKED = 40;
 const MAX_BARS = 200;
+const DOUBLE_CLICK_MS = 300;
 
 function resolved(colour) {
   return getComputedStyle(document.documentElement).getPropertyValue(colour.slice("var(".length, -1)).trim();
@@ -16,7 +17,6 @@ export class Chart {
     this.legend = el(".legend");
     this.root = el("figure.card", el("figcaption", el("b", title), caption && el("small", caption)), this.plot, this.legend);
     this.onStep = onStep;
-    this.drawings = 0;
   }
 
   /** A line has `label`, `colour`, `steps` and `values`, and may have a `dash`. `smoothing` is from 0 to below 1. */
@@ -44,15 +44,16 @@ export class Chart {
   }
 
   remove() {
+    this.observer?.disconnect();
     Plotly.purge(this.plot);
     this.root.remove();
   }
 
   async #draw(traces, options) {
-    const axis = { gridcolor: resolved("var(--grid)"), zeroline: false, automargin: true };
+    const axis = { gridcolor: resolved("var(--grid)"), zeroline: false, automargin: true, ticklabelstandoff: 3 };
     const span = Math.max(0, ...traces.map(({ x }) => x.at(-1) - x[0]));
     const layout = {
-      margin: { l: 42, r: 8, t: 6, b: 22 },
+      margin: { l: 42, r: 8, t: 6, b: 28 },
       font: { family: "system-ui, sans-serif", size: 11, color: resolved("var(--muted)") },
       paper_bgcolor: "rgba(0,0,0,0)",
       plot_bgcolor: "rgba(0,0,0,0)",
@@ -64,8 +65,26 @@ export class Chart {
       ...options,
     };
     const shown = traces.map((trace) => ({ hoverinfo: "x+y", ...trace }));
-    await Plotly.react(this.plot, shown, layout, { displayModeBar: false, responsive: true, showTips: false });
-    if (this.onStep && !this.drawings++) this.plot.on("plotly_click", ({ points }) => this.onStep(points[0].x));
+    await Plotly.react(this.plot, shown, layout, { displayModeBar: false, showTips: false, doubleClickDelay: DOUBLE_CLICK_MS });
+    if (!this.observer) this.#listen();
+  }
+
+  #listen() {
+    // Plotly's own `responsive` misses a window that changes while another tab is shown.
+    let width = this.plot.clientWidth;
+    this.observer = new ResizeObserver(() => {
+      if (!this.plot.clientWidth || this.plot.clientWidth === width) return;
+      width = this.plot.clientWidth;
+      Plotly.relayout(this.plot, { autosize: true });
+    });
+    this.observer.observe(this.plot);
+    // A double click undoes a zoom, so its first half must not leave the tab.
+    let timer;
+    this.plot.on("plotly_doubleclick", () => clearTimeout(timer));
+    this.plot.on("plotly_click", ({ points: [{ x }], event }) => {
+      clearTimeout(timer);
+      if (event.detail < 2) timer = setTimeout(() => this.onStep?.(x), DOUBLE_CLICK_MS);
+    });
   }
 }
 

@@ -8,7 +8,7 @@ export function compareTab() {
   const root = el(".comparison");
 
   async function show(runs, state) {
-    const names = [...headlinesOf(runs), "timing_s/step", "perf/throughput"];
+    const names = headlinesOf(runs);
     const [data, settings] = await Promise.all([
       askCurves(runs, names),
       Promise.all(runs.map((run) => ask(`runs/${run.index}/settings`))),

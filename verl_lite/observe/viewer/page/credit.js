@@ -61,8 +61,8 @@ const COLUMNS = [
   {
     name: "× Clean turns",
     when: has("scales"),
-    cell: (e) => number(e.credit?.scales?.[0]),
-    says: () => "The segment penalty then scales it for each turn, with factors that hold for the whole batch.",
+    cell: (e) => number(e.credit?.scales?.[0] ?? 1),
+    says: () => "The segment penalty then scales the advantage in each turn, with factors that hold for the whole batch.",
   },
   { name: "× Shaped turns", when: (e) => has("scales")(e) && isShaped(e), cell: (e) => number(isShaped(e) ? e.credit?.scales?.[1] : null) },
   {
@@ -96,7 +96,7 @@ export function creditTable(group, onChoose) {
     return el(`tr.${matches?.[index] === false ? "dimmed" : ""}`, { onclick: () => onChoose(index) }, name, el("td", number(episode.response_length)), cells);
   };
   const notes = [
-    episodes[0].filtered && "All of these passed and the group was filtered, so nothing of it was trained.",
+    episodes[0].filtered && "Every scored episode passed and the group was filtered, so nothing of it was trained.",
     episodes.some(isBy("sft")) && "SFT trains the model's turns as they are written. Nothing is scored.",
     episodes.every(isOld) && "This log has neither the stages in between nor the facts of each turn.",
     ...columns.map((column) => column.says?.(episodes)),

@@ -18,7 +18,8 @@ export function curvesTab() {
   let shownRuns = [];
 
   function openStep(step) {
-    location.assign(linkTo({ tab: "episodes", run: shownRuns[0].index, first_step: step, last_step: step, group: null }));
+    const run = shownRuns.find((own) => own.curves.step >= step) ?? shownRuns[0];
+    location.assign(linkTo({ tab: "episodes", run: run.index, first_step: step, last_step: step, group: null }));
   }
 
   async function show(runs, state) {
@@ -40,7 +41,8 @@ export function curvesTab() {
       const lines = runs.flatMap((run, place) =>
         chosen(data[place][names[index]], state.source, runs.length > 1).map((line) => styled(line, run, runs, sources)),
       );
-      await chart.lines(lines, Number(smoothing.value));
+      const isValidation = names[index].startsWith("val-"); // whose few points an average would only make late
+      await chart.lines(lines, isValidation ? 0 : Number(smoothing.value));
     }
   }
 

@@ -14,10 +14,14 @@ export function episodesTab() {
   for (const [name, placeholder] of Object.entries(BOUNDS)) {
     inputs[name] = el("input", { type: "number", step: name.endsWith("step") ? 1 : "any", placeholder });
   }
+  const refilter = (changes) => {
+    list.scrollTop = 0;
+    amend({ ...changes, group: null, pages: null });
+  };
   for (const [name, input] of Object.entries(inputs)) {
-    Object.assign(input, { name, oninput: () => amend({ [name]: input.value, group: null }) });
+    Object.assign(input, { name, oninput: () => refilter({ [name]: input.value }) });
   }
-  const clear = el("button", { onclick: () => amend(Object.fromEntries(FILTERS.map((name) => [name, null]))) }, "Clear");
+  const clear = el("button", { onclick: () => refilter(Object.fromEntries(FILTERS.map((name) => [name, null]))) }, "Clear");
   const toolbar = el(
     ".toolbar",
     field("Step", inputs.first_step, inputs.last_step),
@@ -27,11 +31,9 @@ export function episodesTab() {
     clear,
   );
   const [list, detail, sources] = [el("aside.groups"), el("section.group"), new Set()];
-  let [searched, pages, opened] = [null, 1, null];
+  let opened = null;
 
-  async function search(run, filters) {
-    const question = JSON.stringify([run.index, filters]);
-    if (question !== searched) [searched, pages, list.scrollTop] = [question, 1, 0];
+  async function search(run, filters, pages) {
     const found = { groups: [], unreadable: {}, next_step: filters.last_step };
     for (let page = 0; page < pages && found.next_step !== null; page++) {
       const more = await ask(`runs/${run.index}/groups`, { ...filters, last_step: found.next_step });
@@ -55,7 +57,8 @@ export function episodesTab() {
 
   async function show([run], state) {
     const filters = Object.fromEntries(FILTERS.map((name) => [name, state[name]]));
-    const found = await search(run, filters);
+    const pages = Number(state.pages) || 1;
+    const found = await search(run, filters, pages);
     for (const name of Object.keys(BOUNDS)) {
       if (document.activeElement !== inputs[name]) inputs[name].value = state[name] ?? "";
     }
@@ -65,7 +68,7 @@ export function episodesTab() {
     clear.disabled = !Object.values(filters).some(Boolean);
 
     const key = state.group ?? (found.groups.length ? keyOf(found.groups[0]) : null);
-    const goOn = () => amend({ pages: ++pages });
+    const goOn = () => amend({ pages: pages + 1 });
     fill(
       list,
       Object.entries(found.unreadable).map(([name, count]) => el("p.problem", `${counted(count, "line")} of ${name} cannot be read.`)),

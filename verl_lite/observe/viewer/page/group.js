@@ -13,7 +13,7 @@ export function groupView(group) {
     columns[index].scrollIntoView({ behavior: "smooth", block: "nearest", inline: "center" });
     columns[index].focus({ preventScroll: true });
   };
-  const facts = [`step ${step}`, first.source, `task ${first.task_index}`, first.harness && `harness ${first.harness}`, `staleness ${first.staleness}`];
+  const facts = [`step ${step}`, first.source, `task ${first.task_index}`, first.harness && `harness ${first.harness}`, isSampled(first) && `staleness ${first.staleness}`];
   return [
     el("h2", `Group ${id}`, facts.map((fact) => fact && el("small", fact)), !group.isTrained && el("span.tag", "step not finished")),
     shared > 0 && el("section.card.prompt", conversation(first.prompt.slice(0, shared))),
@@ -34,10 +34,15 @@ function sharedLength(episodes) {
   return end < 0 ? prompt.length : end;
 }
 
+// The turns of a transcript come from no weights.
+const isSampled = (episode) => episode.credit?.estimator !== "sft";
+
 function column(group, episode, index, shared) {
   const turns = (episode.model_turns ?? []).map((turn, place, all) => ({
     ...turn,
     number: place + 1,
+    tokens: turn.versions.reduce((total, [, count]) => total + count, 0),
+    versions: isSampled(episode) ? turn.versions : [],
     startsContext: place > 0 && !all.slice(0, place).some((earlier) => earlier.context === turn.context),
     treatment: episode.reward === null ? "untrained" : (turn.penalty ?? "trained"),
   }));
@@ -65,7 +70,7 @@ function column(group, episode, index, shared) {
 
 function outcome(episode, group) {
   const advantage = advantageOf(episode, group);
-  const isScored = episode.score !== null && episode.credit?.estimator !== "sft";
+  const isScored = episode.score !== null && isSampled(episode);
   return [isScored && `score ${number(episode.score)}`, advantage && [" → ", advantage]];
 }
 
@@ -77,7 +82,7 @@ function tags(episode) {
     !["finished", episode.status].includes(ending) && el("span.tag.shape", `ending: ${ending}`),
     [...new Set(episode.flags)].map((flag) => el("span.tag.flag", flag)),
     episode.turns > 0 && el("span.tag", counted(episode.turns, "turn")),
-    oldest != null && el("span.tag", oldest === newest ? `weights v${oldest}` : `weights v${oldest} to v${newest}`),
+    oldest != null && isSampled(episode) && el("span.tag", oldest === newest ? `weights v${oldest}` : `weights v${oldest} to v${newest}`),
     Object.entries(episode.extra ?? {}).map(([name, value]) => el("span.tag", `${name} ${number(value)}`)),
   ];
 }

@@ -17,6 +17,7 @@ const HEADLINES = [
   [/^agent\/tool_calls\/mean$/, "Tool calls"],
   [/^response_length\/clip_ratio$/, "Share truncated"],
   [/^dynsam\/infra_error\/seq_rate$/, "Share without a score"],
+  [/^timing_s\/step$/, "Seconds a step"],
 ];
 
 export const chartsOf = (runs) => [...new Set(runs.flatMap((run) => run.curves.charts))].sort();

@@ -3,7 +3,6 @@
 import { counted, el } from "./dom.js";
 
 const TREATMENTS = { trained: "trained", shape: "shaped", mask: "masked", untrained: "not trained" };
-const tokensOf = (turn) => turn.versions.reduce((total, [, count]) => total + count, 0);
 const text = (value) => (typeof value === "string" ? value : JSON.stringify(value));
 
 /** Of the messages from `start`. One that none of `turns` points to was read by the model, and is not trained. */
@@ -38,7 +37,7 @@ function turnHeading(turn) {
   return el(
     ".role",
     el("b", `Turn ${turn.number}`),
-    el(`span.tag.${turn.treatment}`, `${counted(tokensOf(turn), "token")} ${TREATMENTS[turn.treatment]}`),
+    el(`span.tag.${turn.treatment}`, `${counted(turn.tokens, "token")} ${TREATMENTS[turn.treatment]}`),
     turn.flags?.map((flag) => el("span.tag.flag", flag)),
     turn.startsContext && el("span.tag", "new context"),
     el("span.versions", { title: "The weights that sampled it" }, versions.join(", ")),
@@ -54,8 +53,8 @@ export function tokenStrip(turns) {
     else runs.push({ version, count });
   }
   const piece = (turn) => {
-    const title = `Turn ${turn.number} read ${turn.input_tokens} new tokens and wrote ${tokensOf(turn)}: ${[TREATMENTS[turn.treatment], ...(turn.flags ?? [])].join(", ")}`;
-    return el(`i.${turn.treatment}.${turn.flags ? "flagged" : ""}`, { title, style: { flexGrow: tokensOf(turn) } });
+    const title = `Turn ${turn.number} read ${turn.input_tokens} new tokens and wrote ${turn.tokens}: ${[TREATMENTS[turn.treatment], ...(turn.flags ?? [])].join(", ")}`;
+    return el(`i.${turn.treatment}.${turn.flags ? "flagged" : ""}`, { title, style: { flexGrow: turn.tokens } });
   };
   const run = ({ version, count }) => el("span", { title: `${counted(count, "token")} by v${version}`, style: { flexGrow: count } }, `v${version}`);
   return el(".strip", el(".turns", turns.map(piece)), el(".weights", runs.map(run)));
