@@ -9,9 +9,10 @@ import socket
 import subprocess
 import sys
 import uuid
+from http.client import HTTPConnection
 from types import SimpleNamespace
+from urllib.parse import urlsplit
 
-import httpx
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
@@ -32,6 +33,7 @@ _FLAGS = [
     "--disable-gpu",
     "--disable-background-networking",
     "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
+    "--disable-software-rasterizer",
 ]
 
 
@@ -135,6 +137,17 @@ def test_curves_are_by_source_in_one_run_and_by_run_in_several(visit):
 
 
 @in_chromium
+def test_a_click_on_a_curve_opens_that_steps_episodes(visit):
+    page = visit("mix", metric="dynsam")
+    expect(page.locator(".scatterlayer .trace")).to_have_count(3)
+    point = page.locator(".scatterlayer .point").first
+    point.hover(force=True)  # Plotly's own layer lies above it
+    expect(page.locator(".hovertext").first).to_be_visible()
+    point.click(force=True)
+    expect(page.locator(".groups h3")).to_have_text(["Step 1"])
+
+
+@in_chromium
 def test_the_parts_of_the_time_add_up_and_leave_out_the_overlapping_groups(visit):
     page = visit("mix", tab="time")
     shares = ["50.0%", "30.0%", "0.0%", "10.0%", "0.0%", "10.0%"]
@@ -219,12 +232,16 @@ def test_the_page_follows_a_run_from_before_its_first_step_through_a_resume(visi
 
 
 def test_the_server_answers_only_to_its_own_names_and_imports_neither_torch_nor_ray(served):
-    with httpx.Client(base_url=served.url, trust_env=False) as client:
-        assert "default-src 'none'; script-src 'self';" in client.get("").headers["content-security-policy"]
-        hosts = {"localhost:9000": 200, "runs.example": 400, "127.0.0.1.example": 400}
-        assert {host: client.get("api/runs", headers={"host": host}).status_code for host in hosts} == hosts
-        assert client.get("api/runs/99/groups").status_code == 404
-        assert "must be a number" in client.get("api/runs/0/groups?min_reward=high").text
+    def get(path, host="localhost:9000"):
+        with contextlib.closing(HTTPConnection(urlsplit(served.url).netloc)) as connection:
+            connection.request("GET", path, headers={"Host": host})
+            return connection.getresponse()
+
+    assert "default-src 'none'; script-src 'self';" in get("/").headers["content-security-policy"]
+    hosts = {"localhost:9000": 200, "runs.example": 400, "127.0.0.1.example": 400}
+    assert {host: get("/api/runs", host).status for host in hosts} == hosts
+    assert (get("/api/runs/99/groups").status, get("/api/runs/0/groups?min_reward=high").status) == (404, 400)
+    assert served.url.startswith("http://127.0.0.1:")
     imported = set(re.findall(r"\| +(\w+)$", served.stderr.read_text(), re.MULTILINE))
     assert "uvicorn" in imported and imported.isdisjoint({"torch", "ray", "transformers", "plotly"})
 
@@ -249,6 +266,14 @@ def test_a_half_written_line_waits_and_a_broken_one_is_counted(in_memory):
     assert len(run.groups.episodes(1, 0)) == 2
     folder.write(name := "episodes/step_1.jsonl", "{}\n" + folder.read(name).partition("\n")[2])
     assert len(run.groups.episodes(1, 0)) == 1 and run.groups.search(Filter())["unreadable"] == {name: 1}
+
+
+def test_a_file_that_cannot_be_read_is_reported_under_the_runs_name(tmp_path):
+    for name in ("a/run", "b/run"):
+        new_run(tmp_path / name, CONFIG)
+    (tmp_path / "a/run/metrics.jsonl").mkdir()
+    broken, sound = (run.summary() for run in open_runs([f"{tmp_path}/a/run", f"{tmp_path}/b/run/"]))
+    assert broken["error"].startswith("cannot read a/run/metrics.jsonl") and sound["curves"]["step"] is None
 
 
 def test_a_search_of_a_long_run_goes_on_where_it_stopped(in_memory):

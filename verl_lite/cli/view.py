@@ -18,5 +18,6 @@ def run(arguments: list[str]) -> None:
         raise UsageError(f"--port must be from 0 to 65535, not {options.port}")
     server = make_server(open_runs(options.run_dirs))
     with listen(options.port) as listener:
-        print(f"Open http://{HOST}:{listener.getsockname()[1]}/ (Ctrl-C stops)", flush=True)
+        host, port = listener.getsockname()
+        print(f"Open http://{host}:{port}/ (Ctrl-C stops)", flush=True)
         server.run([listener])

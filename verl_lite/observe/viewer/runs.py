@@ -17,6 +17,7 @@ _MAX_SEARCHED = 20
 
 class ViewedRun:
     def __init__(self, folder: RunFolder, name: str) -> None:
+        folder.url = name  # in the errors that the page shows, since a URL may hold a password
         self.curves, self.groups = Curves(folder), Groups(folder)
         self._folder, self._name = folder, name
 

@@ -71,7 +71,7 @@ const COLUMNS = [
     cell: (e) => signed(e.credit?.teacher_kl == null ? null : -e.credit.teacher_kl),
     says: (all) =>
       (all.some(isBy("teacher")) ? "The score is not trained on: a token's advantage is" : "Each token also gets") +
-      " the teacher's log-prob less the student's. The lead is its mean, with the student's as they were sampled.",
+      " the teacher's log-prob less the student's. The lead is the mean of that, with the sampler's log-probs for the student's.",
   },
 ];
 

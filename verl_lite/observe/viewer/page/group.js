@@ -13,7 +13,7 @@ export function groupView(group) {
     columns[index].scrollIntoView({ behavior: "smooth", block: "nearest", inline: "center" });
     columns[index].focus({ preventScroll: true });
   };
-  const facts = [`step ${step}`, first.source, `task ${first.task_index}`, first.harness && `harness ${first.harness}`, isSampled(first) && `staleness ${first.staleness}`];
+  const facts = [`step ${step}`, first.source, counted(episodes.length, "episode"), `task ${first.task_index}`, first.harness && `harness ${first.harness}`, isSampled(first) && `staleness ${first.staleness}`];
   return [
     el("h2", `Group ${id}`, facts.map((fact) => fact && el("small", fact)), !group.isTrained && el("span.tag", "step not finished")),
     shared > 0 && el("section.card.prompt", conversation(first.prompt.slice(0, shared))),
