@@ -11,7 +11,7 @@ from verl_lite.trajectory import Sample
 def credit_stages(sample: Sample, assignments: list[Assignment], config: Config) -> list[dict[str, Any]]:
     """For each scored episode, in the order of docs/algorithms.md. A stage that the run does not have is left out."""
     own, distill = credit(sample, config), config.distill_of(sample.draw.source)
-    estimator = "sft" if config.is_supervised else config.algorithm.adv_estimator
+    estimator: str = "sft" if config.is_supervised else config.algorithm.adv_estimator
     if distill.ignores_reward:
         estimator = "teacher"
     episodes = []

@@ -9,7 +9,9 @@ import { timeTab } from "./time.js";
 
 const POLL_MS = 2000;
 // A tab has a `title`, a `root`, and `show(runs, state)`. One that `isOfOneRun` gets a list of one.
-const tabs = new Map(Object.entries({ curves: curvesTab(), episodes: episodesTab(), time: timeTab(), compare: compareTab() }));
+const tabs = new Map(
+  Object.entries({ curves: curvesTab(), episodes: episodesTab(), time: timeTab(), compare: compareTab() }),
+);
 const part = (selector) => document.querySelector(selector);
 let runs = [];
 let known = null;
@@ -25,10 +27,17 @@ async function show() {
     if (tab.isOfOneRun) return amend({ run: index, group: null });
     amend({ hide: (hidden.includes(index) ? hidden.filter((own) => own !== index) : [...hidden, index]).join() });
   };
-  const link = ([name, own]) => el("a", { href: linkTo({ tab: name }), ariaCurrent: own === tab ? "page" : null }, own.title);
+  const link = ([name, own]) =>
+    el("a", { href: linkTo({ tab: name }), ariaCurrent: own === tab ? "page" : null }, own.title);
   fill(part("#tabs"), [...tabs].map(link));
-  fill(part("#runs"), runs.map((run) => runButton(run, chosen.includes(run), () => choose(run))));
-  fill(part("#problems"), runs.map(problemOf).map((text) => text && el("p", text)));
+  fill(
+    part("#runs"),
+    runs.map((run) => runButton(run, chosen.includes(run), () => choose(run))),
+  );
+  fill(
+    part("#problems"),
+    runs.map(problemOf).map((text) => text && el("p", text)),
+  );
 
   const readable = chosen.filter((run) => !run.error);
   if (!readable.length) return fill(part("main"), empty("Choose a run above."));
@@ -42,7 +51,10 @@ function runButton(run, isChosen, onclick) {
 }
 
 function problemOf({ name, error, curves }) {
-  return error ?? (curves.unreadable > 0 && `${name}: ${counted(curves.unreadable, "line")} of metrics.jsonl cannot be read.`);
+  return (
+    error ??
+    (curves.unreadable > 0 && `${name}: ${counted(curves.unreadable, "line")} of metrics.jsonl cannot be read.`)
+  );
 }
 
 /** One at a time, so that a slow answer never replaces a later one. */

@@ -2,7 +2,11 @@
 
 import { el, fill, number } from "./dom.js";
 
-const DASHES = [["solid", "solid"], ["dash", "dashed"], ["dot", "dotted"]]; // in Plotly's words, and in CSS
+const DASHES = [
+  ["solid", "solid"],
+  ["dash", "dashed"],
+  ["dot", "dotted"],
+]; // in Plotly's words, and in CSS
 const MAX_MARKED = 40;
 const MAX_BARS = 200;
 const DOUBLE_CLICK_MS = 300;
@@ -15,7 +19,12 @@ export class Chart {
   constructor(title, { caption, height = 190, onStep } = {}) {
     this.plot = el(".plot", { style: { height: `${height}px` } });
     this.legend = el(".legend");
-    this.root = el("figure.card", el("figcaption", el("b", title), caption && el("small", caption)), this.plot, this.legend);
+    this.root = el(
+      "figure.card",
+      el("figcaption", el("b", title), caption && el("small", caption)),
+      this.plot,
+      this.legend,
+    );
     this.onStep = onStep;
   }
 
@@ -29,7 +38,10 @@ export class Chart {
       marker: { size: 4.5 },
     }));
     const raw = (trace, i) => ({ ...trace, y: lines[i].values, mode: "lines", opacity: 0.2, hoverinfo: "skip" });
-    fill(this.legend, lines.map((line) => entry(line, number(line.values.at(-1)))));
+    fill(
+      this.legend,
+      lines.map((line) => entry(line, number(line.values.at(-1)))),
+    );
     await this.#draw([...(smoothing ? traces.map(raw) : []), ...traces], {});
   }
 
@@ -65,7 +77,11 @@ export class Chart {
       ...options,
     };
     const shown = traces.map((trace) => ({ hoverinfo: "x+y", ...trace }));
-    await Plotly.react(this.plot, shown, layout, { displayModeBar: false, showTips: false, doubleClickDelay: DOUBLE_CLICK_MS });
+    await Plotly.react(this.plot, shown, layout, {
+      displayModeBar: false,
+      showTips: false,
+      doubleClickDelay: DOUBLE_CLICK_MS,
+    });
     if (!this.observer) this.#listen();
   }
 

@@ -14,15 +14,34 @@ export function compareTab() {
       Promise.all(runs.map((run) => ask(`runs/${run.index}/settings`))),
     ]);
     const headings = (first) => [first, ...runs.map((run) => [dot(run.colour), run.name])];
-    const figures = names.flatMap((name) => figureRows(name, data.map((own) => own[name])));
+    const figures = names.flatMap((name) =>
+      figureRows(
+        name,
+        data.map((own) => own[name]),
+      ),
+    );
     const showsAll = runs.length === 1 || Boolean(state.all_settings);
     const keys = [...new Set(settings.flatMap(Object.keys))];
     const shown = keys.filter((key) => showsAll || new Set(settings.map((own) => own[key])).size > 1);
-    const rows = shown.map((key) => el("tr", el("th.code", key), settings.map((own) => el("td.code", own[key] ?? "–"))));
-    const toggle = el("input", { type: "checkbox", checked: showsAll, onchange: () => amend({ all_settings: showsAll ? null : 1 }) });
+    const rows = shown.map((key) =>
+      el(
+        "tr",
+        el("th.code", key),
+        settings.map((own) => el("td.code", own[key] ?? "–")),
+      ),
+    );
+    const toggle = el("input", {
+      type: "checkbox",
+      checked: showsAll,
+      onchange: () => amend({ all_settings: showsAll ? null : 1 }),
+    });
     fill(
       root,
-      el("section.card", el("h2", "First and latest figures"), figures.length ? table(headings("Metric"), figures) : empty("No step has finished yet.")),
+      el(
+        "section.card",
+        el("h2", "First and latest figures"),
+        figures.length ? table(headings("Metric"), figures) : empty("No step has finished yet."),
+      ),
       el(
         "section.card",
         el("h2", showsAll ? "Settings" : "Settings that differ", runs.length > 1 && el("label", toggle, "show all")),

@@ -3,10 +3,17 @@
 import { el, number, signed, table } from "./dom.js";
 
 const has = (stage) => (episode) => episode.credit?.[stage] !== undefined;
-const stage = (name, format = number) => (episode) => format(episode.credit?.[name]);
-const isBy = (...estimators) => (episode) => estimators.includes(episode.credit?.estimator);
+const stage =
+  (name, format = number) =>
+  (episode) =>
+    format(episode.credit?.[name]);
+const isBy =
+  (...estimators) =>
+  (episode) =>
+    estimators.includes(episode.credit?.estimator);
 const zeroed = (episode) => (episode.hack ? "hack" : episode.ending === "early_stop" ? "early stop" : null);
-const isSilenced = (episode) => episode.model_turns?.length > 0 && episode.model_turns.every((turn) => turn.penalty === "mask");
+const isSilenced = (episode) =>
+  episode.model_turns?.length > 0 && episode.model_turns.every((turn) => turn.penalty === "mask");
 const isOld = (episode) => episode.credit === undefined;
 
 // A column is shown if `when` holds for any episode. `says` is its sentence under the table.
@@ -22,20 +29,29 @@ const COLUMNS = [
     name: "Graded",
     when: (e) => e.credit && (zeroed(e) || e.rubric !== 1),
     cell: (e) => [zeroed(e) && el("span.tag.bad", zeroed(e)), number(e.credit?.graded)],
-    says: (all) => all.some(zeroed) && "A hack or an early stop gets 0, or the group's lowest reward if that is negative.",
+    says: (all) =>
+      all.some(zeroed) && "A hack or an early stop gets 0, or the group's lowest reward if that is negative.",
   },
   {
     name: "− Length penalty",
     when: has("length_penalty"),
     cell: (e) => (e.credit?.length_penalty === null ? el("span.muted", "gated") : number(e.credit?.length_penalty)),
-    says: (all) => all.some((e) => e.credit?.length_penalty === null) && "Too few passed for the length penalty to apply.",
+    says: (all) =>
+      all.some((e) => e.credit?.length_penalty === null) && "Too few passed for the length penalty to apply.",
   },
-  { name: "Reward", when: (e) => e.reward !== null && !isBy("sft", "teacher")(e), cell: (e) => el("b", number(e.reward)) },
+  {
+    name: "Reward",
+    when: (e) => e.reward !== null && !isBy("sft", "teacher")(e),
+    cell: (e) => el("b", number(e.reward)),
+  },
   {
     name: "− Baseline",
     when: has("baseline"),
     cell: stage("baseline"),
-    says: (all) => (all.some(isBy("rloo")) ? "RLOO: the baseline is the mean of the other rewards." : "GRPO: the baseline is the group's mean reward."),
+    says: (all) =>
+      all.some(isBy("rloo"))
+        ? "RLOO: the baseline is the mean of the other rewards."
+        : "GRPO: the baseline is the group's mean reward.",
   },
   {
     name: "÷ Deviation",
@@ -43,8 +59,16 @@ const COLUMNS = [
     cell: stage("deviation"),
     says: () => "The difference is divided by the rewards' standard deviation.",
   },
-  { name: "Relative", when: (e) => has("relative")(e) && (has("redistributed")(e) || has("outcome_coef")(e)), cell: stage("relative", signed) },
-  { name: "Quality f", when: (e) => has("redistributed")(e) || (e.quality ?? 1) !== 1, cell: (e) => number(e.score === null ? null : e.quality) },
+  {
+    name: "Relative",
+    when: (e) => has("relative")(e) && (has("redistributed")(e) || has("outcome_coef")(e)),
+    cell: stage("relative", signed),
+  },
+  {
+    name: "Quality f",
+    when: (e) => has("redistributed")(e) || (e.quality ?? 1) !== 1,
+    cell: (e) => number(e.score === null ? null : e.quality),
+  },
   {
     name: "After GAR",
     when: has("redistributed"),
@@ -56,15 +80,22 @@ const COLUMNS = [
     name: "Advantage",
     when: (e) => e.advantage !== null && !isBy("sft", "teacher")(e),
     cell: (e, group) => [isSilenced(e) && el("span.tag.mask", "all masked"), advantageOf(e, group)],
-    says: (all) => all.some(isBy("gae")) && "GAE: the critic gives each token its own advantage, whitened over the batch. This is their mean.",
+    says: (all) =>
+      all.some(isBy("gae")) &&
+      "GAE: the critic gives each token its own advantage, whitened over the batch. This is their mean.",
   },
   {
     name: "× Clean turns",
     when: has("scales"),
     cell: (e) => number(e.credit?.scales?.[0] ?? 1),
-    says: () => "The segment penalty then scales the advantage in each turn, with factors that hold for the whole batch.",
+    says: () =>
+      "The segment penalty then scales the advantage in each turn, with factors that hold for the whole batch.",
   },
-  { name: "× Shaped turns", when: (e) => has("scales")(e) && isShaped(e), cell: (e) => number(isShaped(e) ? e.credit?.scales?.[1] : null) },
+  {
+    name: "× Shaped turns",
+    when: (e) => has("scales")(e) && isShaped(e),
+    cell: (e) => number(isShaped(e) ? e.credit?.scales?.[1] : null),
+  },
   {
     name: "+ Teacher's lead",
     when: has("teacher_kl"),
@@ -93,7 +124,13 @@ export function creditTable(group, onChoose) {
         ? el("td.left.bad", { colSpan: Math.max(1, columns.length) }, `${episode.status}: no score, so it is left out`)
         : columns.map((column) => el("td", column.cell(episode, group)));
     const name = el("th", el("button.plain", `Episode ${index + 1}`));
-    return el(`tr.${matches?.[index] === false ? "dimmed" : ""}`, { onclick: () => onChoose(index) }, name, el("td", number(episode.response_length)), cells);
+    return el(
+      `tr.${matches?.[index] === false ? "dimmed" : ""}`,
+      { onclick: () => onChoose(index) },
+      name,
+      el("td", number(episode.response_length)),
+      cells,
+    );
   };
   const notes = [
     episodes[0].filtered && "Every scored episode passed and the group was filtered, so nothing of it was trained.",

@@ -14,7 +14,13 @@ export function curvesTab() {
   search.oninput = () => amend({ metric: search.value });
   smoothing.oninput = () => amend({ smoothing: smoothing.value });
   const [families, grid, note, charts] = [el(".families"), el(".grid"), el(""), new Map()];
-  const toolbar = el(".toolbar", field("Metric", search), field("Source", source), field("Smoothing", smoothing), families);
+  const toolbar = el(
+    ".toolbar",
+    field("Metric", search),
+    field("Source", source),
+    field("Smoothing", smoothing),
+    families,
+  );
   let shownRuns = [];
 
   function openStep(step) {
@@ -30,16 +36,23 @@ export function curvesTab() {
     smoothing.value = state.smoothing ?? 0;
     setChoices(source, [["", "all"], ...sources.map((name) => [name, name])], state.source ?? "");
     const prefixes = new Set(all.flatMap((chart) => chart.match(/^[^/]+\//) ?? []));
-    fill(families, ["", ...prefixes].map((prefix) => familyLink(prefix, prefix === (wanted ?? ""))));
+    fill(
+      families,
+      ["", ...prefixes].map((prefix) => familyLink(prefix, prefix === (wanted ?? ""))),
+    );
 
-    const found = wanted ? all.filter((chart) => `${chart} ${titleOf(chart) ?? ""}`.toLowerCase().includes(wanted)) : headlinesOf(runs);
+    const found = wanted
+      ? all.filter((chart) => `${chart} ${titleOf(chart) ?? ""}`.toLowerCase().includes(wanted))
+      : headlinesOf(runs);
     const names = found.slice(0, MAX_CHARTS);
     const data = await askCurves(runs, names);
     fill(note, noteOf(all, found));
     const make = (name) => new Chart(titleOf(name) ?? name, { caption: titleOf(name) && name, onStep: openStep });
     for (const [index, chart] of arrange(grid, charts, names, make).entries()) {
       const lines = runs.flatMap((run, place) =>
-        chosen(data[place][names[index]], state.source, runs.length > 1).map((line) => styled(line, run, runs, sources)),
+        chosen(data[place][names[index]], state.source, runs.length > 1).map((line) =>
+          styled(line, run, runs, sources),
+        ),
       );
       const isValidation = names[index].startsWith("val-"); // whose few points an average would only make late
       await chart.lines(lines, isValidation ? 0 : Number(smoothing.value));
@@ -50,13 +63,19 @@ export function curvesTab() {
 }
 
 function familyLink(prefix, isCurrent) {
-  return el("a", { href: linkTo({ metric: prefix }), ariaCurrent: isCurrent ? "true" : null }, prefix.slice(0, -1) || "overview");
+  return el(
+    "a",
+    { href: linkTo({ metric: prefix }), ariaCurrent: isCurrent ? "true" : null },
+    prefix.slice(0, -1) || "overview",
+  );
 }
 
 function noteOf(all, found) {
   if (!all.length) return empty("No step has finished yet. The curves will appear here.");
   if (!found.length) return empty("No metric has such a name.");
-  return found.length > MAX_CHARTS && empty(`These are the first ${MAX_CHARTS} of ${found.length}. Type more of the name.`);
+  return (
+    found.length > MAX_CHARTS && empty(`These are the first ${MAX_CHARTS} of ${found.length}. Type more of the name.`)
+  );
 }
 
 /** The whole run's line stands in where a metric is not kept by source, and for all of them in a comparison. */

@@ -27,13 +27,29 @@ export const colourOf = (index) => `var(--series-${index % 8})`;
 export function setChoices(select, choices, value) {
   if (!choices.some(([own]) => own === value)) choices = [...choices, [value, value]];
   if (JSON.stringify([...select.options].map((option) => [option.value, option.label])) !== JSON.stringify(choices)) {
-    fill(select, choices.map(([own, label]) => el("option", { value: own }, label)));
+    fill(
+      select,
+      choices.map(([own, label]) => el("option", { value: own }, label)),
+    );
   }
   select.value = value;
 }
 
 export function table(headings, rows) {
-  return el(".scroll", el("table", el("thead", el("tr", headings.map((own) => el("th", own)))), el("tbody", rows)));
+  return el(
+    ".scroll",
+    el(
+      "table",
+      el(
+        "thead",
+        el(
+          "tr",
+          headings.map((own) => el("th", own)),
+        ),
+      ),
+      el("tbody", rows),
+    ),
+  );
 }
 
 export function number(value) {

@@ -21,7 +21,11 @@ export function episodesTab() {
   for (const [name, input] of Object.entries(inputs)) {
     Object.assign(input, { name, oninput: () => refilter({ [name]: input.value }) });
   }
-  const clear = el("button", { onclick: () => refilter(Object.fromEntries(FILTERS.map((name) => [name, null]))) }, "Clear");
+  const clear = el(
+    "button",
+    { onclick: () => refilter(Object.fromEntries(FILTERS.map((name) => [name, null]))) },
+    "Clear",
+  );
   const toolbar = el(
     ".toolbar",
     field("Step", inputs.first_step, inputs.last_step),
@@ -52,7 +56,10 @@ export function episodesTab() {
     const group = { step, id, episodes, matches, isTrained: step <= run.curves.step };
     if (JSON.stringify(group) === opened) return; // or each new step would lose the reader's place
     opened = JSON.stringify(group);
-    fill(detail, episodes.length ? groupView(group) : empty(`Step ${step} has no group ${id}. A resumed run repeats steps.`));
+    fill(
+      detail,
+      episodes.length ? groupView(group) : empty(`Step ${step} has no group ${id}. A resumed run repeats steps.`),
+    );
   }
 
   async function show([run], state) {
@@ -71,17 +78,29 @@ export function episodesTab() {
     const goOn = () => amend({ pages: pages + 1 });
     fill(
       list,
-      Object.entries(found.unreadable).map(([name, count]) => el("p.problem", `${counted(count, "line")} of ${name} cannot be read.`)),
-      found.groups.map((group, i) => [group.step !== found.groups[i - 1]?.step && el("h3", `Step ${group.step}`), groupLink(group, key)]),
+      Object.entries(found.unreadable).map(([name, count]) =>
+        el("p.problem", `${counted(count, "line")} of ${name} cannot be read.`),
+      ),
+      found.groups.map((group, i) => [
+        group.step !== found.groups[i - 1]?.step && el("h3", `Step ${group.step}`),
+        groupLink(group, key),
+      ]),
       found.next_step !== null && el("button", { onclick: goOn }, `Search on from step ${found.next_step}`),
     );
     if (key) {
       if (!state.group) history.replaceState(null, "", linkTo({ group: key })); // it stays open when newer ones arrive
-      return open(run, key, found.groups.find((group) => keyOf(group) === key));
+      return open(
+        run,
+        key,
+        found.groups.find((group) => keyOf(group) === key),
+      );
     }
     const where = found.next_step === null ? "" : ` after step ${found.next_step}`;
     opened = null;
-    fill(detail, empty(run.episodes.has_logs ? `No episode${where} matches the filters.` : "This run has logged no episodes yet."));
+    fill(
+      detail,
+      empty(run.episodes.has_logs ? `No episode${where} matches the filters.` : "This run has logged no episodes yet."),
+    );
   }
 
   return { title: "Episodes", isOfOneRun: true, root: el("", toolbar, el(".browser", list, detail)), show };

@@ -13,9 +13,21 @@ export function groupView(group) {
     columns[index].scrollIntoView({ behavior: "smooth", block: "nearest", inline: "center" });
     columns[index].focus({ preventScroll: true });
   };
-  const facts = [`step ${step}`, first.source, counted(episodes.length, "episode"), `task ${first.task_index}`, first.harness && `harness ${first.harness}`, isSampled(first) && `staleness ${first.staleness}`];
+  const facts = [
+    `step ${step}`,
+    first.source,
+    counted(episodes.length, "episode"),
+    `task ${first.task_index}`,
+    first.harness && `harness ${first.harness}`,
+    isSampled(first) && `staleness ${first.staleness}`,
+  ];
   return [
-    el("h2", `Group ${id}`, facts.map((fact) => fact && el("small", fact)), !group.isTrained && el("span.tag", "step not finished")),
+    el(
+      "h2",
+      `Group ${id}`,
+      facts.map((fact) => fact && el("small", fact)),
+      !group.isTrained && el("span.tag", "step not finished"),
+    ),
     shared > 0 && el("section.card.prompt", conversation(first.prompt.slice(0, shared))),
     creditTable(group, reveal),
     el(".columns", columns),
@@ -50,7 +62,10 @@ function column(group, episode, index, shared) {
   const hasReplied = episode.response !== "" || episode.response_length > 0;
   const messages = [...episode.prompt, ...(hasReplied ? [{ role: "assistant", content: episode.response }] : [])];
   const branches = (episode.other_conversations ?? []).map((own, branch) =>
-    folded(`Other conversation ${branch + 1}, with ${counted(turnsOf(branch).length, "turn")}`, conversation(own, turnsOf(branch))),
+    folded(
+      `Other conversation ${branch + 1}, with ${counted(turnsOf(branch).length, "turn")}`,
+      conversation(own, turnsOf(branch)),
+    ),
   );
   const texts = Object.entries(episode.artifacts ?? {}).map(([name, text]) => [`Artifact ${name}`, text]);
   if (episode.agent_output) texts.push(["The agent's last output", episode.agent_output]);
@@ -82,7 +97,9 @@ function tags(episode) {
     !["finished", episode.status].includes(ending) && el("span.tag.shape", `ending: ${ending}`),
     [...new Set(episode.flags)].map((flag) => el("span.tag.flag", flag)),
     episode.turns > 0 && el("span.tag", counted(episode.turns, "turn")),
-    oldest != null && isSampled(episode) && el("span.tag", oldest === newest ? `weights v${oldest}` : `weights v${oldest} to v${newest}`),
+    oldest != null &&
+      isSampled(episode) &&
+      el("span.tag", oldest === newest ? `weights v${oldest}` : `weights v${oldest} to v${newest}`),
     Object.entries(episode.extra ?? {}).map(([name, value]) => el("span.tag", `${name} ${number(value)}`)),
   ];
 }

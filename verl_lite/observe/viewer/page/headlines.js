@@ -21,5 +21,6 @@ const HEADLINES = [
 ];
 
 export const chartsOf = (runs) => [...new Set(runs.flatMap((run) => run.curves.charts))].sort();
-export const headlinesOf = (runs) => HEADLINES.flatMap(([pattern]) => chartsOf(runs).filter((own) => pattern.test(own)));
+export const headlinesOf = (runs) =>
+  HEADLINES.flatMap(([pattern]) => chartsOf(runs).filter((own) => pattern.test(own)));
 export const titleOf = (chart) => HEADLINES.find(([pattern]) => pattern.test(chart))?.[1];

@@ -29,11 +29,17 @@ function roleOf(messages, index) {
 }
 
 function toolCall({ function: { name, arguments: given } }) {
-  return el(".call", el("b", name), given.map(([key, value]) => el("pre", el("span.muted", `${key}: `), value)));
+  return el(
+    ".call",
+    el("b", name),
+    given.map(([key, value]) => el("pre", el("span.muted", `${key}: `), value)),
+  );
 }
 
 function turnHeading(turn) {
-  const versions = turn.versions.map(([version, count]) => (turn.versions.length > 1 ? `${count} by v${version}` : `v${version}`));
+  const versions = turn.versions.map(([version, count]) =>
+    turn.versions.length > 1 ? `${count} by v${version}` : `v${version}`,
+  );
   return el(
     ".role",
     el("b", `Turn ${turn.number}`),
@@ -56,6 +62,7 @@ export function tokenStrip(turns) {
     const title = `Turn ${turn.number} read ${turn.input_tokens} new tokens and wrote ${turn.tokens}: ${[TREATMENTS[turn.treatment], ...(turn.flags ?? [])].join(", ")}`;
     return el(`i.${turn.treatment}.${turn.flags ? "flagged" : ""}`, { title, style: { flexGrow: turn.tokens } });
   };
-  const run = ({ version, count }) => el("span", { title: `${counted(count, "token")} by v${version}`, style: { flexGrow: count } }, `v${version}`);
+  const run = ({ version, count }) =>
+    el("span", { title: `${counted(count, "token")} by v${version}`, style: { flexGrow: count } }, `v${version}`);
   return el(".strip", el(".turns", turns.map(piece)), el(".weights", runs.map(run)));
 }

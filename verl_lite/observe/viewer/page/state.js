@@ -12,7 +12,9 @@ export const linkTo = (changes) => `#${withoutBlanks({ ...currentState(), ...cha
 export const amend = (changes) => location.replace(linkTo(changes));
 
 export async function ask(path, query = {}) {
-  const response = await fetch(`api/${path}?${Array.isArray(query) ? new URLSearchParams(query) : withoutBlanks(query)}`);
+  const response = await fetch(
+    `api/${path}?${Array.isArray(query) ? new URLSearchParams(query) : withoutBlanks(query)}`,
+  );
   if (!response.ok) throw new Error(await response.text());
   return response.json();
 }

@@ -38,7 +38,8 @@ export function timeTab() {
     const names = Object.keys(OTHERS).filter((name) => data.some((own) => own[name][0]?.values.some(Boolean)));
     const others = arrange(grid, otherCharts, names, (name) => new Chart(OTHERS[name], { caption: name }));
     for (const [place, chart] of others.entries()) {
-      const linesOf = (run, i) => data[i][names[place]].map((line) => ({ ...line, label: run.name, colour: run.colour }));
+      const linesOf = (run, i) =>
+        data[i][names[place]].map((line) => ({ ...line, label: run.name, colour: run.colour }));
       await chart.lines(runs.flatMap(linesOf));
     }
   }
