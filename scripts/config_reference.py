@@ -30,7 +30,12 @@ def page() -> str:
             note = [f"{comment[0].upper()}{comment[1:]}.", ""] if comment else []
             lines += ["", f"## {key}", "", *note, "| Key | Default | Takes | Meaning |", "|---|---|---|---|"]
         elif default or comment:
-            cells = f"`{key}`", default and f"`{default}`", default and _takes(hint), re.sub(r"([|<*])", r"\\\1", comment)
+            cells = (
+                f"`{key}`",
+                default and f"`{default}`",
+                default and _takes(hint),
+                re.sub(r"([|<*])", r"\\\1", comment),
+            )
             lines.append(f"| {' | '.join(cells)} |")
     return "\n".join(lines) + "\n"
 
