@@ -6,7 +6,7 @@ from typing import Any
 
 from transformers import TokenizersBackend
 
-from verl_lite.agent.vocabulary import _BREAK
+from verl_lite.agent.vocabulary import BREAK
 
 
 class TokenCounter:
@@ -16,7 +16,7 @@ class TokenCounter:
     def count(self, texts: Iterable[str]) -> list[int]:
         """As `Vocabulary.encode` would give. What the texts share, such as tool schemas, is encoded once."""
         tokenizer, cut = self._tokenizer, self._cuts.split
-        pieced = [[piece for part in text.split(_BREAK) for piece in cut(part) if piece] for text in texts]
+        pieced = [[piece for part in text.split(BREAK) for piece in cut(part) if piece] for text in texts]
         distinct = list({piece for pieces in pieced for piece in pieces})
         if _is_stock(tokenizer):
             tokenizer.encode("", add_special_tokens=False)  # which turns the backend's truncation and padding off

@@ -8,7 +8,7 @@ from verl_lite.agent.image_tokens import unmarked
 from verl_lite.agent.markup import TAGS
 
 # A Unicode noncharacter, which is reserved for a program's own use. It marks a place that no token may span.
-_BREAK = "\ufdd0"
+BREAK = "\ufdd0"
 _LOOKS_LIKE_A_TAG = re.compile(r"<.+>|\[.+\]")
 
 
@@ -31,10 +31,10 @@ class Vocabulary:
         if not isinstance(value, str):
             return value
         text = unmarked(value).encode(errors="replace").decode()  # a tokenizer refuses a lone surrogate
-        return (self._special_or_tag if tags_too else self._special).sub(lambda m: m[0][0] + _BREAK + m[0][1:], text)
+        return (self._special_or_tag if tags_too else self._special).sub(lambda m: m[0][0] + BREAK + m[0][1:], text)
 
     def encode(self, text: str) -> list[int]:
-        return [i for piece in text.split(_BREAK) for i in self._tokenizer.encode(piece, add_special_tokens=False)]
+        return [i for piece in text.split(BREAK) for i in self._tokenizer.encode(piece, add_special_tokens=False)]
 
     def has_text(self, token_ids: list[int]) -> bool:
         return self._silent_ids.isdisjoint(token_ids) and max(token_ids, default=0) < self._size

@@ -17,7 +17,7 @@ _CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f-\x9f\ud800-\udfff]")  # a termin
 
 def run(arguments: list[str]) -> None:
     parser = argparse.ArgumentParser(
-        usage="verl-lite check [--dump] KEY=VALUE…", description="Describes what train would do with these keys."
+        "verl-lite check", "%(prog)s [--dump] KEY=VALUE…", description="Describes what train would do with these keys."
     )
     parser.add_argument("--dump", action="store_true", help="only print each training task, as a JSON line")
     options, overrides = parser.parse_known_args(arguments)  # a verl script's may have --config-name
