@@ -101,7 +101,7 @@ def test_a_model_that_cannot_fit_its_planned_gpus_gets_advice(check, tmp_path, m
 
 
 @pytest.mark.parametrize(
-    ("name", "overrides"), [("dense", {}), ("moe", {}), ("qwen3", {}), ("dense", {"model.mlp_tile_tokens": 32})]
+    ("name", "overrides"), [("dense", {}), ("moe", {}), ("olmo2", {}), ("dense", {"model.mlp_tile_tokens": 32})]
 )
 def test_the_estimate_is_near_what_a_trainer_saves_and_holds(name, overrides, model_path, one_rank):
     trainer, rng = trainer_for(model_path(name), overrides), np.random.default_rng(0)

@@ -172,6 +172,10 @@ class Chat:
         """The text of a reply, without its stop id."""
         return self._vocabulary.decode(self._without_stop(token_ids))
 
+    def show(self, token_ids: list[int]) -> str:
+        """With the control tokens, for a person to read."""
+        return str(self._tokenizer.decode(token_ids, clean_up_tokenization_spaces=False))
+
     def has_stray_ids(self, token_ids: list[int]) -> bool:
         """Whether a reply has a control token before its end, or an id that the tokenizer lacks."""
         return not self._vocabulary.has_text(self._without_stop(token_ids))

@@ -55,7 +55,7 @@ def load_work(blueprints: Blueprints, chat: Chat | None, *, training: bool) -> W
 
     def show(task: Task) -> str:
         assert chat
-        return chat.decode(renders[blueprints.config.part_of(task.source)](task))
+        return chat.show(renders[blueprints.config.part_of(task.source)](task))
 
     return Work(Dataset(train, validation, longest, has_images, lengths, too_long), limits, show)
 

@@ -71,6 +71,8 @@ class Estimate:
         """What a layer saves of a token for its backward pass: two norms, attention, and the MLP."""
         queries, keys = self._attention_widths()
         norms = 2 * (4 + 2 * self._width) * self._text.hidden_size
+        if any(name.endswith("q_norm") for name, _ in self._layers[-1].named_modules()):
+            norms += (4 + self._width) * (queries + keys)
         mlp = 0 if self._config.model.mlp_tile_tokens and not count_experts(self._lm.config) else self._mlp_bytes()
         return float(norms + 2 * (queries + keys) * self._width + mlp)
 
