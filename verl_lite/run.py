@@ -2,7 +2,6 @@
 
 import logging
 import math
-from collections import Counter
 from dataclasses import dataclass
 
 import numpy as np
@@ -97,8 +96,7 @@ def prepare(config: Config) -> Run:
         refuse_idle_judge(config.rewards)
     work = load_work(blueprints, chat, training=True)
     _match_rubrics(config, tasks := work.dataset.train)
-    counts = Counter(task.source for task in tasks)
-    trained_on = sum(count for label, count in counts.items() if config.mixed_as(label) in config.weights)
+    trained_on = len(drawn_from(config, tasks))
     steps = trainer.total_training_steps or math.ceil(trainer.total_epochs * trained_on / config.data.train_batch_size)
 
     prompt = np.array(chat.render(tasks[0].prompt)[-_PROBE_PROMPT_TOKENS:], np.int32)
@@ -125,7 +123,16 @@ def prepare(config: Config) -> Run:
     return Run(config, work, steps, probe, harnesses, *stored)
 
 
+def drawn_from(config: Config, tasks: list[Task]) -> list[Task]:
+    """The training tasks but those of a source with no weight."""
+    weights = config.weights
+    return [task for task in tasks if config.mixed_as(task.source) in weights]
+
+
 def _check_models(config: Config, longest: int) -> None:
+    heads = getattr(read_architecture(config.model).get_text_config(), "num_attention_heads", 0)
+    if heads % (width := config.rollout.tensor_model_parallel_size):
+        raise UsageError(f"rollout.tensor_model_parallel_size={width} must divide the model's {heads} attention heads")
     others = dict.fromkeys(config.teachers, "distill.teacher")
     others |= {path: "critic.model.path" for path in [config.critic.model.path] if path}
     for path, key in others.items():

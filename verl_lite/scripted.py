@@ -15,6 +15,8 @@ from verl_lite.data.task import Task
 from verl_lite.reward.scorers import Scorers
 from verl_lite.trajectory import Context
 
+_CHARS_A_TOKEN = 4  # there may be no tokenizer, and a reward may divide by the length
+
 
 @dataclass(frozen=True)
 class ScriptedModel:
@@ -24,7 +26,7 @@ class ScriptedModel:
         step = self.script[turn] if turn < len(self.script) else ""
         if isinstance(step, str):
             reasoning, content = split_reasoning(step, opened="</think>" in step)
-            return Reply(step, content, reasoning, [], 0, 0), None
+            return Reply(step, content, reasoning, [], 0, 1 + len(step) // _CHARS_A_TOKEN), None
         return Reply("", "", None, [Call(f"call_{turn}", step["name"], step.get("arguments", {}))], 0, 0), None
 
     def contexts(self) -> tuple[Context, ...]:

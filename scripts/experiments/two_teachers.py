@@ -16,9 +16,9 @@ from tests.support.runs import episodes_of, metrics_of
 from tests.support.teachers import SAYINGS, save_student, source_keys
 from verl_lite import train
 
-STEPS = 40
-SETTINGS = {"preset": "mopd", "rollout.name": "torch", "data.train_batch_size": 32, "data.max_response_length": 12}
-SETTINGS |= {"actor.optim.lr": 5e-4, "rollout.max_staleness": 0, "trainer.total_training_steps": STEPS}
+STEPS = 30
+SETTINGS = {"preset": "mopd", "rollout.name": "torch", "data.train_batch_size": 256, "data.max_response_length": 12}
+SETTINGS |= {"actor.optim.lr": 1e-4, "rollout.max_staleness": 0, "trainer.total_training_steps": STEPS}
 
 
 def main() -> None:

@@ -19,6 +19,9 @@ print("chatter")
 def strict(solution_str, ground_truth):
     return solution_str == f"#### {ground_truth}"
 
+def by_source(data_source, solution_str, episode):
+    return 1 / episode.response_length and solution_str == {"plain": "1.50", "boxed": r"\\boxed{1.50}"}[data_source]
+
 def backwards(solution_str):
     return not solution_str
 
@@ -57,12 +60,24 @@ def test_the_report_has_each_figure_and_nothing_is_written(check, tmp_path):
         "2 prompts × 4 episodes = 8 episodes, and trains on them in 2 optimizer steps of 1 each",
         "3 steps take 6 prompts: 0.857 passes",
         "CPU, colocated: 1 trainer rank(s), 1 torch replica(s)",
-        "The gold answer, written as #### ANSWER, scores 1 on 7 task(s)",
-        "An empty response scores 0 on 7",
+        "sums: The gold answer, written as #### ANSWER, scores 1 on 5 task(s)",
+        "An empty response scores 0 on 5",
     ):
         assert expected in out
     assert "5 validation prompts are also trained on" in warnings and "gold" not in warnings
     assert not (tmp_path / "run").exists()
+
+
+def test_each_source_is_tried_in_its_own_form_with_its_answer_as_typed(check, tmp_path):
+    rows = [f'{{"prompt": "?", "answer": 1.50, "data_source": "{name}"}}' for name in ("plain", "boxed")]
+    (tmp_path / "two.jsonl").write_text("\n".join(rows))
+    (tmp_path / "mine/extra").mkdir(parents=True)
+    (tmp_path / "mine/extra/two.yaml").write_text("# @package _global_\nactor:\n  ppo_mini_batch_size: 1\n")
+    values = {"data.train_files": "two.jsonl", "reward.fn": "mine.py:by_source", "+extra": "two"}
+    out, _ = check(values, "--config-dir", "mine")
+    assert "plain: The gold answer scores 1 " in out and r"boxed: The gold answer, written as \boxed{ANSWER}" in out
+    assert "2 optimizer steps" in out and "the model's 2,048 positions" in out
+    assert '"answer": 1.50,' in check(values, "--dump", "--config-dir", "mine")[0]
 
 
 def test_a_prompt_cannot_steer_the_terminal(check, tmp_path):

@@ -43,6 +43,7 @@ MISTAKES = [
     ("rollout.name=hf", "rollout.name"),
     ("actor.ppo_mini_batch_size=3", "must divide data.train_batch_size=2"),
     ("data.val_files=tasks.jsonl data.val_fraction=0.2", "not both"),
+    ("rollout.tensor_model_parallel_size=4", "must divide the model's 2 attention heads"),
     ("model.lora_alpha=32", "need model.lora_rank"),
     ("critic.optim.lr=1e-4", "algorithm.adv_estimator=gae"),
     ("trainer.logger=mlflow", "trainer.logger"),

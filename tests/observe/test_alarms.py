@@ -1,8 +1,12 @@
 import pytest
 
+from tests.support import environments
+from tests.support.agents import call, play
 from tests.support.config import make_config
 from tests.support.trainers import own_rows, trainer_for
 from verl_lite.observe.alarms import Alarms
+from verl_lite.observe.metrics import sampler_metrics
+from verl_lite.trajectory import Draw, Episode, Sample
 
 HEALTHY = {
     "actor/grad_norm": 0.5,
@@ -13,7 +17,7 @@ HEALTHY = {
     "agent/used_tools": 0.1,
     "dynsam/avg@n": 0.3,
     "dynsam/equal_groups": 0.6,
-    "response_length/clip_ratio": 0.2,
+    "dynsam/truncated/seq_rate": 0.2,
     "train_infer_diff/new_infer/kl": 0.01,
 }
 
@@ -28,7 +32,7 @@ def warnings_of(steps, overrides=None):
     [
         ({"dynsam/equal_groups": 0.95}, "95% of the groups have equal rewards", "easier tasks"),
         ({"dynsam/equal_groups": 1, "dynsam/avg@n": 1}, "equal rewards", "harder tasks"),
-        ({"response_length/clip_ratio": 0.8}, "80% of the episodes are cut off", "data.max_response_length"),
+        ({"dynsam/truncated/seq_rate": 0.8}, "80% of the episodes are cut off", "data.max_response_length"),
         ({"agent/used_tools": 0}, "called none of its tools", "SFT"),
         ({"actor/weights_changed": 0}, "not moving", "actor.optim.lr"),
         ({"actor/grad_norm": 0}, "not moving", "advantage"),
@@ -55,10 +59,26 @@ def test_a_wrong_update_is_named_at_once(change):
     assert list(map(len, warnings_of([HEALTHY, HEALTHY | change]))) == [0, 1]
 
 
-def test_a_source_cannot_hide_behind_another():
-    step = HEALTHY | {"source/a/share": 0.5, "source/a/agent/used_tools": 0, "source/b/share": 0.5}
-    [text] = warnings_of([step | {"source/b/agent/used_tools": 1}] * 3)[-1]
+def test_a_source_cannot_hide_behind_another_and_is_not_judged_on_a_few_groups():
+    step = dict(HEALTHY)
+    for source, groups in (("a", 4), ("b", 3)):
+        own = {"share": 0.1, "agent/used_tools": 0, "dynsam/groups_trained": groups}
+        step |= {f"source/{source}/{name}": value for name, value in own.items()}
+    [text] = warnings_of([step] * 3)[-1]
     assert text.startswith("in a, the model has called none")
+
+
+async def test_the_metrics_of_real_episodes_raise_the_warnings(agent_model):
+    async def warnings(overrides, *replies):
+        episode = Episode.of(*await play(agent_model(), overrides, *replies))
+        rejected = [Sample(Draw(0, 0, "default"), (episode, episode))]
+        return " ".join(warnings_of([HEALTHY | sampler_metrics([], rejected)] * 3)[-1])
+
+    tools = {"agent.tools": f"{environments.__file__}:add"}
+    idle = await warnings(tools | {"data.max_response_length": 4}, "I will not use any tool today.")
+    assert "none of its tools" in idle and "equal rewards" in idle and "100% of the episodes are cut off" in idle
+    for text in (await warnings(tools, call("add", a=1, b=2), "3"), await warnings({}, "3")):
+        assert "tools" not in text and "cut off" not in text
 
 
 def test_what_is_expected_gets_no_warning():

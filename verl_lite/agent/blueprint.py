@@ -15,6 +15,7 @@ from verl_lite.config.sources import naming
 from verl_lite.data.dataset import Reader
 from verl_lite.data.task import Task
 from verl_lite.data.transcripts import Transcripts
+from verl_lite.debugging import without_deadlines
 from verl_lite.errors import InfraError, UsageError
 from verl_lite.grading.judge import Judge, open_judge
 from verl_lite.plugins import describe_error, load_plugin
@@ -28,7 +29,7 @@ _TRIED_TASKS = 3
 
 class Blueprint:
     def __init__(self, config: Config) -> None:
-        self.config, agent = config, config.agent
+        self.config, agent = without_deadlines(config), config.agent
         self.environment = _load_environment(agent.env) if agent.env else None
         self.reads_transcripts = config.is_supervised or config.distill.prefixes  # the agent then only lends its prompt
         self.verifies = bool(method_of(self.environment, "verify")) and not self.reads_transcripts

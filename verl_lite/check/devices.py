@@ -57,8 +57,9 @@ def describe_memory(run: Run, layout: Layout) -> Iterator[str]:
     )
     if offloads:
         yield f"It keeps {_gib(estimate.state(len(layout.actor)))} more in CPU memory."
-    most = trainer.longest_in(room)
-    yield f"The longest context that it could train has about {most:,} tokens. This run's has {longest:,}."
+    most, positions = trainer.longest_in(room), estimate.positions
+    limit = f"the model's {positions:,} positions" if positions and positions < most else f"about {most:,} tokens"
+    yield f"The longest context that it could train has {limit}. This run's has {longest:,}."
     if trainer.at(tokens) > room:
         log.warning("The update may run out of memory. Try %s.", _remedy(config, trainer, room, longest))
     if layout.rollout:

@@ -37,6 +37,7 @@ class Estimate:
         self._lm = lm = _skeleton(config)
         self._text: Any = lm.config.get_text_config()
         self._layers = layers_of(lm) or [lm]
+        self.positions: int | None = getattr(self._text, "max_position_embeddings", None)
         self.parameters = _count(lm.parameters())
         self.trained = _count(parameter for parameter in lm.parameters() if parameter.requires_grad)
 

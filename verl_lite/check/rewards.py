@@ -20,19 +20,18 @@ _TRIED_TASKS = {"function": 8, "environment": 2}  # an environment may start a s
 _FORMS = ("ANSWER", "#### ANSWER", "\\boxed{ANSWER}", "<answer>ANSWER</answer>")  # many rewards insist on one
 
 
-async def describe_rewards(config: Config, tasks: list[Task]) -> list[str]:
+async def describe_rewards(config: Config, sources: dict[str, list[Task]]) -> list[str]:
     """Raises UsageError if a reward scores nothing at all."""
     lines, blueprints = [], Blueprints(for_scripts(config))
     async with open_runner(blueprints) as runner:
         if runner.judge:
             await check_judge(runner.judge)
-        for name, blueprint in blueprints.parts.items():
-            own = [task for task in tasks if config.part_of(task.source) == name]
-            if own and (blueprint.verifies or blueprint.config.reward.fn):
+        for source, own in sources.items():
+            if (blueprint := blueprints.of(own[0])).verifies or blueprint.config.reward.fn:
                 count = _TRIED_TASKS["environment" if blueprint.config.agent.env else "function"]
-                with naming(config, name):
+                with naming(config, config.part_of(source)):
                     Graders(blueprint.config.reward, runner.judge)
-                    lines += await _try(runner, own[:: -(-len(own) // count)], f"{name}: " if name else "")
+                    lines += await _try(runner, own[:: -(-len(own) // count)], f"{source}: " * (len(sources) > 1))
     return lines or ["The run has none."]
 
 
@@ -42,11 +41,7 @@ async def _try(runner: Runner, tasks: list[Task], label: str) -> list[str]:
         return [verdict for [(_, verdict)] in groups]
 
     empty, gold, form = await score([(task, "") for task in tasks]), list[Verdict](), _FORMS[0]
-    answers = [
-        (t, t.answer if isinstance(t.answer, str) else json.dumps(t.answer, default=str))
-        for t in tasks
-        if t.answer is not None
-    ]
+    answers = [(task, _as_text(task.answer)) for task in tasks if task.answer is not None]
     for candidate in _FORMS if answers else ():
         verdicts = await score([(task, candidate.replace("ANSWER", answer)) for task, answer in answers])
         if not gold or _mean(verdicts) > _mean(gold):
@@ -67,6 +62,10 @@ async def _try(runner: Runner, tasks: list[Task], label: str) -> list[str]:
             "%sThe gold answer scores no more than an empty response. See the reward and data.answer_key.", label
         )
     return [f"{label}The gold answer{f', written as {form},' * (form != _FORMS[0])} scores {_summary(gold)}.", *lines]
+
+
+def _as_text(answer: object) -> str:
+    return json.dumps(answer, default=str) if isinstance(answer, list | dict) else str(answer)
 
 
 def _mean(verdicts: list[Verdict]) -> float:

@@ -2,34 +2,43 @@
 
 import json
 import logging
+from collections import defaultdict
 from collections.abc import Iterator
 
 import numpy as np
 
 from verl_lite.agent.loop import cut
 from verl_lite.data.task import Task
-from verl_lite.run import Run
+from verl_lite.run import Run, drawn_from
 
 log = logging.getLogger(__name__)
-_SHOWN_CHARS = 3000
+_SHOWN_CHARS, _SHOWN_SOURCES = 3000, 6
+
+
+def by_source(run: Run) -> dict[str, list[Task]]:
+    """Each source of a mix, or else the commonest values of data_source."""
+    tasks = defaultdict[str, list[Task]](list)
+    for task in drawn_from(run.config, run.dataset.train):
+        tasks[task.source].append(task)
+    names = sorted(tasks, key=lambda name: -len(tasks[name]))[: max(_SHOWN_SOURCES, len(run.config.weights))]
+    return {name: tasks[name] for name in names}
 
 
 def describe_prompts(run: Run) -> Iterator[str]:
-    firsts = {run.config.part_of(task.source): task for task in reversed(run.dataset.train)}
-    for name, task in sorted(firsts.items(), key=lambda entry: str(entry[0])):
-        yield f"The first task{f' of {name}' if name else ''}, with the answer {task.answer!r:.200}:"
+    for name, [task, *_] in by_source(run).items():
+        yield f"The first task of {name}, with the answer {task.answer!r:.200}:"
         yield from (f"  │ {line}" for line in cut(run.work.show(task), _SHOWN_CHARS).split("\n"))
 
 
 def describe_tasks(run: Run) -> Iterator[str]:
-    dataset = run.dataset
+    dataset, train = run.dataset, drawn_from(run.config, run.dataset.train)
     for key, lengths in dataset.prompt_lengths.items():
         least, median, p90, p99, most = np.percentile(lengths, [0, 50, 90, 99, 100], method="higher")
         yield f"{key}: {len(lengths):,} tasks, and {dataset.too_long.get(key, 0):,} more that are too long."
         yield f"  Tokens: least {least:,}, median {median:,}, 90% {p90:,}, 99% {p99:,}, most {most:,}."
-    prompts = set(map(_prompt_of, dataset.train))
-    repeats = len(dataset.train) - len(prompts)
-    yield f"Training: {len(dataset.train):,} tasks, of which {repeats:,} repeat the prompt of another."
+    prompts = set(map(_prompt_of, train))
+    repeats = len(train) - len(prompts)
+    yield f"Training: {len(train):,} tasks, of which {repeats:,} repeat the prompt of another."
     if not dataset.validation:
         yield "Validation: none. Set data.val_files or data.val_fraction."
         return
@@ -55,12 +64,11 @@ def describe_batches(run: Run) -> Iterator[str]:
         yield f"Sampling {lag}."
     for name, weight in config.weights.items() if config.data.sources else ():
         yield f"  {name} has {size * weight / sum(config.weights.values()):.4g} of a step's prompts."
-    passes = run.total_steps * size / len(run.dataset.train)
+    count = len(drawn_from(config, run.dataset.train))
+    passes = run.total_steps * size / count
     yield f"{run.total_steps:,} steps take {run.total_steps * size:,} prompts: {passes:.3g} passes over the tasks."
-    if size > len(run.dataset.train):
-        log.warning(
-            "data.train_batch_size=%d is more than the %d tasks, so a step repeats some.", size, len(run.dataset.train)
-        )
+    if size > count:
+        log.warning("data.train_batch_size=%d is more than the %d tasks, so a step repeats some.", size, count)
     if run.checkpoints.latest_step() is not None:
         yield f"{run.folder.url} has a checkpoint, so the run resumes after step {run.find_start().step}."
 

@@ -10,6 +10,8 @@ from collections.abc import Iterable
 from verl_lite.cli.streams import stdout_to_stderr
 from verl_lite.config.checks import training_config
 from verl_lite.config.compose import compose
+from verl_lite.data.task import Task
+from verl_lite.data.values import TypedFloat
 from verl_lite.images import in_openai_form
 
 _CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f-\x9f\ud800-\udfff]")  # a terminal would obey these
@@ -31,15 +33,20 @@ def run(arguments: list[str]) -> None:
     if options.dump:
         with contextlib.suppress(BrokenPipeError):  # as under `| head`
             for task in planned.dataset.train:
-                prompt = [in_openai_form(message) for message in task.prompt]
-                print(json.dumps({"prompt": prompt, "answer": task.answer, "source": task.source}, default=str))
+                print(_as_line(task))
         return
     _section("Prompt", tasks.describe_prompts(planned))
     _section("Tasks", tasks.describe_tasks(planned))
     _section("Batches", tasks.describe_batches(planned))
     _section("Placement", devices.describe_placement(planned, layout := devices.planned_layout(planned.config)))
     _section("Memory, estimated", devices.describe_memory(planned, layout))
-    _section("Reward", asyncio.run(rewards.describe_rewards(planned.config, planned.dataset.train)))
+    _section("Reward", asyncio.run(rewards.describe_rewards(planned.config, tasks.by_source(planned))))
+
+
+def _as_line(task: Task) -> str:
+    prompt = json.dumps([in_openai_form(message) for message in task.prompt], default=str)
+    answer = str(task.answer) if isinstance(task.answer, TypedFloat) else json.dumps(task.answer, default=str)
+    return f'{{"prompt": {prompt}, "answer": {answer}, "source": {json.dumps(task.source)}}}'
 
 
 def _section(title: str, lines: Iterable[str]) -> None:

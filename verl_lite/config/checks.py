@@ -12,7 +12,7 @@ from verl_lite.config.mode_checks import for_transcripts, refuse_mismatches
 from verl_lite.config.reward_checks import absolute, locate_graders, locate_reward, require_judge, require_variable
 from verl_lite.config.schema import SAMPLING_KEYS, Config, TrainerConfig, ValidationConfig
 from verl_lite.config.sources import map_parts, parse_config
-from verl_lite.debugging import NO_DEADLINE_S, without_deadlines
+from verl_lite.debugging import NO_DEADLINE_S
 from verl_lite.errors import UsageError
 
 log = logging.getLogger(__name__)
@@ -98,7 +98,7 @@ def _locate(config: Config, job: int | None) -> Config:
 def _locate_part(config: Config) -> Config:
     if config.reward.fn or config.reward.model.path or (config.needs_reward and not config.agent.env):
         config = replace(config, reward=locate_reward(config.reward))
-    return without_deadlines(locate_agent(config))
+    return locate_agent(config)
 
 
 def _locate_for_training(config: Config) -> Config:

@@ -1,8 +1,10 @@
 """Composition by Hydra: the defaults, a recipe, a preset, the hardware, then the user's overrides."""
 
+import argparse
 import contextlib
 import functools
 import logging
+import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, cast
@@ -41,7 +43,7 @@ def compose(overrides: Sequence[str] | Mapping[str, Any]) -> dict[str, Any]:
         values = _plain(overrides) if isinstance(overrides, DictConfig) else overrides
         overrides = [f"{group}={values[group]}" for group in GROUPS if values.get(group)]
     keys = [key for key, _ in leaves(values) if key not in GROUPS]
-    overrides = for_hydra(overrides, keys)
+    overrides = _without_flags(for_hydra(overrides, keys))
     register_recipes()
     outer = GlobalHydra.instance().hydra  # the caller may be a Hydra app too
     GlobalHydra.instance().clear()
@@ -55,6 +57,16 @@ def compose(overrides: Sequence[str] | Mapping[str, Any]) -> dict[str, Any]:
             return resolve(config, [*overrides, *keys])
     finally:
         GlobalHydra.instance().hydra = outer
+
+
+def _without_flags(arguments: list[str]) -> list[str]:
+    """Hydra reads flags only as an app, which `train` alone is."""
+    parser = argparse.ArgumentParser("verl-lite", add_help=False, allow_abbrev=False)
+    parser.add_argument("--config-dir", "-cd", dest="folder")
+    options, rest = parser.parse_known_args(arguments)
+    if flags := [argument for argument in rest if argument.startswith("-")]:
+        raise UsageError(f"{flags[0]} is not a flag of this command. Of Hydra's, it takes --config-dir")
+    return [*rest, f"hydra.searchpath=['file://{os.path.abspath(options.folder)}']"] if options.folder else rest
 
 
 def resolve(config: DictConfig, overrides: Sequence[str]) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Warnings about a run that is not learning, or that looks healthy on a reward curve and is not."""
 
+import re
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from statistics import fmean
@@ -14,6 +15,7 @@ _GAP_LIMITS = {"cpu": 1e-3, "gpu": 0.1}
 _KL_LIMIT, _MASKED_LIMIT = 0.5, 0.5
 _EQUAL_LIMIT, _TRUNCATED_LIMIT = 0.9, 0.5
 _PATIENCE = 3  # steps in a row, since one small batch proves little
+_LEAST_GROUPS, _SHARE = 12, re.compile(r"source/(.+)/share")
 _COLLAPSE, _MASTERY = 0.1, 0.9
 _GROWTH, _GROWN_KL = 4.0, 0.05
 
@@ -34,8 +36,14 @@ class Alarms:
         if not self._config.is_supervised:
             yield from self._of_the_gap(step)
             yield from self._of_the_entropy(step)
-            for prefix in ("", *(name.removesuffix("share") for name in step if _is_share(name))):
-                yield from self._of_the_episodes(step, prefix)
+            yield from (of_all := dict(self._of_the_episodes(step, ""))).items()
+            for source in (match[1] for match in map(_SHARE.fullmatch, step) if match):
+                names = [f"source/{source}/dynsam/groups_{kind}" for kind in ("trained", "rejected")]
+                if sum(own.get(name, 0) for own in self._latest for name in names) >= _LEAST_GROUPS:
+                    own = self._of_the_episodes(step, source)
+                    yield from (
+                        (f"{kind} {source}", f"in {source}, {text}") for kind, text in own if kind not in of_all
+                    )
 
     def _of_the_update(self, step: Step) -> Iterator[Alarm]:
         if (masked := step.get("actor/pg_clipfrac", 0)) > _MASKED_LIMIT:
@@ -78,24 +86,21 @@ class Alarms:
                 "Lower actor.optim.lr, or set actor.entropy_coeff or actor.policy_loss.retune.enable",
             )
 
-    def _of_the_episodes(self, step: Step, prefix: str) -> Iterator[Alarm]:
-        """Of the source that `prefix` names. Without one they are the run's, unless it has several sources."""
-        if not prefix and any(map(_is_share, step)):
-            return
-        source = prefix.removeprefix("source/").removesuffix("/")
-        place, config = f"in {source}, " if source else "", self._config
-        needs_contrast = config.least_group(source or next(iter(config.weights))) > 1
+    def _of_the_episodes(self, step: Step, source: str) -> Iterator[Alarm]:
+        """Without a `source` they are the whole run's."""
+        prefix, config = source and f"source/{source}/", self._config
+        needs_contrast = all(config.least_group(name) > 1 for name in ([source] if source else config.weights))
         if needs_contrast and self._lasts(name := f"{prefix}dynsam/equal_groups", lambda x: x >= _EQUAL_LIMIT):
             is_easy = step[f"{prefix}dynsam/avg@n"] > 0.5
             advice = "Use harder tasks" if is_easy else "Try the reward with `verl-lite check`, use easier tasks"
             text = f"{step[name]:.0%} of the groups have equal rewards, and teach nothing. {advice}, or raise rollout.n"
-            yield f"{prefix}equal", place + text
-        if self._lasts(name := f"{prefix}response_length/clip_ratio", lambda share: share > _TRUNCATED_LIMIT):
+            yield "equal", text
+        if self._lasts(name := f"{prefix}dynsam/truncated/seq_rate", lambda share: share > _TRUNCATED_LIMIT):
             advice = "Raise data.max_response_length or agent.max_turn_tokens, or ask for shorter answers"
-            yield f"{prefix}truncated", f"{place}{step[name]:.0%} of the episodes are cut off. {advice}"
+            yield "truncated", f"{step[name]:.0%} of the episodes are cut off. {advice}"
         if self._lasts(f"{prefix}agent/used_tools", lambda share: share == 0):
             advice = "See how `verl-lite check` renders them, ask for their use in the prompt, or start from SFT"
-            yield f"{prefix}tools", f"{place}the model has called none of its tools in {_PATIENCE} steps. {advice}"
+            yield "tools", f"the model has called none of its tools in {_PATIENCE} steps. {advice}"
 
     def _lasts(self, name: str, holds: Callable[[float], bool]) -> bool:
         return len(self._latest) == _PATIENCE and all(name in step and holds(step[name]) for step in self._latest)
@@ -103,7 +108,3 @@ class Alarms:
     def _at_first(self, name: str) -> float:
         """Since the command started."""
         return fmean(step.get(name, 0) for step in self._first)
-
-
-def _is_share(name: str) -> bool:
-    return name.startswith("source/") and name.endswith("/share")

@@ -46,6 +46,7 @@ def sampler_metrics(batch: list[Sample], rejected: list[Sample]) -> Metrics:
         metrics |= {
             "dynsam/agg_turn/mean": fmean(episode.turns for episode in episodes),
             "dynsam/infra_error/seq_rate": fmean(episode.verdict.score is None for episode in episodes),
+            "dynsam/truncated/seq_rate": fmean(episode.truncated for episode in episodes),
             "dynsam/reward_timeout/seq_rate": fmean(episode.verdict.status == "timeout" for episode in episodes),
         }
     if rewards := [sample.rewards for sample in batch + rejected if len(sample.scored) > 1]:

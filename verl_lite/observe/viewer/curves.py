@@ -14,7 +14,7 @@ _FILE = "metrics.jsonl"
 _BY_SOURCE = [
     re.compile(pattern, re.DOTALL)
     for pattern in (
-        r"source/()(.+)/(share|(?:dynsam|critic|response_length|partial)/.+)",
+        r"source/()(.+)/(share|(?:agent|dynsam|critic|response_length|partial)/.+)",
         r"(val-core/)(.+)/(acc/mean@\d+|logprob/mean)",
         r"(val-aux/)(.+?)/(tokens_per_solved|(?:infra_error|response_length|harness)/.+)",
         r"(distill/|ledger/|mixer/)(.+)/(\w+)",
