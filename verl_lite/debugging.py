@@ -3,6 +3,7 @@
 import asyncio
 import bdb
 import inspect
+import os
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -21,6 +22,12 @@ def without_deadlines(config: Config) -> Config:
         agent=replace(config.agent, timeout_s=NO_DEADLINE_S, setup_timeout_s=NO_DEADLINE_S),
         reward=replace(config.reward, timeout_s=NO_DEADLINE_S),
     )
+
+
+def breakpoint_hook() -> dict[str, str]:
+    """The user's PYTHONBREAKPOINT. Ray replaces it with a debugger that waits for VS Code, or else does not stop."""
+    hook = os.environ.get("PYTHONBREAKPOINT", "")
+    return {"PYTHONBREAKPOINT": "" if hook.startswith("ray.") else hook}
 
 
 async def call_here(job: Callable[[], Any]) -> Any:

@@ -125,3 +125,9 @@ async def test_a_function_that_cannot_work_is_refused_at_the_start(source, cause
     with pytest.raises(UsageError, match=cause):
         async with scoring(f"{tmp_path}/math.py:f", num_workers=2):
             pass
+
+
+async def test_a_breakpoint_under_a_ray_worker_names_the_debug_key(monkeypatch):
+    monkeypatch.setenv("PYTHONBREAKPOINT", "ray.util.rpdb.set_trace")
+    async with scoring("scripted") as score:
+        assert "trainer.debug=true" in (await score("breakpoint()")).error

@@ -15,6 +15,7 @@ import ray
 from ray._private import ray_constants, services
 from ray.exceptions import RayError
 
+from verl_lite.debugging import breakpoint_hook
 from verl_lite.errors import UsageError
 
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
@@ -34,9 +35,13 @@ _PRIVATE = {
 @contextlib.contextmanager
 def ray_session(nnodes: int = 1) -> Iterator[None]:
     """A Ray that the caller has already connected to is used, and left running."""
-    if ray.is_initialized():
+    hook = breakpoint_hook()
+    with contextlib.nullcontext() if ray.is_initialized() else _connection(nnodes), _environment(hook):
         yield
-        return
+
+
+@contextlib.contextmanager
+def _connection(nnodes: int) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         address = os.environ.get("RAY_ADDRESS", "")
         if address not in ("", "local"):

@@ -10,6 +10,7 @@ import sys
 from typing import Any
 
 from verl_lite.config.schema import RewardConfig
+from verl_lite.debugging import breakpoint_hook
 from verl_lite.errors import UsageError
 from verl_lite.reward import worker
 from verl_lite.trajectory import Verdict
@@ -39,6 +40,7 @@ class ScoringProcess:
                 pass_fds=[theirs.fileno()],
                 stdin=asyncio.subprocess.DEVNULL,
                 stdout=2,
+                env=os.environ | breakpoint_hook(),
                 start_new_session=True,
             )
         reader, self._writer = await asyncio.open_connection(sock=ours)
