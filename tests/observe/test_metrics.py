@@ -47,6 +47,7 @@ def test_the_episode_log_is_complete_up_to_256(groups, logged):
 @pytest.mark.parametrize(("gap", "on_gpu", "warnings"), [(0.02, False, 3), (0.02, True, 0), (0.5, True, 3)])
 def test_a_large_gap_is_warned_about_without_flooding(gap, on_gpu, warnings, tmp_path, caplog):
     reporter = Reporter(make_config({"trainer.logger": []}), RunFolder(str(tmp_path)), 0, 5, on_gpu=on_gpu)
+    metrics = {"actor/grad_norm": 1.0, "train_infer_diff/mean_abs": gap, "train_infer_diff/max_abs": 1.0}
     for step in range(1, 6):
-        reporter.report(step, {"train_infer_diff/mean_abs": gap, "train_infer_diff/max_abs": 1.0})
+        reporter.report(step, dict(metrics))
     assert caplog.text.count("sampler and trainer disagree") == warnings
