@@ -57,6 +57,14 @@ def agent_model(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
+def shared_ray():
+    from tests.support.runs import quick_ray
+
+    with quick_ray():
+        yield
+
+
+@pytest.fixture(scope="module")
 def one_rank():
     from tests.support.ranks import lone_rank
 

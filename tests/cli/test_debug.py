@@ -41,7 +41,7 @@ def test_a_breakpoint_in_a_reward_stops_training_for_as_long_as_one_likes(model_
     values |= {"data.train_batch_size": 1, "trainer.total_training_steps": 1, "rollout.max_staleness": 0}
     arguments = as_arguments(settings(tmp_path, model_path("dense"), values))
     typed = "time.sleep(1)\npoints = 0.75\np 'seen', 6 * 7\nc\nc\n"
-    result = command("train", *arguments, cwd=tmp_path, input=typed)
+    result = command("train", *arguments, quick=True, cwd=tmp_path, input=typed)
     assert result.returncode == 0, result.stderr
     assert "('seen', 42)" in result.stdout
     assert sorted(episode["score"] for episode in episodes_of(tmp_path / "run", 1)) == [0.25, 0.75]

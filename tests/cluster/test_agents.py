@@ -14,15 +14,9 @@ from tests.support.forcing import forced_replica
 from tests.support.runs import episodes_of, metrics_of, settings
 from verl_lite import train
 from verl_lite.cluster import pools
-from verl_lite.cluster.runtime import ray_session
 
 AGENTIC = {"data.max_prompt_length": 8000, "data.max_response_length": 1500, "rollout.n": 2, "rollout.max_staleness": 0}
-
-
-@pytest.fixture(scope="module", autouse=True)
-def shared_ray():
-    with ray_session():
-        yield
+pytestmark = pytest.mark.usefixtures("shared_ray")
 
 
 @pytest.fixture

@@ -8,13 +8,8 @@ import pytest
 from tests.support import environments
 from tests.support.runs import episodes_of, metrics_of, read_lines, reward, settings
 from verl_lite import train
-from verl_lite.cluster.runtime import ray_session
 
-
-@pytest.fixture(scope="module", autouse=True)
-def shared_ray():
-    with ray_session():
-        yield
+pytestmark = pytest.mark.usefixtures("shared_ray")
 
 
 def test_a_slow_source_that_is_mostly_rejected_keeps_its_half_and_its_groups_are_replayed(model_path, tmp_path, capfd):

@@ -10,13 +10,8 @@ from tests.support.models import build_tokenizer, save_model
 from tests.support.runs import checkpoint_of, episodes_of, metrics_of, settings
 from tests.support.teachers import save_student, source_keys, transcript
 from verl_lite import UsageError, train
-from verl_lite.cluster.runtime import ray_session
 
-
-@pytest.fixture(scope="module", autouse=True)
-def shared_ray():
-    with ray_session():
-        yield
+pytestmark = pytest.mark.usefixtures("shared_ray")
 
 
 def test_sft_then_ppo_from_its_masters_and_optimizer_then_a_resume(model_path, tmp_path):

@@ -13,17 +13,11 @@ from tests.support import environments
 from tests.support.judges import findings, never, review, scripted_judge
 from tests.support.runs import as_arguments, command, episodes_of, metrics_of, read_lines, settings
 from verl_lite import UsageError, train
-from verl_lite.cluster.runtime import ray_session
 from verl_lite.config.defaults import default_config
 from verl_lite.data.dataset import Reader
 
 KEY = "sk-planted"
-
-
-@pytest.fixture(scope="module", autouse=True)
-def shared_ray():
-    with ray_session():
-        yield
+pytestmark = pytest.mark.usefixtures("shared_ray")
 
 
 def groups_of(run, step):
@@ -113,9 +107,9 @@ def test_rubrics_are_written_from_rollouts_and_then_scale_the_rewards(model_path
     with scripted_judge(answer) as url:
         overrides = {"reward.grs.rubrics": str(tmp_path / "rubrics.jsonl"), "reward.grs.min_pass_rate": 0}
         values = settings(tmp_path, model_path("dense"), overrides | judged(url) | {"reward.judge.timeout_s": 30})
-        first = command("rubrics", *as_arguments(values))
+        first = command("rubrics", *as_arguments(values), quick=True)
         assert first.returncode == 1 and "1 tasks got none" in first.stderr, first.stderr
-        assert command("rubrics", *as_arguments(values)).returncode == 0
+        assert command("rubrics", *as_arguments(values), quick=True).returncode == 0
         assert len(asked) == 6 and sorted(
             line["solution"][0] for line in read_lines(tmp_path / "rubrics.jsonl")
         ) == sorted(asked[1:])
@@ -142,7 +136,7 @@ def test_an_environment_asks_the_runs_judge_and_an_audit_finds_the_tasks_that_al
     with scripted_judge(answer) as url:
         judge = judged(url) | {"reward.judge.timeout_s": 60}
         [line] = metrics_of(run := train(values := settings(tmp_path, model_path("dense"), overrides | judge)))
-        result = command("audit", run, *as_arguments(judge))
+        result = command("audit", run, *as_arguments(judge), quick=True)
     assert line["judge/calls"] == 4 * line["ledger/sums/drawn"] == 16 and line["perf/tokens/grading"] == 16 * 107
     assert result.returncode == 1 and len(read_lines(f"{run}/blocked.jsonl")) == 2, result.stderr
     data = default_config({"data.train_files": values["data.train_files"], "data.blocked": f"{run}/blocked.jsonl"}).data

@@ -21,17 +21,11 @@ from verl_lite import RunError, UsageError, train
 from verl_lite.checkpoint.catalog import Checkpoints
 from verl_lite.checkpoint.group_files import unpack_group
 from verl_lite.cluster.pools import Pools
-from verl_lite.cluster.runtime import ray_session
 from verl_lite.draft import Unfinished
 from verl_lite.observe.run_folder import RunFolder
 
 LONG = {"data.max_response_length": 200, "actor.optim.lr": 1e-4, "algorithm.filter_groups.enable": False}
-
-
-@pytest.fixture(scope="module", autouse=True)
-def shared_ray():
-    with ray_session():
-        yield
+pytestmark = pytest.mark.usefixtures("shared_ray")
 
 
 @pytest.fixture
@@ -97,7 +91,7 @@ def test_a_run_folder_of_format_1_resumes(tmp_path, trained, monkeypatch):
     values = json.loads(Path("settings.json").read_text()) | {"trainer.total_training_steps": (steps := 9)}
     check_whole(train(values), steps)
     assert metrics_of("run")[: len(before)] == before and metrics_of("run")[-1]["mixer/all/replayed"] > 0
-    assert command("export", "run", "exported", "--step", "3", "--model", "model").returncode == 0
+    assert command("export", "run", "exported", "--step", "3", "--model", "model", quick=True).returncode == 0
     assert saved and all(any(continues(turn, tokens) for turn in trained[draw]) for draw, tokens in saved)
 
 

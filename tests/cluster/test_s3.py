@@ -10,10 +10,9 @@ import torch
 from pyarrow import parquet
 
 from tests.support.chaos import before_save, check_whole
-from tests.support.runs import checkpoint_of, metrics_of, read_lines, settings
+from tests.support.runs import checkpoint_of, metrics_of, quick_ray, read_lines, settings
 from tests.support.s3 import BUCKET, loopback_s3
 from verl_lite import RunError, UsageError, train
-from verl_lite.cluster.runtime import ray_session
 from verl_lite.data.files import read_rows
 
 pytestmark = pytest.mark.needs("minio")
@@ -29,7 +28,7 @@ def test_a_run_on_s3_stops_when_the_store_dies_in_a_save_and_resumes_from_the_on
     (disk := tmp_path / "s3").mkdir()
     monkeypatch.setenv("AWS_MAX_ATTEMPTS", "1")  # or the error would take a minute
     times = []
-    with loopback_s3(disk, monkeypatch) as server, ray_session():
+    with loopback_s3(disk, monkeypatch) as server, quick_ray():
         s3 = fsspec.filesystem("s3", use_listings_cache=False)
         s3.put_file(str(tmp_path / "tasks.jsonl"), f"{BUCKET}/tasks.jsonl")
         s3.pipe_file(f"{BUCKET}/tasks/0.parquet", table.getvalue())

@@ -13,7 +13,6 @@ from tests.support.models import plain_model
 from tests.support.runs import checkpoint_of, episodes_of, metrics_of, reward, settings
 from verl_lite import RunError, UsageError, train
 from verl_lite.cluster.pools import Pools
-from verl_lite.cluster.runtime import ray_session
 from verl_lite.observe.reporter import Reporter
 
 EVERY_STEP = {
@@ -23,12 +22,7 @@ EVERY_STEP = {
     *("partial/max_staleness", "train_infer_diff/new_infer/kl", "perf/total_num_tokens", "perf/throughput"),
     "timing_s/step",
 }
-
-
-@pytest.fixture(scope="module", autouse=True)
-def shared_ray():
-    with ray_session():
-        yield
+pytestmark = pytest.mark.usefixtures("shared_ray")
 
 
 def check_run(run, steps, staleness):

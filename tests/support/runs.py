@@ -1,6 +1,8 @@
 """Small training runs, and what they leave behind."""
 
+import contextlib
 import json
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -9,7 +11,7 @@ from unittest import mock
 import torch
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
-from tests.support import rewards
+from tests.support import preloaded, rewards
 
 
 def settings(tmp_path, model, overrides=None):
@@ -40,8 +42,23 @@ def as_arguments(values):
     return [f"{key}={json.dumps(value)}" for key, value in values.items()]
 
 
-def command(*arguments, **options):
-    line = [sys.executable, "-m", "verl_lite", *map(str, arguments)]
+@contextlib.contextmanager
+def quick_ray():
+    """A real Ray whose workers start with torch imported."""
+    import ray
+
+    from verl_lite.cluster.runtime import ray_session
+
+    def init(*arguments, runtime_env, real=ray.init, **options):
+        return real(*arguments, runtime_env=runtime_env | {"py_executable": shlex.join(preloaded.python())}, **options)
+
+    with mock.patch.object(ray, "init", init), ray_session():
+        yield
+
+
+def command(*arguments, quick=False, **options):
+    """With `quick`, it starts with torch imported."""
+    line = [*(preloaded.python() if quick else [sys.executable]), "-m", "verl_lite", *map(str, arguments)]
     return subprocess.run(line, capture_output=True, text=True, timeout=300, **options)
 
 
