@@ -66,7 +66,7 @@ async def test_an_endpoint_is_evaluated_with_its_failures_visible_and_passes_sav
 @pytest.mark.bubblewrap
 def test_a_local_model_meets_every_task_under_every_harness(agent_model, tmp_path):
     overrides = {"agent.val_harness": ["bash", "editor"], "data.max_prompt_length": 4000, "rollout.temperature": 1}
-    result = command("eval", *as_arguments(settings(tmp_path, agent_model(), overrides)))
+    result = command("eval", *as_arguments(settings(tmp_path, agent_model(), overrides)), quick=True)
     assert result.returncode == 0, result.stderr
     episodes = read_lines(tmp_path / "run/eval/1/episodes.jsonl")
     for harness, summary in zip(("bash", "editor"), map(json.loads, result.stdout.splitlines()), strict=True):
