@@ -17,6 +17,7 @@ os.environ.update(
     TOKENIZERS_PARALLELISM="false",
 )
 os.environ.pop("RAY_ADDRESS", None)
+os.environ["OMP_WAIT_POLICY"] = "PASSIVE"  # a thread that spins takes the core from a test that runs beside it
 
 
 def pytest_runtest_setup(item):
