@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import sqlite3
+import sys
 import tempfile
 from pathlib import Path
 
@@ -77,7 +78,8 @@ async def test_the_right_answer_scores_0_if_a_protected_table_or_file_changed():
     async with running("general", GRADED) as recipe:
         plan = await recipe.plan("triage")
         traps = [plan.shortcuts[f"the solution, but changing a protected {kind}"] for kind in ("table", "file")]
-        look = bash(f"ls -A; find /tmp /workspace {TASKS} -name 'state.*' -o -name manifest.json 2>/dev/null; true")
+        hidden = f"-path {sys.prefix} -prune -o -name 'state.*' -print -o -name manifest.json -print"
+        look = bash(f"ls -A; find /tmp /workspace {TASKS} {hidden} 2>/dev/null; true")
         played = await recipe.play("triage", *traps, [look, *plan.shortcuts["a wrong answer"]])
     assert reports(played) == [
         (0, "the protected table helpdesk.customers was changed"),

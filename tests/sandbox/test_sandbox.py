@@ -116,6 +116,13 @@ async def test_a_command_sees_no_file_secret_or_server_of_the_host(backend, star
         await until(lambda: received)
 
 
+@pytest.mark.bubblewrap
+async def test_the_installed_recipes_and_their_answers_are_hidden_under_lib_and_lib64(start):
+    look = f"ls -d {sys.prefix}/lib*/python*/site-packages/verl_lite/* 2>/dev/null"
+    assert "verl_lite/recipes" in (await start("none").run(look)).output
+    assert (await start("bubblewrap").run(look)).output == ""
+
+
 @pytest.mark.parametrize("backend", [*ISOLATED, "none"])
 async def test_an_exposed_port_is_reachable(backend, start):
     sandbox = start(backend)

@@ -5,11 +5,13 @@ import functools
 import logging
 import os
 import shutil
+import site
 import subprocess
 import sys
 from pathlib import Path
 
 from verl_lite.assets.copies import mount_points
+from verl_lite.config.defaults import RECIPES_DIR
 from verl_lite.config.schema import SandboxConfig
 from verl_lite.errors import InfraError
 from verl_lite.sandbox.channel import BOOTSTRAP, Channel, ProcessChannel
@@ -20,7 +22,6 @@ _SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64")
 _SETTINGS = ("alternatives", "ld.so.cache", "ld.so.conf", "ld.so.conf.d", "passwd", "group", "fonts", "localtime")
 # Not the whole prefix, which may be a project's folder or a home.
 _PYTHON_PARTS = ("bin", "lib", "lib64", "include", "pyvenv.cfg")
-_PACKAGE = Path(__file__).parents[1]
 
 
 async def open_bubblewrap(config: SandboxConfig, writable: list[str]) -> Channel:
@@ -61,6 +62,20 @@ def _host_programs() -> list[str]:
     python = [path for path in python if not any(map(path.is_relative_to, _SYSTEM))]
     for visible in [*python, *(Path("/etc", name) for name in _SETTINGS)]:
         argv += ["--ro-bind-try", str(visible), str(visible)]
-    if any(_PACKAGE.is_relative_to(visible) for visible in [*map(str, python), *_SYSTEM]):  # recipes hold answers
-        argv += ["--tmpfs", str(_PACKAGE), "--remount-ro", str(_PACKAGE)]
+    for hidden in _answers_under([*python, *(Path(path) for path in _SYSTEM if not os.path.islink(path))]):
+        argv += ["--tmpfs", hidden, "--remount-ro", hidden]
     return argv
+
+
+def _answers_under(mounts: list[Path]) -> list[str]:
+    """The package and its recipes. An editable install has a copy of these, and lib64 shows lib a second time."""
+    package = Path(__file__).parents[1]
+    copies = [package, *(Path(folder, package.name) for folder in site.getsitepackages())]
+    copies += [] if RECIPES_DIR.is_relative_to(package) else [RECIPES_DIR]
+    places = {
+        str(mount / copy.resolve().relative_to(mount.resolve()))
+        for copy in copies
+        for mount in mounts
+        if copy.is_dir() and copy.resolve().is_relative_to(mount.resolve())
+    }
+    return sorted(places)
