@@ -9,6 +9,7 @@ import ray
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from tests.support import preloaded
 from tests.support.models import plain_model
 from tests.support.runs import checkpoint_of, episodes_of, metrics_of, reward, settings
 from verl_lite import RunError, UsageError, train
@@ -126,6 +127,7 @@ def test_vllm(model, placement, staleness, model_path, tmp_path):
     assert unchanged == {"model.layers.0.mlp.gate.weight", "model.layers.1.mlp.gate.weight"}
 
 
+@preloaded.suspended()
 def test_a_synchronous_run_resumed_at_an_epochs_end_is_the_same_bit_for_bit(model_path, tmp_path):
     overrides = {"rollout.max_staleness": 0, "trainer.total_training_steps": 7, "trainer.save_freq": 5}
     values = settings(tmp_path, model_path("moe"), overrides)
@@ -177,6 +179,7 @@ def workers():
     return [*actors, *(child for actor in actors for child in actor.children(recursive=True)), psutil.Process()]
 
 
+@preloaded.suspended()
 def test_nothing_grows_over_200_steps_listens_beyond_loopback_or_is_left_behind(model_path, tmp_path, monkeypatch):
     readings, listening, report = {}, set(), Reporter.report
 

@@ -42,7 +42,19 @@ def python():
     return line
 
 
+@contextlib.contextmanager
+def suspended():
+    """Meanwhile the command is an ordinary Python, with its own hash seed and allocator settings."""
+    open(marker := f"{python()[-1]}.suspended", "x").close()
+    try:
+        yield
+    finally:
+        os.remove(marker)
+
+
 def _ask(address, arguments):
+    if os.path.exists(f"{address}.suspended"):
+        os.execv(sys.executable, [sys.executable, *arguments])
     with socket.socket(socket.AF_UNIX) as server:
         server.connect(address)
         socket.send_fds(server, [b"."], [0, 1, 2])
@@ -87,6 +99,8 @@ def _run(client):
     os.environ.clear()
     os.environ.update(variables)
     sys.modules["torch"].set_num_threads(int(variables.get("OMP_NUM_THREADS", os.cpu_count())))
+    sys.modules["torch"].seed()
+    importlib.import_module("numpy.random").seed()
     is_module = arguments[0] == "-m"
     sys.argv = arguments[is_module:]
     paths = filter(None, variables.get("PYTHONPATH", "").split(os.pathsep))

@@ -49,8 +49,10 @@ def quick_ray():
 
     from verl_lite.cluster.runtime import ray_session
 
+    python = shlex.join(preloaded.python())  # before Ray's scratch HOME is set
+
     def init(*arguments, runtime_env, real=ray.init, **options):
-        return real(*arguments, runtime_env=runtime_env | {"py_executable": shlex.join(preloaded.python())}, **options)
+        return real(*arguments, runtime_env=runtime_env | {"py_executable": python}, **options)
 
     with mock.patch.object(ray, "init", init), ray_session():
         yield

@@ -35,8 +35,9 @@ _PRIVATE = {
 @contextlib.contextmanager
 def ray_session(nnodes: int = 1) -> Iterator[None]:
     """A Ray that the caller has already connected to is used, and left running."""
-    hook = breakpoint_hook()
-    with contextlib.nullcontext() if ray.is_initialized() else _connection(nnodes), _environment(hook):
+    connection = contextlib.nullcontext() if ray.is_initialized() else _connection(nnodes)
+    with _environment(hook := breakpoint_hook()), connection:
+        os.environ.update(hook)
         yield
 
 

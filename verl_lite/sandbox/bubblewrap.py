@@ -5,7 +5,6 @@ import functools
 import logging
 import os
 import shutil
-import site
 import subprocess
 import sys
 from pathlib import Path
@@ -33,10 +32,13 @@ async def open_bubblewrap(config: SandboxConfig, writable: list[str]) -> Channel
         argv.append("--disable-userns")
     for folder in dict.fromkeys(["/tmp", "/dev/shm", *writable]):  # in memory, so they go when the last process does
         argv += [*size, "--tmpfs", folder]
-    argv += _host_programs()
+    programs, hidden = _host_programs()
+    argv += programs
     for path, inside in mount_points(config.mounts):
         argv += ["--ro-bind", path, inside]
-    argv += ["--remount-ro", "/dev", "--remount-ro", "/", "--chdir", "/", "--", sys.executable, *BOOTSTRAP]
+    for folder in [*hidden, "/dev", "/"]:  # last, since a mount may lie inside
+        argv += ["--remount-ro", folder]
+    argv += ["--chdir", "/", "--", sys.executable, *BOOTSTRAP]
     path = f"{Path(sys.executable).parent}:/usr/local/bin:/usr/bin:/bin"
     return await ProcessChannel.spawn(argv, {"PATH": path, "HOME": "/tmp", "LANG": "C.UTF-8"})
 
@@ -52,7 +54,8 @@ def _find_program() -> tuple[str, str]:
 
 
 @functools.cache
-def _host_programs() -> list[str]:
+def _host_programs() -> tuple[list[str], list[str]]:
+    """The arguments, and the folders that they cover with an empty one."""
     argv = []
     for path in _SYSTEM:
         argv += ["--symlink", os.readlink(path), path] if os.path.islink(path) else ["--ro-bind-try", path, path]
@@ -62,16 +65,18 @@ def _host_programs() -> list[str]:
     python = [path for path in python if not any(map(path.is_relative_to, _SYSTEM))]
     for visible in [*python, *(Path("/etc", name) for name in _SETTINGS)]:
         argv += ["--ro-bind-try", str(visible), str(visible)]
-    for hidden in _answers_under([*python, *(Path(path) for path in _SYSTEM if not os.path.islink(path))]):
-        argv += ["--tmpfs", hidden, "--remount-ro", hidden]
-    return argv
+    hidden = _answers_under([*python, *(Path(path) for path in _SYSTEM if not os.path.islink(path))])
+    for folder in hidden:
+        argv += ["--tmpfs", folder]
+    return argv, hidden
 
 
 def _answers_under(mounts: list[Path]) -> list[str]:
-    """The package and its recipes. An editable install has a copy of these, and lib64 shows lib a second time."""
+    """The package and its recipes. Any visible Python may have a copy installed, and lib64 shows lib a second time."""
     package = Path(__file__).parents[1]
-    copies = [package, *(Path(folder, package.name) for folder in site.getsitepackages())]
-    copies += [] if RECIPES_DIR.is_relative_to(package) else [RECIPES_DIR]
+    copies = [package] if RECIPES_DIR.is_relative_to(package) else [package, RECIPES_DIR]
+    for lib in (mount / part for mount in mounts for part in ("", "lib", "lib64", "local/lib")):
+        copies += lib.glob(f"python*/*-packages/{package.name}")
     places = {
         str(mount / copy.resolve().relative_to(mount.resolve()))
         for copy in copies
