@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from statistics import median
 
 import pytest
 
@@ -41,7 +42,9 @@ def test_a_slow_source_that_is_mostly_rejected_keeps_its_half_and_its_groups_are
     slowness = last["mixer/slow/duration_s"] / last["mixer/fast/duration_s"]
     with capfd.disabled():
         print(f"{share:.1%} of {len(groups)} groups, {slowness:.1f}× slower, {last['ledger/slow/filtered']} filtered")
-    assert share == pytest.approx(0.5, abs=0.03) and slowness > 2  # it is 10 on an idle machine
+    assert share == pytest.approx(0.5, abs=0.03)
+    # A busy machine adds seconds to both sources, which shrinks their ratio and keeps their difference.
+    assert median(line["mixer/slow/duration_s"] - line["mixer/fast/duration_s"] for line in lines) > 0.1
     assert last["ledger/slow/filtered"] > 2 * last["ledger/slow/trained"] and not last["ledger/slow/dropped"]
     assert all(line["partial/max_staleness"] <= 4 and line.get("train_infer_diff/max_abs", 0) < 1e-4 for line in lines)
 
