@@ -1,21 +1,23 @@
 # Every key, with its default. Override one as KEY=VALUE; add to a {} mapping as +KEY.NAME=VALUE.
+# A key marked "planned" is chosen by the memory plan while it is null.
 defaults:
   - _self_
   - recipe: null  # a folder of recipes/
   - preset: null  # mimo: the settings of the report; ppo; mopd; verl: its defaults
-  - hardware: null  # cpu, gpu, node or cluster
+  - hardware: null  # cpu, gpu, gpu24, gpu24_qlora, gpu80, gpu80_lora, node, node_lora or cluster
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none
 
 model:
   path: null  # a Hugging Face name or folder; required
   trust_remote_code: false  # run the Python files that come with the model
-  enable_gradient_checkpointing: false  # recompute each layer in the backward pass, to save memory
-  enable_activation_offload: false  # the same, and each layer's input waits in CPU memory
-  mlp_tile_tokens: null  # run each dense MLP on this many tokens at a time, and recompute each tile
+  enable_gradient_checkpointing: null  # planned: recompute each layer in the backward pass, to save memory
+  enable_activation_offload: null  # planned: the same, and each layer's input waits in CPU memory
+  mlp_tile_tokens: null  # planned: run each dense MLP on this many tokens at a time, and recompute each tile; 0 is off
   lora_rank: 0  # above 0, only LoRA adapters of this rank are trained
   lora_alpha: 16  # an adapter's output is scaled by this over the rank
   target_modules: all-linear  # or the names of the layers' linear maps that get adapters, such as [q_proj, v_proj]
+  load_in_4bit: false  # QLoRA: the trainer keeps the frozen linear maps in 4-bit NF4; needs lora_rank
 
 data:
   train_files: null  # JSONL, JSON, CSV, TSV or parquet paths, URLs or globs; a hub's OWNER/NAME[:CONFIG][:SPLIT]; or FILE.py:NAME returning rows
@@ -58,8 +60,8 @@ rollout:
   max_staleness: 4  # updates between a group's oldest token and its training; 0 is synchronous
   late_policy: wait  # wait for a group that is due, or drop it and queue its task again
   n_devices: null  # GPUs under split (null: half); without GPUs, processes (null: one replica)
-  tensor_model_parallel_size: 1  # devices of one replica; vllm only
-  gpu_memory_utilization: 0.7  # share of a GPU for the engine's weights and KV cache
+  tensor_model_parallel_size: null  # planned: devices of one replica; vllm only
+  gpu_memory_utilization: null  # planned: share of a GPU for the engine's weights and KV cache
   max_num_seqs: 256  # sequences that one replica decodes at once
   sync_bucket_mb: 256  # size of one weight transfer; a larger tensor travels alone
   engine_kwargs: {}  # vllm: any AsyncEngineArgs field; torch: kv_cache_memory_bytes, max_num_batched_tokens
@@ -135,16 +137,18 @@ actor:
   kl_loss_type: low_var_kl  # or kl, abs, mse
   entropy_coeff: 0.0  # weight of the entropy bonus
   ppo_mini_batch_size: null  # prompts an optimizer step; null is the whole batch
-  ppo_max_token_len_per_gpu: null  # tokens of a micro-batch; null is 16384 on a GPU, 1024 on a CPU
-  ulysses_sequence_parallel_size: 1  # ranks that split each micro-batch between them
-  logits_chunk_mb: 256  # size of the fp32 logits computed at once
+  ppo_max_token_len_per_gpu: null  # planned: tokens of a micro-batch
+  ulysses_sequence_parallel_size: null  # planned: ranks that split each micro-batch between them
+  logits_chunk_mb: null  # planned: size of the fp32 logits computed at once
   use_torch_compile: false  # compile the layers and the head; pays on long runs, and needs a C++ compiler
   freeze_router: true  # keep a mixture of experts' routers fixed
   restore_router: false  # on resuming, take the routers from model.path instead of the checkpoint
   expert_format: null  # mxfp4: engine and trainer compute with experts rounded to it; the masters stay exact
   fsdp_config:
-    offload_policy: false  # keep weights, gradients and optimizer state in CPU memory
-    fsdp_size: -1  # ranks that share one copy of the model, such as a node's; -1 is all
+    offload_policy: null  # planned: keep weights, gradients and optimizer state in CPU memory at all times
+    param_offload: null  # planned: a model's weights wait in CPU memory while another pool uses its GPUs
+    optimizer_offload: null  # planned: the same for its optimizer state
+    fsdp_size: null  # planned: ranks that share one copy of the model, such as a node's; -1 is all
 
 ref:
   n_devices: null  # GPUs under split (null: shares the actor's); without GPUs, processes (null: 1)
@@ -231,9 +235,11 @@ reward:
     third_tier: 0.2  # f of the third tier
 
 trainer:
-  placement: colocated  # colocated: the pools take turns on each device; split: each has its own
+  placement: null  # planned: colocated pools take turns on each device, and split ones have their own
   nnodes: 1  # nodes to use
   n_gpus_per_node: null  # null is all that the nodes have; 0 trains on the CPU
+  device_memory_gib: null  # plan for GPUs of this size; null asks the GPUs
+  host_memory_gib: null  # plan for nodes with this much CPU memory; null asks the nodes
   total_training_steps: null  # null derives it from total_epochs
   total_epochs: 1  # steps = this × tasks ÷ train_batch_size, rounded up
   save_freq: 50  # checkpoint every this many steps and at the end; -1 or 0 is never

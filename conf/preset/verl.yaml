@@ -1,7 +1,5 @@
 # @package _global_
 # verl's defaults, where they differ from ours. actor_rollout_ref.model.path implies it; see docs/from-verl.md.
-model:
-  enable_gradient_checkpointing: true
 data:
   train_batch_size: 1024
   max_prompt_length: 512

@@ -4,8 +4,9 @@ import dataclasses
 import difflib
 import functools
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, get_args, get_origin, get_type_hints
+from typing import Any, get_args, get_origin
 
+from verl_lite.config.parse import key_types
 from verl_lite.config.schema import Config
 from verl_lite.config.verl_keys import PREFIX, known_keys, row_of
 from verl_lite.errors import UsageError
@@ -96,7 +97,7 @@ def _own_keys() -> frozenset[str]:
 
     def keys(hint: Any, key: str) -> Iterator[str]:
         if dataclasses.is_dataclass(hint):
-            for name, own in get_type_hints(hint).items():
+            for name, own in key_types(hint).items():
                 yield from keys(own, f"{key}.{name}".lstrip("."))
         elif get_origin(hint) is dict:
             yield from [f"{key}.*"] if get_args(hint)[1] is Any else keys(get_args(hint)[1], f"{key}.NAME")

@@ -30,6 +30,13 @@ def parse(schema: type[T], values: object, key: str = "") -> T:
     return cast(T, _parse(schema, values, key))
 
 
+def key_types(schema: Any) -> dict[str, Any]:
+    """Return the type of each key of a section. A field with a default is derived from the keys, and is not one."""
+    hints = get_type_hints(schema, include_extras=True)
+    fields = dataclasses.fields(schema)
+    return {field.name: hints[field.name] for field in fields if field.default is dataclasses.MISSING}
+
+
 def _parse(hint: Any, value: Any, key: str) -> Any:
     origin, args = get_origin(hint), get_args(hint)
     if origin in (Union, UnionType):
@@ -53,7 +60,7 @@ def _parse(hint: Any, value: Any, key: str) -> Any:
 
 
 def _parse_section(schema: Any, values: dict[str, Any], section: str) -> Any:
-    hints = get_type_hints(schema, include_extras=True)
+    hints = key_types(schema)
     prefix = f"{section}." if section else ""
     for name in values:
         if name not in hints:

@@ -29,10 +29,11 @@ class ModelConfig:
     trust_remote_code: bool
     enable_gradient_checkpointing: bool
     enable_activation_offload: bool
-    mlp_tile_tokens: Count | None
+    mlp_tile_tokens: Natural
     lora_rank: Natural
     lora_alpha: Count
     target_modules: Annotated[list[str], Rule("at least one name", bool)]
+    load_in_4bit: bool
 
 
 @dataclass(frozen=True)
@@ -180,6 +181,8 @@ class PolicyLossConfig:
 @dataclass(frozen=True)
 class FsdpConfig:
     offload_policy: bool
+    param_offload: bool
+    optimizer_offload: bool
     fsdp_size: CountOrOff
 
 
@@ -399,6 +402,8 @@ class TrainerConfig:
     placement: Literal["colocated", "split"]
     nnodes: Count
     n_gpus_per_node: Natural | None
+    device_memory_gib: Positive | None
+    host_memory_gib: Positive | None
     total_training_steps: Count | None
     total_epochs: Count
     save_freq: CountOrOff
@@ -460,6 +465,7 @@ class Config:
     trainer: TrainerConfig
     eval: EvalConfig
     audit: AuditConfig
+    unset: frozenset[str] = frozenset()  # Not a key: the keys that the user left to the memory plan.
 
     @property
     def needs_reference(self) -> bool:

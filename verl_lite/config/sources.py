@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from verl_lite.config.parse import parse
+from verl_lite.config.planned import fill_unset
 from verl_lite.config.schema import SOURCE_DATA_KEYS, SOURCE_SECTIONS, Config
 from verl_lite.errors import UsageError
 
@@ -20,6 +21,11 @@ _ARGUMENTS: dict[str, tuple[str, dict[str, Any]]] = {
 
 
 def parse_config(values: dict[str, Any]) -> Config:
+    values, unset = fill_unset(values)
+    return replace(_parse_with_sources(values), unset=unset)
+
+
+def _parse_with_sources(values: dict[str, Any]) -> Config:
     data = values["data"]
     if not (isinstance(data, dict) and (sources := data.get("sources")) and isinstance(sources, dict)):
         return parse(Config, values)

@@ -15,6 +15,7 @@ import fsspec
 import yaml
 from fsspec.implementations.local import LocalFileSystem
 
+from verl_lite.config.parse import key_types
 from verl_lite.config.schema import Config
 from verl_lite.errors import RunError, UsageError
 
@@ -190,5 +191,6 @@ def without_secrets(config: Config) -> dict[str, Any]:
             return [clean(item, free_form) for item in value]
         return _URL_SECRETS.sub("", value) if isinstance(value, str) and "://" in value else value
 
-    cleaned: dict[str, Any] = clean(dataclasses.asdict(config), False)
+    sections = {name: dataclasses.asdict(getattr(config, name)) for name in key_types(Config)}
+    cleaned: dict[str, Any] = clean(sections, False)
     return cleaned
