@@ -46,6 +46,8 @@ def refuse_mismatches(config: Config) -> None:
     off = default_config({}).model
     if not model.lora_rank and (model.lora_alpha, model.target_modules) != (off.lora_alpha, off.target_modules):
         raise UsageError("model.lora_alpha and model.target_modules need model.lora_rank above 0")
+    if model.load_in_4bit and not model.lora_rank:
+        raise UsageError("model.load_in_4bit needs model.lora_rank above 0, since 4-bit weights cannot be trained")
     if model.lora_rank and (actor.optim.name == "muown" or not actor.freeze_router):
         raise UsageError("model.lora_rank needs actor.optim.name=adamw, and trains no router (actor.freeze_router)")
     if config.teachers and actor.loss_agg_mode != "seq-mean-token-mean" and config.rollout.n > 1:

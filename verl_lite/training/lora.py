@@ -1,4 +1,4 @@
-"""LoRA through peft. Engines and exports get W + (α/r)·B·A, so neither needs to know of adapters."""
+"""LoRA through peft: a frozen weight W acts as W + (α/r)·B·A, and only A and B are trained."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -12,30 +12,60 @@ from verl_lite.errors import UsageError
 from verl_lite.modeling.experts import routers_of
 from verl_lite.modeling.layers import layers_of
 from verl_lite.modeling.loading import CausalLM
+from verl_lite.training.nf4 import Linear4bit
 
 _ALL = "all-linear"
 _FACTORS = ".lora_A.default.weight", ".lora_B.default.weight"
 
 
-def targets_of(lm: CausalLM, config: ModelConfig) -> list[str]:
-    """Linear maps of the decoder layers. A router is never one, and fused experts are no nn.Linear."""
+def linear_maps_of(lm: CausalLM) -> list[str]:
+    """Name the linear maps of the decoder layers. A router is never one, and fused experts are no nn.Linear."""
     routers = {module for router in routers_of(lm).values() for module in router.modules()}
     inside = {module for layer in layers_of(lm) for module in layer.modules()} - routers
-    linear = [name for name, module in lm.named_modules() if module in inside and isinstance(module, nn.Linear)]
-    found = {own: [n for n in linear if own == _ALL or f".{n}".endswith(f".{own}")] for own in config.target_modules}
-    for own, names in found.items():
-        if not names:
+    return [name for name, module in lm.named_modules() if module in inside and isinstance(module, nn.Linear)]
+
+
+def targets_of(lm: CausalLM, config: ModelConfig) -> list[str]:
+    """Name the linear maps that get adapters."""
+    linear = linear_maps_of(lm)
+    targets: set[str] = set()
+    for wanted in config.target_modules:
+        matches = [name for name in linear if wanted == _ALL or f".{name}".endswith(f".{wanted}")]
+        if not matches:
             choices = ", ".join(sorted({name.rpartition(".")[2] for name in linear})) or "none"
-            raise UsageError(f"model.target_modules: {own} is no linear map of the model's layers. They have {choices}")
-    return sorted({name for names in found.values() for name in names})
+            raise UsageError(
+                f"model.target_modules: {wanted} is no linear map of the model's layers. They have {choices}"
+            )
+        targets.update(matches)
+    return sorted(targets)
+
+
+def quantizable_maps_of(lm: CausalLM) -> list[str]:
+    """Name the linear maps that model.load_in_4bit keeps in NF4, in a model that has no adapters yet.
+
+    A subclass of nn.Linear with a forward pass of its own computes something else, so it cannot be replaced.
+    """
+    names = [name for name in linear_maps_of(lm) if type(lm.get_submodule(name)).forward is nn.Linear.forward]
+    if not names:
+        raise UsageError(f"model.load_in_4bit: the layers of {lm.config.model_type} have no plain nn.Linear")
+    return names
 
 
 def add_adapters(lm: CausalLM, config: ModelConfig) -> None:
-    """They are all that is trained, and stay in fp32 whatever the base is in."""
+    """Add the adapters and freeze the rest, which model.load_in_4bit also quantises.
+
+    The adapters stay in fp32 whatever the base is in.
+    """
     from peft import LoraConfig, inject_adapter_in_model  # it takes a second
 
-    settings = LoraConfig(r=config.lora_rank, lora_alpha=config.lora_alpha, target_modules=targets_of(lm, config))
+    targets = targets_of(lm, config)
+    to_quantize = quantizable_maps_of(lm) if config.load_in_4bit else []
+    settings = LoraConfig(r=config.lora_rank, lora_alpha=config.lora_alpha, target_modules=targets)
     inject_adapter_in_model(settings, lm)
+    # This comes second because peft wraps only the classes that it knows. Afterwards it just calls what it wrapped.
+    for name in to_quantize:
+        path = f"{name}.base_layer" if name in targets else name
+        lm.set_submodule(path, Linear4bit(lm.get_submodule(path)))
     for name, parameter in lm.named_parameters():
         parameter.requires_grad_(is_adapter(name))
         parameter.data = parameter.data.float() if is_adapter(name) else parameter.data
