@@ -86,6 +86,14 @@ async def test_sampler_and_trainer_agree_after_every_tensor_changed(started, tem
         assert started.gaps(asked.token_ids, completion).max() < 1e-4
 
 
+async def test_a_sync_restores_every_weight_from_nan(pair):
+    await pair.engine.pause()
+    await pair.engine.fill_with_nan()
+    await pair.renew()
+    assert pair.gaps(PROMPT, await pair.engine.generate(request(PROMPT))).max() < 1e-4
+    assert await pair.engine.take_peak_memory() == 0
+
+
 async def test_lora_adapters_arrive(pair):
     if "gpt2" in pair.path:
         with pytest.raises(UsageError, match="no linear map"):

@@ -125,4 +125,16 @@ class Engine(Protocol):
 
     async def finish_weight_update(self) -> None: ...
 
+    async def fill_with_nan(self) -> None:
+        """Overwrite with NaN every weight that the next sync must restore, so that a weight that it misses shows.
+
+        The engine must be paused, and its weights awake.
+        """
+
+    async def take_peak_memory(self) -> int:
+        """Return the largest peak of GPU memory among the engine's devices since the last call, in bytes.
+
+        It counts the tensors that the engine holds, so not the CUDA context. It is 0 on a CPU.
+        """
+
     async def close(self) -> None: ...

@@ -124,6 +124,21 @@ class TorchEngine:
         if self._awaited_weights:
             raise RuntimeError(f"the weight update left out {', '.join(self._awaited_weights)}")
 
+    async def fill_with_nan(self) -> None:
+        def fill() -> None:
+            for tensor in weights_of(self._model).values():
+                if tensor.is_floating_point():
+                    tensor.detach().fill_(torch.nan)
+
+        await self._run(fill)
+
+    async def take_peak_memory(self) -> int:
+        if not self._spec.on_gpu:
+            return 0
+        peak = torch.cuda.max_memory_allocated(self._device)
+        torch.cuda.reset_peak_memory_stats(self._device)
+        return peak
+
     async def close(self) -> None:
         self._paused = True
         if self._loop:

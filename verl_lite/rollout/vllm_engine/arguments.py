@@ -9,7 +9,7 @@ from vllm.engine.arg_utils import AsyncEngineArgs
 
 from verl_lite.errors import UsageError
 from verl_lite.rollout.protocol import EngineSpec
-from verl_lite.rollout.vllm_engine.receiver import WorkerExtension
+from verl_lite.rollout.vllm_engine.worker import WorkerExtension
 
 _CPU_KV_BYTES = 2**30
 # Ranks of a weight transfer are counted as one for each tensor-parallel device.

@@ -38,6 +38,7 @@ class VllmEngine:
         self._resumed = asyncio.Event()
         self._in_flight = 0
         self._version = 0
+        self._peak_bytes = 0
 
     async def start(self) -> None:
         self._llm = AsyncLLM.from_vllm_config(
@@ -79,10 +80,12 @@ class VllmEngine:
         self._resumed.set()
 
     async def sleep(self) -> None:
+        await self._note_peak_memory()
         # Level 2 discards the weights, but a draft model's would never be sent again.
         await self._call("sleep", level=1 if self._config.speculative_config else 2)
 
     async def wake_up(self, part: Literal["weights", "kv_cache"]) -> None:
+        await self._note_peak_memory()
         await self._call("wake_up", tags=[part])
 
     async def init_weight_transfer(self, init_info: dict[str, Any]) -> None:
@@ -98,18 +101,32 @@ class VllmEngine:
     async def finish_weight_update(self) -> None:
         await self._call("finish_weight_update")
 
+    async def fill_with_nan(self) -> None:
+        await self._call("collective_rpc", "fill_weights_with_nan")
+
+    async def take_peak_memory(self) -> int:
+        await self._note_peak_memory()
+        peak = self._peak_bytes
+        self._peak_bytes = 0
+        return peak
+
     async def close(self) -> None:
         if self._llm is not None:
             self._llm.shutdown()
 
-    async def _call(self, method: str, *arguments: object, **options: object) -> None:
+    async def _note_peak_memory(self) -> None:
+        """A worker's peak is right only while the same memory sleeps, so it is also read before each change of that."""
+        peaks = await self._call("collective_rpc", "take_peak_memory")
+        self._peak_bytes = max(self._peak_bytes, *peaks)
+
+    async def _call(self, method: str, *arguments: object, **options: object) -> Any:
         """vLLM would wait for ever for the answer of a core that has died."""
         call = asyncio.ensure_future(getattr(self._llm, method)(*arguments, **options))
         with self._noticing_death():
             while not (await asyncio.wait([call], timeout=1))[0]:
                 if self._llm.errored:
                     raise self._llm.dead_error
-            call.result()
+            return call.result()
 
     @contextlib.contextmanager
     def _noticing_death(self) -> Iterator[None]:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from torch import nn
 from vllm.distributed.weight_transfer import WeightTransferEngineFactory
 from vllm.distributed.weight_transfer.base import (
     WeightTransferEngine,
@@ -17,10 +18,6 @@ from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 from vllm.model_executor.model_loader.reload import finalize_layerwise_reload, initialize_layerwise_reload
 
 from verl_lite.modeling.state import Bucket
-
-
-class WorkerExtension:
-    """Adds nothing. Naming it makes each worker import this module, which registers the backend."""
 
 
 @dataclass
@@ -49,17 +46,23 @@ class BucketReceiver(WeightTransferEngine[WeightTransferInitInfo, _BucketInfo]):
 
     def finish_weight_update(self) -> None:
         finalize_layerwise_reload(self.model, self.model_config)
-        # On a CPU, vLLM packs weights for its kernels, and a reload leaves two kinds unpacked without a word:
-        # experts, which are then misread, and a tied head, which stays at its old values.
-        for module in self.model.modules():
-            method: Any = getattr(module, "quant_method", None)
-            if isinstance(module, ParallelLMHead):
-                method.process_weights_after_loading(module)
-            elif hasattr(module, "w13_weight"):
-                method.moe_kernel.fused_experts.process_weights_after_loading(module)
+        repack_for_cpu(self.model)
 
     def shutdown(self) -> None:
         """Holds nothing."""
+
+
+def repack_for_cpu(model: nn.Module) -> None:
+    """Pack for vLLM's CPU kernels the two kinds of weights that a reload leaves unpacked, without a word.
+
+    Experts would be misread, and a tied head would stay at its old values.
+    """
+    for module in model.modules():
+        method: Any = getattr(module, "quant_method", None)
+        if isinstance(module, ParallelLMHead):
+            method.process_weights_after_loading(module)
+        elif hasattr(module, "w13_weight"):
+            method.moe_kernel.fused_experts.process_weights_after_loading(module)
 
 
 WeightTransferEngineFactory.register_engine("object_store", BucketReceiver)
