@@ -1,19 +1,22 @@
 """LoRA against peft on a plain model. The adapters are perturbed first, since B starts at zero."""
 
+import re
+
 import numpy as np
 import pytest
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
+from torch.utils._python_dispatch import TorchDispatchMode
 
-from tests.checkpoint.test_export import IDS, export, gap, save
-from tests.support.models import plain_logprobs, plain_model
+from tests.checkpoint.test_export import IDS, export, gap, save, tensors_in
+from tests.support.models import plain_logprobs, plain_model, save_model
 from tests.support.ranks import CPU, on_ranks, whole
 from tests.support.trainers import changed, own_rows, trainer_for, weights
 from tests.training.test_gradient import assert_same_gradient
 from verl_lite.errors import UsageError
 from verl_lite.training import model as model_module
 from verl_lite.training import sharding
-from verl_lite.training.lora import is_adapter
+from verl_lite.training.lora import factors_of, is_adapter
 from verl_lite.training.objective import Objective
 
 LORA = {"model.lora_rank": 4, "model.lora_alpha": 8, "actor.optim.lr": 3e-2}
@@ -77,6 +80,59 @@ def test_where_compute_is_in_bf16_so_is_the_base(model_path, one_rank, monkeypat
     dtypes = {(is_adapter(name), tensor.dtype) for name, tensor in weights(trainer).items()}
     assert dtypes == {(True, torch.float32), (False, torch.bfloat16)}
     assert changed(start, weights(trainer)) == trainer.trained.keys()
+
+
+class Fp32Widths(TorchDispatchMode):
+    """Records the last dimension of each fp32 activation, [rows, tokens, width], that any operation returns."""
+
+    def __init__(self):
+        super().__init__()
+        self.seen = set()
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        if isinstance(result, torch.Tensor) and result.dtype == torch.float32 and result.ndim == 3:
+            self.seen.add(result.shape[-1])
+        return result
+
+
+@pytest.mark.parametrize("load_in_4bit", [False, True])
+def test_in_bf16_the_adapters_make_no_fp32_activations(load_in_4bit, model_path, one_rank, monkeypatch):
+    """peft casts an adapter's input to the adapter's dtype, which is bf16 only while FSDP has gathered it."""
+    for module in (model_module, sharding):
+        monkeypatch.setattr(module, "compute_dtype", lambda device: torch.bfloat16)
+    overrides = {"model.load_in_4bit": load_in_4bit, "model.enable_gradient_checkpointing": True}
+    trainer = trainer_for(model_path("dense"), LORA | overrides)
+    rows = own_rows(trainer)
+    with Fp32Widths() as widths:
+        trainer.backward(rows, Objective(trainer._config, 0, CPU))
+    config = trainer.lm.config
+    assert config.hidden_size in widths.seen  # the norms compute in fp32
+    assert not {config.intermediate_size, LORA["model.lora_rank"]} & widths.seen
+
+
+def test_a_merged_export_of_a_bf16_run_keeps_a_small_update_or_says_what_it_loses(tmp_path, one_rank, caplog):
+    path = save_model("dense", tmp_path / "model", torch.bfloat16)
+    trainer = adapted(path, {"actor.optim.lr": 1e-4})
+    save(trainer, tmp_path / "run", path, lora_rank=4, lora_alpha=8, compute_dtype="bfloat16")
+    base, trained = tensors_in(path), weights(trainer)
+
+    def share_kept(folder):
+        exported, overlap, total = tensors_in(folder), 0.0, 0.0
+        for name in base:
+            a, b = factors_of(name)
+            if a in trained:
+                update = 2 * trained[b] @ trained[a]
+                overlap += ((exported[name].float() - base[name].float()) * update).sum().item()
+                total += update.square().sum().item()
+        return overlap / total
+
+    assert share_kept(export(tmp_path / "run", tmp_path / "default")) == pytest.approx(1, abs=1e-3)
+    assert "of the adapters' update" not in caplog.text
+
+    kept = share_kept(export(tmp_path / "run", tmp_path / "bf16", "--dtype", "bfloat16"))
+    reported = re.search(r"Merged in bfloat16, the weights keep (\d+)%", caplog.text)[1]
+    assert kept < 0.5 and int(reported) == pytest.approx(100 * kept, abs=1)
 
 
 def test_an_export_gives_the_trainers_logits_merged_or_as_an_adapter(model_path, tmp_path, one_rank):

@@ -14,7 +14,10 @@ from verl_lite.modeling.loading import CausalLM
 from verl_lite.training.lora import is_adapter
 
 
-def write_adapter(skeleton: CausalLM, saved: SavedWeights, origin: Origin, folder: Path, dtype: torch.dtype) -> None:
+def write_adapter(
+    skeleton: CausalLM, saved: SavedWeights, origin: Origin, folder: Path, dtype: torch.dtype, base_path: str
+) -> None:
+    """Write the adapter into `folder`, with `base_path` as the model that it belongs on."""
     if not origin.lora_rank:
         raise UsageError("--adapter: the run trained the whole model, and has no adapter")
     if origin.expert_format:
@@ -29,7 +32,7 @@ def write_adapter(skeleton: CausalLM, saved: SavedWeights, origin: Origin, folde
     settings = LoraConfig(
         r=origin.lora_rank, lora_alpha=origin.lora_alpha, target_modules=targets, task_type="CAUSAL_LM"
     )
-    settings.base_model_name_or_path = origin.model_path
+    settings.base_model_name_or_path = base_path
     with writing():
         settings.save_pretrained(str(folder))
         save_file(tensors, folder / "adapter_model.safetensors", {"format": "pt"})

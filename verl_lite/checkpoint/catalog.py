@@ -40,6 +40,7 @@ class Origin:
     lora_rank: int = 0
     lora_alpha: int = 0
     has_plain_base: bool = True  # whether the weights under an adapter are those of model_path
+    load_in_4bit: bool = False
 
 
 @dataclass(frozen=True)

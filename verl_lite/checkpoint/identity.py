@@ -49,6 +49,7 @@ def origin_of(config: Config, dataset: Dataset, initial: Manifest | None) -> Ori
         lora_rank=model.lora_rank,
         lora_alpha=model.lora_alpha,
         has_plain_base=not initial or bool(initial.origin.lora_rank and initial.origin.has_plain_base),
+        load_in_4bit=model.load_in_4bit,
     )
 
 
@@ -79,6 +80,7 @@ def _settings(config: Config) -> dict[str, Any]:
         "rollout": {key: getattr(config.rollout, key) for key in _ROLLOUT_KEYS},
         "data": {key: getattr(config.data, key) for key in _DATA_KEYS},
         "expert_format": config.actor.expert_format,
+        "load_in_4bit": config.model.load_in_4bit,
         "penalties": dataclasses.asdict(config.algorithm.penalties),
     }
 

@@ -7,6 +7,8 @@ from verl_lite.checkpoint.identity import LORA, ORDER, TASKS
 from verl_lite.errors import UsageError
 from verl_lite.schedule.state import SamplerState
 
+_QUANTIZATION = "model.load_in_4bit"
+
 
 @dataclass(frozen=True)
 class Start:
@@ -25,10 +27,13 @@ def find_start(checkpoints: Checkpoints, origin: Origin, *, allow_changes: bool)
     manifest = checkpoints.open(step)
     saved = {LORA: "", "trainer.init_from": ""} | manifest.origin.identity
     changed = [key for key, digest in saved.items() if origin.identity.get(key, digest) != digest]
+    if manifest.origin.load_in_4bit != origin.load_in_4bit:
+        changed.append(_QUANTIZATION)
     if changed and not step:  # nothing was trained yet
         return Start()
-    if LORA in changed:
-        raise UsageError(f"{checkpoints.folder.url} was trained with another {LORA}. Use another trainer.run_dir")
+    for key in (LORA, _QUANTIZATION):  # these decide which tensors a checkpoint has, so no change can be allowed
+        if key in changed:
+            raise UsageError(f"{checkpoints.folder.url} was trained with another {key}. Use another trainer.run_dir")
     if changed and not allow_changes:
         raise UsageError(
             f"{checkpoints.folder.url} has a checkpoint of step {step} that was trained with other "
@@ -42,5 +47,10 @@ def require_same_model(initial: Origin, origin: Origin) -> None:
     """`initial` is that of trainer.init_from. A run without adapters may be given some, and that is all."""
     if initial.identity["model.path"] != origin.identity["model.path"]:
         raise UsageError(f"trainer.init_from was trained from {initial.model_path}, and model.path is another model")
+    if initial.load_in_4bit != origin.load_in_4bit:
+        raise UsageError(
+            f"trainer.init_from was trained with {_QUANTIZATION}={str(initial.load_in_4bit).lower()}. "
+            "Give the same, or export it and make that model.path"
+        )
     if initial.lora_rank and initial.identity[LORA] != origin.identity[LORA]:
         raise UsageError(f"trainer.init_from has another {LORA}. Give the same, or export it and make that model.path")

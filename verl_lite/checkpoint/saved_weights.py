@@ -10,6 +10,8 @@ from torch.distributed.checkpoint import DefaultLoadPlanner, TensorStorageMetada
 from torch.distributed.checkpoint._fsspec_filesystem import FsspecReader
 
 from verl_lite.errors import RunError
+from verl_lite.training import nf4
+from verl_lite.training.lora import is_adapter
 
 _PREFIX = "model."
 
@@ -31,6 +33,32 @@ class SavedWeights:
             if key.startswith(_PREFIX) and isinstance(entry, TensorStorageMetadata)
         }
         self.shapes = {name: entry.size for name, entry in self._entries.items()}
+        modules = [name.removesuffix(nf4.CODES_SUFFIX) for name in self.shapes if name.endswith(nf4.CODES_SUFFIX)]
+        self._quantized_modules = {nf4.weight_name_of(module): module for module in modules}
+
+    def mismatches(self, wanted: dict[str, torch.Size]) -> list[str]:
+        """Name the tensors in which the checkpoint, apart from its adapters, differs from a model of these shapes."""
+        found = {
+            name: shape for name, shape in self.shapes.items() if not (is_adapter(name) or nf4.is_quantized_state(name))
+        }
+        differing = set()
+        for name, module in self._quantized_modules.items():
+            block_count = self.shapes[module + nf4.SCALES_SUFFIX][0]  # the codes are flat, and tell no more than this
+            if name in wanted and nf4.count_blocks(wanted[name]) == block_count:
+                found[name] = wanted[name]
+            else:
+                differing.add(name)
+        differing.update(name for name, _ in wanted.items() ^ found.items())
+        return sorted(differing)
+
+    def read_base(self, name: str, shape: torch.Size, dtype: torch.dtype) -> Tensor:
+        """Read a parameter of the plain model, and dequantise it if the run kept it in 4 bits."""
+        module = self._quantized_modules.get(name)
+        if module is None:
+            return self.read(name, dtype)
+        codes = self.read(module + nf4.CODES_SUFFIX, None)
+        scales = self.read(module + nf4.SCALES_SUFFIX, None)
+        return nf4.dequantize(codes, scales, shape).to(dtype)
 
     def read(self, name: str, dtype: torch.dtype | None) -> Tensor:
         tensor = torch.empty(self.shapes[name], dtype=dtype or self._entries[name].properties.dtype)

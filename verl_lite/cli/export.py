@@ -19,7 +19,7 @@ def run(arguments: list[str]) -> None:
     parser.add_argument(
         "--dtype",
         choices=["float32", "bfloat16", "float16"],
-        help="the default is what the run computed in; float32 keeps the master weights exact",
+        help="the default is what the run computed in, but float32 for LoRA, whose update 16 bits would round away",
     )
     parser.add_argument("--model", metavar="PATH", help="where the run's model.path is now; its weights are not read")
     parser.add_argument(
@@ -29,9 +29,13 @@ def run(arguments: list[str]) -> None:
     if "://" in options.out_dir:
         raise UsageError(f"OUT_DIR: {options.out_dir} is a URL. Export to a local folder, and upload that")
     checkpoints, manifest = find_checkpoint(str(absolute(options.run_dir)), "RUN_DIR", options.step)
-    with staged(Path(options.out_dir).expanduser()) as folder:
+    destination = Path(options.out_dir).expanduser()
+    with staged(destination) as folder:
         from verl_lite.checkpoint.export import export, export_adapter  # after the checks, because it takes seconds
 
-        write = export_adapter if options.adapter else export
-        write(checkpoints.weights_url(manifest.step), manifest.origin, folder, options.dtype, options.model)
+        url = checkpoints.weights_url(manifest.step)
+        if options.adapter:
+            export_adapter(url, manifest.origin, folder, options.dtype, options.model, destination)
+        else:
+            export(url, manifest.origin, folder, options.dtype, options.model)
     print(f"Step {manifest.step} is in {options.out_dir}")

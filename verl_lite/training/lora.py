@@ -1,6 +1,7 @@
 """LoRA through peft: a frozen weight W acts as W + (α/r)·B·A, and only A and B are trained."""
 
 import contextlib
+import logging
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -9,11 +10,12 @@ from torch import Tensor, nn
 
 from verl_lite.config.schema import ModelConfig
 from verl_lite.errors import UsageError
-from verl_lite.modeling.experts import routers_of
+from verl_lite.modeling.experts import experts_of, routers_of
 from verl_lite.modeling.layers import layers_of
 from verl_lite.modeling.loading import CausalLM
 from verl_lite.training.nf4 import Linear4bit
 
+log = logging.getLogger(__name__)
 _ALL = "all-linear"
 _FACTORS = ".lora_A.default.weight", ".lora_B.default.weight"
 
@@ -66,6 +68,10 @@ def add_adapters(lm: CausalLM, config: ModelConfig) -> None:
     for name in to_quantize:
         path = f"{name}.base_layer" if name in targets else name
         lm.set_submodule(path, Linear4bit(lm.get_submodule(path)))
+    if (
+        to_quantize and experts_of(lm) and lm.device.type != "meta"
+    ):  # only one rank has the weights, so this is said once
+        log.warning("model.load_in_4bit does not quantise this model's fused experts, which keep their full size.")
     for name, parameter in lm.named_parameters():
         parameter.requires_grad_(is_adapter(name))
         parameter.data = parameter.data.float() if is_adapter(name) else parameter.data

@@ -33,7 +33,8 @@ _LEVELS = (
     0.7229568,
     1.0,
 )
-_STATE_SUFFIXES = (".nf4_codes", ".nf4_scales")
+CODES_SUFFIX = ".nf4_codes"
+SCALES_SUFFIX = ".nf4_scales"
 _WEIGHTS_AT_ONCE = 2**24  # bounds the temporary memory of quantising, at about 0.25 GiB
 
 
@@ -90,16 +91,21 @@ class _FrozenLinear(torch.autograd.Function):
 
 def quantized_layers(lm: nn.Module) -> dict[str, Linear4bit]:
     """Return each 4-bit map by the name that its weight has in the plain model."""
-    return {
-        name.removesuffix(".base_layer") + ".weight": module
-        for name, module in lm.named_modules()
-        if isinstance(module, Linear4bit)
-    }
+    return {weight_name_of(name): module for name, module in lm.named_modules() if isinstance(module, Linear4bit)}
+
+
+def weight_name_of(module_name: str) -> str:
+    """Return the name that a 4-bit map's weight has in the plain model, where peft has not wrapped the map."""
+    return module_name.removesuffix(".base_layer") + ".weight"
 
 
 def is_quantized_state(name: str) -> bool:
     """Whether this name, from `weights_of` or from a checkpoint, is that of a 4-bit map's codes or scales."""
-    return name.endswith(_STATE_SUFFIXES)
+    return name.endswith((CODES_SUFFIX, SCALES_SUFFIX))
+
+
+def count_blocks(shape: torch.Size) -> int:
+    return math.ceil(shape.numel() / BLOCK_SIZE)
 
 
 def dequantize(codes: Tensor, scales: Tensor, shape: torch.Size) -> Tensor:
@@ -127,7 +133,7 @@ def _level_pairs(device: torch.device) -> Tensor:
 
 def _quantize(weight: Tensor) -> tuple[Tensor, Tensor]:
     """Return the codes and the scales on the weight's device. A process that uses a GPU computes them there."""
-    block_count = math.ceil(weight.numel() / BLOCK_SIZE)
+    block_count = count_blocks(weight.shape)
     codes = weight.new_empty((block_count, BLOCK_SIZE // 2), dtype=torch.uint8)
     scales = weight.new_empty((block_count, 1), dtype=torch.bfloat16)
     if weight.is_meta:
