@@ -68,9 +68,8 @@ def add_adapters(lm: CausalLM, config: ModelConfig) -> None:
     for name in to_quantize:
         path = f"{name}.base_layer" if name in targets else name
         lm.set_submodule(path, Linear4bit(lm.get_submodule(path)))
-    if (
-        to_quantize and experts_of(lm) and lm.device.type != "meta"
-    ):  # only one rank has the weights, so this is said once
+    has_weights = lm.device.type != "meta"  # true on one rank only, so the warning appears once
+    if to_quantize and has_weights and experts_of(lm):
         log.warning("model.load_in_4bit does not quantise this model's fused experts, which keep their full size.")
     for name, parameter in lm.named_parameters():
         parameter.requires_grad_(is_adapter(name))
