@@ -33,6 +33,7 @@ def test_attention_kernels(window, sinks):
 @pytest.mark.parametrize("offload_policy", [False, True])
 async def test_colocated_steps_in_bf16_and_a_resume(name, offload_policy, model_path, tmp_path):
     overrides = {"actor.optim.lr": 3e-3, "actor.fsdp_config.offload_policy": offload_policy}
+    overrides |= {"actor.fsdp_config.param_offload": True, "actor.fsdp_config.optimizer_offload": True}
     config = make_config({"model.path": model_path(name), "model.enable_gradient_checkpointing": True} | overrides)
     trainer = Trainer(config, GPU)
     prompt = random_ids(np.random.default_rng(0), 30)

@@ -89,7 +89,8 @@ def test_updates_equal_plain_adamw_with_clipping_decay_and_warm_up(model_path, o
 
 
 def train_and_save(path, load_from, save_to, steps):
-    trainer = trainer_for(path, {"actor.optim.eps": 1e-4})
+    offloads = {"actor.fsdp_config.param_offload": True, "actor.fsdp_config.optimizer_offload": True}
+    trainer = trainer_for(path, {"actor.optim.eps": 1e-4} | offloads)
     if load_from:
         trainer.load(load_from)
     for step in steps:

@@ -15,6 +15,7 @@ from verl_lite.training.critic import Critic
 from verl_lite.training.group import Rendezvous, join_group
 from verl_lite.training.learner import Learner
 from verl_lite.training.model import ShardedModel
+from verl_lite.training.peak_memory import take_peak_memory
 from verl_lite.training.rows import Row, rows_of
 from verl_lite.training.trainer import Trainer
 from verl_lite.trajectory import Floats
@@ -34,6 +35,10 @@ class _Rank:
         self._device = torch.device("cuda:0" if on_gpu else "cpu")
         join_group(address, rank, size, self._device, config.trainer.stall_timeout_s, self._rendezvous)
         self._build(config)
+
+    def take_peak_memory(self) -> int:
+        """Return the most bytes that this rank's tensors took on its GPU since the last call, or 0 on a CPU."""
+        return take_peak_memory(self._device)
 
     def _build(self, config: Config) -> None:
         raise NotImplementedError

@@ -15,10 +15,12 @@ from verl_lite.training.learner import Learner
 from verl_lite.training.microbatch import MicroBatch
 from verl_lite.training.policy import through_backbone
 from verl_lite.training.rows import Row
+from verl_lite.training.tally import Tally
 from verl_lite.trajectory import Floats
 
 Scored = tuple[list[Row], float]  # an episode's rows in the order of their making, and its reward
 _VALUES, _RETURNS = "values", "returns"
+_SUMS = ("loss", "clipped", "tokens")
 
 
 class Critic(Learner):
@@ -37,22 +39,24 @@ class Critic(Learner):
             for name in (_VALUES, _RETURNS)
         )
         means, variances = self._moments(np.stack([returns - values, values, returns]))
-        sums = torch.zeros(3, dtype=torch.float64, device=self.device)
+        tally = Tally({name: torch.zeros((), dtype=torch.float64, device=self.device) for name in _SUMS})
 
         def loss_of(batch: MicroBatch, predicted: Tensor, _: Tensor) -> Tensor:
             before, targets = (batch.per_token(lambda row, n=name: row.columns[n]) for name in (_VALUES, _RETURNS))  # type: ignore[misc]
             losses, clipped = value_loss(predicted, before, targets, self._settings.cliprange_value)
             loss = (batch.per_token(lambda row: row.weight) * losses).sum()
-            sums.add_(torch.stack([loss.detach(), clipped.sum(), torch.ones_like(losses).sum()]))
+            tally.add("loss", loss)
+            tally.add("clipped", clipped.sum())
+            tally.add("tokens", torch.ones_like(losses).sum())
             return loss
 
         def backward(index: int) -> None:
-            self.accumulate([row for rows in rated[index] for row in rows], loss_of)
+            self.accumulate([row for rows in rated[index] for row in rows], loss_of, [tally])
 
         metrics = self.optimise(backward, len(rated), version)
         self.expert_load.take_metrics()
-        dist.all_reduce(sums)
-        loss, clipped, tokens = sums.tolist()
+        metrics |= self.micro_batch_limit.take_metrics("perf/critic")
+        loss, clipped, tokens = _sum_over_ranks([tally.totals[name] for name in _SUMS])
         metrics |= {"critic/vf_loss": loss / self.copies / len(rated), "critic/vf_clipfrac": clipped / tokens}
         metrics |= {"critic/values/mean": means[1], "critic/returns/mean": means[2]}
         metrics["critic/vf_explained_var"] = 1 - variances[0] / (variances[2] + 1e-5)
@@ -87,6 +91,12 @@ class Critic(Learner):
 
     def _with_head(self, config: Config) -> nn.Module:
         return _Values(self.lm)
+
+
+def _sum_over_ranks(scalars: list[Tensor]) -> list[float]:
+    sums = torch.stack(scalars)
+    dist.all_reduce(sums)
+    return sums.tolist()
 
 
 class _Values(nn.Module):

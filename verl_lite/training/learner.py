@@ -2,7 +2,8 @@
 
 import concurrent.futures
 import logging
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any, cast
 
@@ -24,6 +25,7 @@ from verl_lite.training.model import ShardedModel
 from verl_lite.training.optimizers import build_optimizers
 from verl_lite.training.rows import Row
 from verl_lite.training.stored import failing_to, load_weights
+from verl_lite.training.tally import Tally
 
 log = logging.getLogger(__name__)
 Loss = Callable[[MicroBatch, Tensor, Tensor], Tensor]  # of a micro-batch and what `forward` gave for it
@@ -44,14 +46,20 @@ class Learner(ShardedModel):
         self._save_group = dist.new_group(backend="gloo", timeout=timedelta(seconds=config.trainer.stall_timeout_s))
         self._saving: tuple[str, Any]
 
-    def accumulate(self, rows: list[Row], loss_of: Loss) -> None:
-        """Leaves the gradient of the loss over all ranks' rows. Without gradients on, it only computes the loss."""
-        for indices, batch in self.micro_batches(rows):
+    def accumulate(self, rows: list[Row], loss_of: Loss, tallies: Sequence[Tally[Any]] = ()) -> None:
+        """Replace the gradient by that of the loss over all ranks' rows. Under `no_grad`, only compute the loss.
+
+        After an out-of-memory error `loss_of` sees rows again, so whatever it counts must be in `tallies`.
+        """
+
+        def add_gradient(indices: list[int], batch: MicroBatch) -> None:
             first, second = self.forward(batch, counts_load=True)
             loss = loss_of(batch, first, second) if indices else first.sum() * 0
             if torch.is_grad_enabled():
                 (loss * dist.get_world_size()).backward()  # FSDP averages over ranks, and the weights want a sum
-        self.policy.reshard()  # type: ignore[operator]
+
+        self.lm.zero_grad()
+        self._run_pass(rows, add_gradient, [self.expert_load.counts, *tallies])
 
     def optimise(self, backward: Callable[[int], None], steps: int, updates: int) -> dict[str, float]:
         """`steps` of the optimizer, each after `backward(its number)`. `updates` counts the calls before this."""
@@ -63,14 +71,12 @@ class Learner(ShardedModel):
         for index in range(steps):
             backward(index)
             norms.append(self._step())
-        counts = torch.tensor([int((self._sample_weights() != before).sum()), len(before)])
-        dist.all_reduce(counts)
         applied = [norm for norm in norms if norm is not None]
         return {
             f"{self.role}/lr": lr,
             f"{self.role}/grad_norm": sum(applied) / len(applied) if applied else float("nan"),
             f"{self.role}/skipped_steps": len(norms) - len(applied),
-            f"{self.role}/weights_changed": int(counts[0]) / int(counts[1]),
+            f"{self.role}/weights_changed": self._share_changed(before),
         }
 
     def save(self, url: str) -> None:
@@ -105,6 +111,7 @@ class Learner(ShardedModel):
             moments = {name: state for name, state in moments.items() if not name.startswith(routers)}
         adapters, progress = {n: weights.pop(n) for n in list(weights) if is_adapter(n)}, self._progress()
         load_weights(url, weights, {"model": adapters, "optimizer": moments, **(progress if resumes else {})})
+        self._note_load()
         self._go_on_from(progress)
         new = sum(not own.get("step", own.get("updates")) for own in moments.values())
         if new and dist.get_rank() == 0:
@@ -130,14 +137,24 @@ class Learner(ShardedModel):
         shards = (cast(DTensor, parameter).to_local().flatten() for parameter in self.trained.values())
         return torch.cat([own[:: len(own) // _SAMPLED + 1] for own in shards]).to(compute_dtype(self.device))
 
-    def _step(self) -> float | None:
-        """The gradient norm before clipping, or None if it was not finite. All ranks see the same norm."""
+    def _share_changed(self, before: Tensor) -> float:
+        """Return the share of all ranks' sampled entries that differ from `before`."""
+        counts = torch.tensor([int((self._sample_weights() != before).sum()), len(before)])
+        dist.all_reduce(counts)
+        return int(counts[0]) / int(counts[1])
+
+    def _gradient_norm(self) -> float:
+        """Return the norm over all shards, which is the same on all ranks."""
         total = torch.nn.utils.get_total_norm([p.grad for p in self.trained.values() if p.grad is not None])
-        norm = total.full_tensor() if isinstance(total, DTensor) else total
-        finite = bool(norm.isfinite())
+        return float(total.full_tensor() if isinstance(total, DTensor) else total)
+
+    def _step(self) -> float | None:
+        """Step the optimizers. Return the gradient norm before clipping, or None if it was not finite."""
+        norm = self._gradient_norm()
+        finite = math.isfinite(norm)
         if finite:
             if norm > self._config.grad_clip:
-                torch.nn.utils.clip_grads_with_norm_(self.trained.values(), self._config.grad_clip, norm)
+                torch.nn.utils.clip_grads_with_norm_(self.trained.values(), self._config.grad_clip, torch.tensor(norm))
             for optimizer in self.optimizers:
                 optimizer.step()
         self.lm.zero_grad()
@@ -147,10 +164,7 @@ class Learner(ShardedModel):
                 f"the gradient was not finite {self._nonfinite_in_a_row} times in a row (actor.max_nonfinite_steps). "
                 f"Check the size of the rewards, or lower {self.role}.optim.lr"
             )
-        return norm.item() if finite else None
+        return norm if finite else None
 
-    def _move(self, device: torch.device) -> None:
-        super()._move(device)
-        if not self._always_offloaded:
-            for state in self.optimizer_state().values():
-                state.update({name: tensor.to(device) for name, tensor in state.items()})
+    def _optimizer_tensors(self) -> list[Tensor]:
+        return [tensor for state in self.optimizer_state().values() for tensor in state.values()]

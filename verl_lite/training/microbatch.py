@@ -1,6 +1,7 @@
 """Cuts a rank's rows into micro-batches and lays each out as tensors."""
 
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -23,6 +24,15 @@ def cut(rows: list[Row], max_tokens: int, *, packed: bool) -> list[list[int]]:
     """Indices of the rows of each micro-batch. A row longer than `max_tokens` gets one to itself."""
     inputs = [row.keys for row in rows]
     return _cut_packed(inputs, max_tokens) if packed else _cut_padded(inputs, max_tokens)
+
+
+def size_of(rows: list[Row], *, packed: bool) -> int:
+    """Return the tokens that `cut` counts for a micro-batch that it made."""
+    lengths = [len(row.keys) for row in rows]
+    if not packed:
+        return max(lengths) * len(rows)
+    shared = sum(common_prefix(first.keys, second.keys) for first, second in itertools.pairwise(rows))
+    return math.ceil(sum(lengths) - (1 - _SHARED_COST) * shared)
 
 
 def _cut_packed(rows: list[NDArray[np.integer]], max_tokens: int) -> list[list[int]]:
@@ -75,6 +85,7 @@ class MicroBatch:
             self._places = [index * width + np.arange(len(row.inputs)) for index, row in enumerate(rows)]
         self.sources = np.concatenate([own[row.positions - 1] for row, own in zip(rows, self._places, strict=True)])
         self.targets = np.concatenate([row.token_ids[row.positions] for row in rows])
+        self.has_weight = np.repeat([row.weight != 0 for row in rows], [len(row.positions) for row in rows])
         self.candidates = Candidates.concat([row.sampled.candidates for row in rows])
 
     def routes(self) -> Tensor | None:

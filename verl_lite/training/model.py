@@ -1,7 +1,9 @@
 """One rank's part of a sharded model. By itself it is a reference model or a teacher."""
 
-from collections.abc import Iterator
+import gc
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -16,17 +18,23 @@ from verl_lite.modeling.state import weights_of
 from verl_lite.modeling.vision import freeze_vision
 from verl_lite.seeds import derive_seed
 from verl_lite.training.activations import recompute_layers, tile_mlps
+from verl_lite.training.fsdp_reset import abandon_pass
 from verl_lite.training.lora import add_adapters, is_adapter
+from verl_lite.training.micro_batch_limit import MicroBatchLimit
 from verl_lite.training.microbatch import FILLER, MicroBatch, cut
 from verl_lite.training.moe import ExpertLoad, freeze_routers, round_experts
+from verl_lite.training.offloading import Offloader
 from verl_lite.training.policy import Policy
 from verl_lite.training.rows import Row
 from verl_lite.training.sequence_parallel import Slice, require_splittable
 from verl_lite.training.sharding import compile_policy, load_shards, shard
 from verl_lite.training.stored import load_weights
+from verl_lite.training.tally import Tally
+from verl_lite.training.voting import OtherRankOutOfMemory, vote_to_go_on, vote_to_stop
 from verl_lite.trajectory import Floats
 
 _TOKEN_BUDGET = {"cpu": 1024, "cuda": 16384}
+Work = Callable[[list[int], MicroBatch], None]  # on a micro-batch and the indices of its rows
 
 
 def micro_batch_tokens(actor: ActorConfig, device: torch.device) -> int:
@@ -39,16 +47,20 @@ class ShardedModel:
     Under sequence parallelism, each run of `copies` consecutive ranks must also get the same rows.
     """
 
+    role = "reference or teacher"  # in messages
+
     def __init__(self, config: Config, device: torch.device, *, trainable: bool) -> None:
         actor, model = config.actor, config.model
         self.device, self.copies = device, actor.ulysses_sequence_parallel_size
         self.lora_scale = model.lora_alpha / model.lora_rank if trainable and model.lora_rank else 0.0
-        self._always_offloaded = actor.fsdp_config.offload_policy
-        self._max_tokens = micro_batch_tokens(actor, device)
+        self._fsdp_config = actor.fsdp_config
+        self._offloader: Offloader | None = None  # made at the first offload, since many runs have none
         self._group = dist.new_subgroups(self.copies)[0] if self.copies > 1 else None
         # The model stays in evaluation mode: dropout would make it differ from the engine.
         self.lm = build_skeleton(model, torch.float32 if trainable and not self.lora_scale else compute_dtype(device))
         require_splittable(self.lm.config, self.copies)
+        self._packed = is_packable(self.lm.config)
+        self.micro_batch_limit = MicroBatchLimit(config, micro_batch_tokens(actor, device), packed=self._packed)
         self.lm.requires_grad_(trainable)
         if trainable and actor.freeze_router:
             freeze_routers(self.lm)
@@ -66,7 +78,7 @@ class ShardedModel:
         if trainable and recomputes:
             recompute_layers(self.lm, offload=model.enable_activation_offload)
         shard(self.policy, self.lm, device, actor.fsdp_config)
-        load_shards(self.lm, self._source(config), device, offload=self._always_offloaded)
+        load_shards(self.lm, self._source(config), device, offload=actor.fsdp_config.offload_policy)
         self.logprobs([FILLER])  # a model that cannot run fails now, before anything is generated
         if self._replays_routes:
             self._check_replay()
@@ -80,45 +92,119 @@ class ShardedModel:
         self.routing.forced = own.routes() if self._replays_routes else None
         logprobs, entropy = self.policy(own)
         if counts_load and self.routing.used:
-            weights = batch.per_token(lambda row: row.weight)
-            counted = (weights[own.own] if isinstance(own, Slice) else weights).nonzero().squeeze(1)
-            self.expert_load.add(torch.from_numpy(own.sources).to(self.device)[counted])
+            self.expert_load.add(torch.from_numpy(own.sources[own.has_weight]).to(self.device))
         return (own.join(logprobs), own.join(entropy)) if isinstance(own, Slice) else (logprobs, entropy)
 
     def micro_batches(self, rows: list[Row]) -> Iterator[tuple[list[int], MicroBatch]]:
         """The same number on every rank, each with the indices of its rows. A filler has none."""
-        packed = is_packable(self.lm.config)
-        batches = cut(rows, self._max_tokens, packed=packed)
-        count = torch.tensor(len(batches))
-        dist.all_reduce(count, dist.ReduceOp.MAX)
-        batches += [[]] * (int(count) - len(batches))
-        # Reducing after each micro-batch keeps gradients sharded. A lone rank would only copy them.
-        reduces_each = dist.get_world_size() > 1 or self._always_offloaded
+        batches = cut(rows, self.micro_batch_limit.tokens, packed=self._packed)
+        batches += [[]] * (_largest_on_any_rank(len(batches)) - len(batches))
+        self.micro_batch_limit.forget_micro_batches()
         for number, indices in enumerate(batches, 1):
-            self.policy.set_requires_gradient_sync(reduces_each or number == len(batches))  # type: ignore[operator]
-            yield indices, MicroBatch([rows[i] for i in indices] or [FILLER], self.device, packed=packed)
+            self._choose_reductions(is_last=number == len(batches))
+            own_rows = [rows[index] for index in indices] or [FILLER]
+            self.micro_batch_limit.note_micro_batch(own_rows)
+            yield indices, MicroBatch(own_rows, self.device, packed=self._packed)
 
     @torch.no_grad()
     def logprobs(self, rows: list[Row]) -> list[Floats]:
         """For each row, the log-prob of each generated token."""
         results: dict[int, Floats] = {}
-        for indices, batch in self.micro_batches(rows):
+
+        def score(indices: list[int], batch: MicroBatch) -> None:
             results.update(zip(indices, batch.per_row(self.forward(batch)[0]), strict=False))
-        self.policy.reshard()  # type: ignore[operator]  # FSDP keeps the root whole for a backward pass
+
+        self._run_pass(rows, score)
         return [results[index] for index in range(len(rows))]
 
     def start_from(self, url: str) -> None:
         """Takes the base's weights from the actor of another run."""
         own = {name: tensor for name, tensor in self._weights().items() if not is_adapter(name)}
         load_weights(url, {name: tensor for name, tensor in own.items() if not name.startswith("value_head.")}, {})
+        self._note_load()
 
     def offload(self) -> None:
-        """Frees the GPU for another pool."""
-        self._move(torch.device("cpu"))
-        torch.cuda.empty_cache()
+        """Leave the GPU to another pool: move what the config says to the host, and release the cached memory."""
+        if self._offloader is None:
+            self._offloader = self._build_offloader()
+        if self._offloader is not None:
+            self._offloader.offload()
+        self._release_memory()
 
     def onload(self) -> None:
-        self._move(self.device)
+        if self._offloader is not None:
+            self._offloader.onload()
+
+    def _run_pass(self, rows: list[Row], work: Work, tallies: Sequence[Tally[Any]] = ()) -> None:
+        """Call `work` on each micro-batch. If any rank runs out of memory, all start again with smaller ones.
+
+        The gradients of the failed attempt are dropped, and so is what it added to `tallies`.
+        """
+        if self._offloader is not None and self._offloader.is_offloaded:
+            raise RuntimeError(f"The {self.role} is offloaded. Call onload() before computing with it.")
+        snapshots = [tally.snapshot() for tally in tallies]
+        while True:
+            try:
+                self._attempt_pass(rows, work)
+                return
+            except OtherRankOutOfMemory:
+                own_error = None
+            except torch.OutOfMemoryError as error:
+                vote_to_stop()
+                own_error = str(error)
+            # Only outside the handlers is the exception gone, whose frames hold the activations.
+            abandon_pass(self.policy, self.device)
+            for tally, snapshot in zip(tallies, snapshots, strict=True):
+                tally.restore(snapshot)
+            gc.collect()
+            self._release_memory()
+            self.micro_batch_limit.halve(own_error, self.role)
+
+    def _attempt_pass(self, rows: list[Row], work: Work) -> None:
+        for indices, batch in self.micro_batches(rows):
+            work(indices, batch)
+        vote_to_go_on()  # a rank may run out after the last collective
+        self.micro_batch_limit.forget_micro_batches()  # their rows hold on to Ray's object store
+        self.policy.reshard()  # type: ignore[operator]  # FSDP keeps the root whole for a backward pass
+
+    def _choose_reductions(self, *, is_last: bool) -> None:
+        """Tell FSDP how far to reduce the gradient of the next micro-batch."""
+        policy: Any = self.policy
+        # Only a gradient that is fully reduced goes to the host. Any other would wait on the GPU.
+        reduces_fully = is_last or self._fsdp_config.offload_policy
+        # A reduce-scatter after each micro-batch keeps gradients sharded. A lone rank would only copy them.
+        policy.set_requires_gradient_sync(reduces_fully or dist.get_world_size() > 1)
+        # Under hybrid sharding, each copy of the model sums its own micro-batches before the copies meet.
+        policy.set_requires_all_reduce(reduces_fully)
+
+    def _release_memory(self) -> None:
+        """Return the allocator's cached blocks to the driver. Even a small live tensor would hold on to its block."""
+        self.routing.forced = None
+        self.routing.used.clear()
+        torch.cuda.empty_cache()
+
+    def _build_offloader(self) -> Offloader | None:
+        """Return None if the config moves nothing."""
+        config = self._fsdp_config
+        changing: list[Tensor] = []
+        frozen: list[Tensor] = []
+        if config.param_offload:
+            frozen += self.lm.buffers()
+        # Under offload_policy, the parameters and the optimizer's state never leave the host.
+        if config.param_offload and not config.offload_policy:
+            changing += [parameter for parameter in self.lm.parameters() if parameter.requires_grad]
+            frozen += [parameter for parameter in self.lm.parameters() if not parameter.requires_grad]
+        if config.optimizer_offload and not config.offload_policy:
+            # Muown counts its updates on the host.
+            changing += [tensor for tensor in self._optimizer_tensors() if tensor.device.type == self.device.type]
+        return Offloader(changing, frozen, self.device) if changing or frozen else None
+
+    def _optimizer_tensors(self) -> list[Tensor]:
+        return []
+
+    def _note_load(self) -> None:
+        if self._offloader is not None:
+            self._offloader.note_load()
 
     def _weights(self) -> dict[str, Tensor]:
         return {name: tensor.detach() for name, tensor in weights_of(self.lm).items()}
@@ -155,6 +241,8 @@ class ShardedModel:
             f"rollout.enable_rollout_routing_replay: the routers of {self.lm.config.model_type} cannot be steered"
         )
 
-    def _move(self, device: torch.device) -> None:
-        if not self._always_offloaded:
-            self.policy.to(device)
+
+def _largest_on_any_rank(count: int) -> int:
+    largest = torch.tensor(count)
+    dist.all_reduce(largest, dist.ReduceOp.MAX)
+    return int(largest)

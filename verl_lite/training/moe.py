@@ -14,6 +14,7 @@ from verl_lite.errors import UsageError
 from verl_lite.modeling.experts import count_experts, experts_of, matrices_of, routers_of
 from verl_lite.modeling.loading import CausalLM
 from verl_lite.modeling.routing import Routing
+from verl_lite.training.tally import Tally
 
 _COLD_SHARE = 0.1  # of the mean load
 
@@ -57,20 +58,24 @@ def _with_rounded_weights(experts: nn.Module, forward: Callable[..., Any], *argu
 
 
 class ExpertLoad:
+    """Counts how many tokens each expert of each layer receives."""
+
     def __init__(self, routing: Routing) -> None:
         self._routing = routing
-        self._counts: dict[int, Tensor] = {}
+        self.counts = Tally[int]({})
 
     def add(self, tokens: Tensor) -> None:
         """Counts the experts of these places in the latest pass."""
         for layer, used in self._routing.used.items():
-            counts = self._counts.setdefault(layer, used.new_zeros(self._routing.n_experts))
+            counts = used.new_zeros(self._routing.n_experts)
             chosen = used[tokens].flatten()
             counts.index_add_(0, chosen, torch.ones_like(chosen))
+            self.counts.add(layer, counts)
 
     def take_metrics(self) -> dict[str, float]:
         """Over all ranks, which must all call it, since the call before."""
-        layers, self._counts = self._counts, {}
+        layers = self.counts.totals
+        self.counts = Tally({})
         if not layers:
             return {}
         dist.all_reduce(counts := torch.stack(list(layers.values())))

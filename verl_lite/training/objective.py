@@ -8,10 +8,12 @@ from verl_lite.algo.bounds import Tuning
 from verl_lite.algo.losses import CLIP_KINDS, gspo_loss, kl_estimate, masked_importance_loss, ppo_loss
 from verl_lite.config.schema import ActorConfig
 from verl_lite.training.microbatch import MicroBatch
+from verl_lite.training.tally import Tally
 
 # The columns that a row may need.
 REFERENCE, ANCHOR, TEACHER, ADVANTAGES = "reference_logprobs", "anchor_logprobs", "teacher_logprobs", "advantages"
 _SUMS = ("pg_loss", "kl_loss", "tokens", "entropy", "compared", "sampler_kl", "fresh", "fresh_gap", *CLIP_KINDS)
+_LARGEST_GAP = "largest_gap"
 
 
 class Objective:
@@ -20,8 +22,8 @@ class Objective:
     def __init__(self, config: ActorConfig, version: int, device: torch.device, tuning: Tuning | None = None) -> None:
         self._config, self._version = config, version
         self._bounds = (tuning or Tuning()).bounds(config.policy_loss)
-        self._sums = {name: torch.zeros((), dtype=torch.float64, device=device) for name in _SUMS}
-        self._largest_gap = torch.zeros((), device=device)
+        self.tally = Tally({name: torch.zeros((), dtype=torch.float64, device=device) for name in _SUMS})
+        self.tally.totals[_LARGEST_GAP] = torch.zeros((), device=device)
 
     def loss(self, batch: MicroBatch, logprobs: Tensor, entropy: Tensor, *, weights_unchanged: bool) -> Tensor:
         """This micro-batch's part of the whole batch's loss."""
@@ -46,11 +48,7 @@ class Objective:
 
     def metrics(self, optimizer_steps: int) -> dict[str, float]:
         """Reduces over ranks, so all must call it."""
-        totals = torch.stack(list(self._sums.values()))
-        dist.all_reduce(totals)
-        totals /= self._config.ulysses_sequence_parallel_size  # whose ranks all compute the whole loss
-        dist.all_reduce(self._largest_gap, dist.ReduceOp.MAX)
-        sums = dict(zip(self._sums, totals.tolist(), strict=True))
+        sums = self._over_all_ranks()
         metrics = {
             f"actor/{'sft' if self._config.policy_loss.loss_mode == 'sft' else 'pg'}_loss": sums["pg_loss"]
             / optimizer_steps,
@@ -65,9 +63,17 @@ class Objective:
         if self._config.kl_loss_coef:
             metrics["actor/kl_loss"] = sums["kl_loss"] / optimizer_steps
         if sums["fresh"]:
-            metrics["train_infer_diff/max_abs"] = self._largest_gap.item()
+            metrics["train_infer_diff/max_abs"] = sums[_LARGEST_GAP]
             metrics["train_infer_diff/mean_abs"] = sums["fresh_gap"] / sums["fresh"]
         return metrics
+
+    def _over_all_ranks(self) -> dict[str, float]:
+        sums = torch.stack([self.tally.totals[name] for name in _SUMS])
+        dist.all_reduce(sums)
+        sums /= self._config.ulysses_sequence_parallel_size  # whose ranks all compute the whole loss
+        largest_gap = self.tally.totals[_LARGEST_GAP].clone()
+        dist.all_reduce(largest_gap, dist.ReduceOp.MAX)
+        return dict(zip(_SUMS, sums.tolist(), strict=True)) | {_LARGEST_GAP: largest_gap.item()}
 
     def _policy_loss(self, batch: MicroBatch, logprobs: Tensor, sampled: Tensor) -> tuple[Tensor, Tensor]:
         config, has_anchor = self._config, ANCHOR in batch.rows[0].columns
@@ -94,8 +100,8 @@ class Objective:
         kl = torch.where(finite, kl_estimate(sampled, logprobs, "low_var_kl"), 0.0)
         fresh_gap = torch.where(fresh & finite, gap, 0.0)
         self._add(compared=finite, sampler_kl=kl, fresh=fresh & finite, fresh_gap=fresh_gap)
-        self._largest_gap = torch.maximum(self._largest_gap, fresh_gap.max())
+        self.tally.keep_largest(_LARGEST_GAP, fresh_gap.max())
 
     def _add(self, **values: Tensor) -> None:
         for name, value in values.items():
-            self._sums[name] += value.detach().sum()
+            self.tally.add(name, value.detach().sum())

@@ -13,6 +13,7 @@ from torch.nn.functional import pad
 from verl_lite.errors import UsageError
 from verl_lite.modeling.attention import PACKABLE, Layer, Layout, is_packable
 from verl_lite.training.microbatch import MicroBatch
+from verl_lite.training.voting import vote_to_go_on
 from verl_lite.trajectory import Candidates
 
 _KEY = "actor.ulysses_sequence_parallel_size"
@@ -46,6 +47,7 @@ class Slice(MicroBatch):
         # A rank without a target scores one for nothing, or it would not take part in the backward pass.
         chosen = own if len(own) else np.array([0])
         self.sources, self.targets = (whole.sources[chosen] - start).clip(0, width - 1), whole.targets[chosen]
+        self.has_weight = whole.has_weight[chosen] if len(own) else np.array([False])
         if sets := whole.candidates:
             is_chosen = np.isin(np.arange(len(sets.counts)), chosen)
             sets = Candidates(sets.ids[np.repeat(is_chosen, sets.counts)], sets.counts[chosen])
@@ -57,8 +59,14 @@ class Slice(MicroBatch):
     def join(self, values: Tensor) -> Tensor:
         """From a value for each of this rank's targets to one for each of all. Only its own have a gradient."""
         own = values.new_zeros(len(self._whole.targets)).index_copy(0, self.own, values[: len(self.own)])
-        dist.all_reduce(total := own.detach().clone(), group=self._group)
-        return total + (own - own.detach())
+        return _sum_over(self._group, own.detach()) + (own - own.detach())
+
+
+def _sum_over(group: dist.ProcessGroup, values: Tensor) -> Tensor:
+    total = values.clone()
+    vote_to_go_on()
+    dist.all_reduce(total, group=group)
+    return total
 
 
 class _ByHeads:
@@ -86,8 +94,11 @@ class _Exchange(torch.autograd.Function):
 
     @staticmethod
     def forward(context: Any, parts: Tensor, group: dist.ProcessGroup) -> Tensor:
-        context.group, parts = group, parts.contiguous()
-        dist.all_to_all_single(received := torch.empty_like(parts), parts, group=group)
+        context.group = group
+        parts = parts.contiguous()
+        received = torch.empty_like(parts)
+        vote_to_go_on()
+        dist.all_to_all_single(received, parts, group=group)
         return received
 
     @staticmethod

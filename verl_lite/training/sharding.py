@@ -12,6 +12,7 @@ from verl_lite.errors import UsageError
 from verl_lite.modeling.layers import layers_of
 from verl_lite.modeling.loading import CausalLM, compute_dtype
 from verl_lite.training.policy import Policy
+from verl_lite.training.voting import vote_before_collectives
 
 SHARD = "shard"  # the dimension of the mesh along which a tensor is split
 
@@ -34,7 +35,8 @@ def shard(root: nn.Module, lm: CausalLM, device: torch.device, config: FsdpConfi
     precision = MixedPrecisionPolicy(compute_dtype(device), reduce_dtype=torch.float32, cast_forward_inputs=False)
     offloading = CPUOffloadPolicy(pin_memory=device.type == "cuda") if config.offload_policy else OffloadPolicy()
     for module in [*layers_of(lm), root]:
-        fully_shard(module, mesh=mesh, mp_policy=precision, offload_policy=offloading)
+        unit = fully_shard(module, mesh=mesh, mp_policy=precision, offload_policy=offloading)
+        vote_before_collectives(unit, shard_count=mesh.shape[-1])
 
 
 @torch.no_grad()

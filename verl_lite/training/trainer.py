@@ -37,11 +37,13 @@ class Trainer(Learner):
                 version - self._idle_steps,
             )
         metrics |= objective.metrics(len(mini_batches)) | self.expert_load.take_metrics()
+        metrics |= self.micro_batch_limit.take_metrics("perf")
         self.tuning = self.tuning.after(metrics["actor/entropy"], config.policy_loss.retune)
         return metrics
 
     def backward(self, rows: list[Row], objective: Objective, *, weights_unchanged: bool = True) -> None:
-        self.accumulate(rows, functools.partial(objective.loss, weights_unchanged=weights_unchanged))
+        loss_of = functools.partial(objective.loss, weights_unchanged=weights_unchanged)
+        self.accumulate(rows, loss_of, [objective.tally])
 
     def _with_logprobs(self, rows: list[Row], column: str) -> list[Row]:
         pairs = zip(rows, self.logprobs(rows), strict=True)
