@@ -1,0 +1,43 @@
+"""`verl-lite doctor`: whether this machine can train, tried on a tiny random model."""
+
+import argparse
+import math
+import signal
+import sys
+
+from verl_lite.doctor.catalog import CHECKS, with_prerequisites
+from verl_lite.errors import UsageError
+
+
+def run(arguments: list[str]) -> None:
+    names = [check.name for check in CHECKS]
+    parser = argparse.ArgumentParser(
+        "verl-lite doctor",
+        description="Checks that this machine can train. It downloads nothing, and its output is for a bug report.",
+    )
+    parser.add_argument(
+        "overrides",
+        nargs="*",
+        metavar="KEY=VALUE",
+        help="rollout.name, trainer.n_gpus_per_node, agent.sandbox, sandbox.image or sandbox.namespace",
+    )
+    parser.add_argument(
+        "--only",
+        action="append",
+        choices=names,
+        metavar="CHECK",
+        help=f"run this check and those that it needs: {', '.join(names)}",
+    )
+    parser.add_argument("--deadline", type=float, metavar="SECONDS", help="the time for each check, on a slow machine")
+    options = parser.parse_intermixed_args(arguments)
+    if options.deadline is not None and not 0 < options.deadline < math.inf:
+        raise UsageError("--deadline must be a number of seconds above 0")
+
+    from verl_lite.doctor.report import examine  # here, so that --help is instant
+    from verl_lite.doctor.settings import read_overrides
+
+    config = read_overrides(options.overrides)
+    for number in (signal.SIGTERM, signal.SIGHUP):  # by default these would skip the clean-up
+        signal.signal(number, lambda received, _: sys.exit(128 + received))
+    if not examine(config, with_prerequisites(options.only or names), options.deadline):
+        sys.exit(1)

@@ -1,0 +1,39 @@
+"""The checking process. It runs each check that the supervisor names, until their connection closes."""
+
+import contextlib
+import pkgutil
+import sys
+import traceback
+from multiprocessing.connection import Connection
+
+from verl_lite.doctor.bench import Bench
+from verl_lite.doctor.outcome import Outcome, failed
+
+
+def serve(connection: Connection) -> None:
+    config, folder = connection.recv()
+    with contextlib.closing(Bench(config, folder)) as bench, contextlib.suppress(EOFError, ConnectionError):
+        while True:
+            function, bench.deadline_s = connection.recv()
+            connection.send(_run(function, bench))
+
+
+def _run(function: str, bench: Bench) -> Outcome:
+    try:
+        outcome: Outcome = pkgutil.resolve_name(function)(bench)
+    except Exception as error:  # a broken machine raises anything
+        traceback.print_exc()
+        return failed(_summarise(error))
+    return outcome
+
+
+def _summarise(error: Exception) -> str:
+    """An error from a worker holds its whole traceback, between the call that failed and the cause."""
+    lines = [line.strip() for line in str(error).splitlines() if line.strip()]
+    if len(lines) > 2:
+        lines = [lines[0], "…", lines[-1]]
+    return f"{type(error).__name__}: {' '.join(lines):.600}"
+
+
+if __name__ == "__main__":
+    serve(Connection(int(sys.argv[1])))

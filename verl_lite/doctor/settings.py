@@ -1,0 +1,24 @@
+"""The few keys that the doctor takes."""
+
+from collections.abc import Sequence
+
+from verl_lite.config.agent_checks import locate_agent
+from verl_lite.config.compose import compose
+from verl_lite.config.keys import key_of
+from verl_lite.config.schema import Config
+from verl_lite.config.sources import parse_config
+from verl_lite.errors import UsageError
+
+KEYS = ("rollout.name", "trainer.n_gpus_per_node", "agent.sandbox", "sandbox.image", "sandbox.namespace")
+
+
+def read_overrides(overrides: Sequence[str]) -> Config:
+    """Return the default config with the overrides. Only the values of KEYS are read from it."""
+    for override in overrides:
+        key = key_of(override)
+        if key not in KEYS:
+            raise UsageError(
+                f"doctor does not take {key}, since it checks this machine on a model and tasks of its own. "
+                f"It takes {', '.join(KEYS)}. To check a job, use verl-lite check"
+            )
+    return locate_agent(parse_config(compose([*overrides, "model.path=unused"])))

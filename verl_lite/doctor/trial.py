@@ -1,0 +1,105 @@
+"""The tiny job on the real pools, driven by hand so that a check can step in between the controller's calls."""
+
+import asyncio
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from verl_lite.cluster.placement import Placement
+from verl_lite.cluster.pools import Pools
+from verl_lite.cluster.ranks import Plan, Weights
+from verl_lite.config.checks import training_config
+from verl_lite.config.compose import compose
+from verl_lite.doctor.gap import Gap
+from verl_lite.errors import RunError
+from verl_lite.rollout.protocol import Completion
+from verl_lite.run import prepare
+from verl_lite.schedule.plan import Assignment
+from verl_lite.trajectory import Context, Draw, Episode, Segment, Sequence, Verdict
+
+if TYPE_CHECKING:
+    from verl_lite.doctor.bench import Bench
+
+_REPLIES_A_REPLICA = 4
+_REPLY_TOKENS = 32
+
+
+class NotFinite(Exception):
+    """An engine's log-probabilities are NaN or infinite."""
+
+
+class Trial:
+    """A trainer and its engines. A round is `publish`, `sample`, `prepare_update` and `update`, as in training."""
+
+    def __init__(self, bench: "Bench", placement: str) -> None:
+        changes = {
+            "trainer.placement": placement,
+            "actor.fsdp_config.param_offload": placement == "colocated",
+            "actor.fsdp_config.optimizer_offload": placement == "colocated",
+        }
+        if bench.engine == "vllm":  # compiling takes most of its start, and the check of training covers that
+            changes["rollout.engine_kwargs.enforce_eager"] = True
+        self.placement = placement
+        self.config = training_config(compose(bench.job(changes)))
+        self._run = prepare(self.config)
+        self._devices = Placement(self.config)
+        self.pools = Pools(self.config, self._devices, bench.engine)
+        self._version = 0
+
+    async def start(self) -> None:
+        await self.pools.start(self._run.work.limits, Weights(saved={}, initial=None), self._run.probe)
+
+    async def fill_engines_with_nan(self) -> None:
+        """The engines load the same files as the trainer, so without this a sync that sends nothing would pass."""
+        if self.placement == "colocated":  # these engines start asleep
+            await self.pools.rollout.call("control", "wake_up", "weights")
+        await self.pools.rollout.call("control", "fill_with_nan")
+
+    async def publish(self) -> None:
+        await self.pools.publish(self._version)
+
+    async def sample(self) -> Plan:
+        """Return a batch of replies from every replica. The prompt is always the same, so a stale KV cache shows."""
+        prompt = Segment(self._run.probe.token_ids)
+        sequences = []
+        for reply in await self._generate():
+            if not np.isfinite(reply.sampled.logprobs).all():
+                raise NotFinite
+            sequences.append(Sequence((), (Context((prompt, Segment(reply.token_ids, reply.sampled))),)))
+        payloads = await self.pools.store.call_first("put", sequences)
+        weight = 1 / (len(sequences) * _REPLY_TOKENS)
+        batch = []
+        for index, (sequence, payload) in enumerate(zip(sequences, payloads, strict=True)):
+            advantage = 1.0 if index % 2 else -1.0
+            episode = Episode.of(sequence, Verdict(), payload)
+            batch.append(Assignment(Draw(index, 0, "doctor"), episode, advantage, weight))
+        return [batch]
+
+    async def prepare_update(self, plan: Plan) -> Plan:
+        """Colocated engines go to sleep here."""
+        prepared, _ = await self.pools.prepare_update(plan)
+        return prepared
+
+    async def update(self, plan: Plan) -> Gap:
+        """Change the trainer's weights. Return how far it was from the engines before that."""
+        metrics = await self.pools.update(plan, self._version)
+        self._version += 1
+        return Gap.of(metrics, on_gpu=self.pools.layout.on_gpu)
+
+    async def close(self) -> None:
+        await self.pools.close()
+        self._devices.release()
+
+    async def _generate(self) -> list[Completion]:
+        replicas = len(self.pools.rollout)
+        calls = []
+        for seed in range(replicas * _REPLIES_A_REPLICA):
+            request = replace(self._run.probe, max_tokens=_REPLY_TOKENS, seed=seed)
+            calls.append(self.pools.rollout.call("generate", request, among=[seed % replicas]))
+        try:
+            return [reply for [reply] in await asyncio.gather(*calls)]
+        except RunError as error:
+            if "FloatingPointError" in str(error):  # the torch engine refuses to sample from NaN, and vLLM does not
+                raise NotFinite from error
+            raise
