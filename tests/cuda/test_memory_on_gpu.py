@@ -116,7 +116,7 @@ def test_the_hand_over_frees_the_gpu_through_pinned_memory_and_loses_nothing(ove
     trainer = new_trainer(overrides | OFFLOADS)
     trainer.update([rows_for(trainer)], 0)
     outgoing = OutgoingWeights(trainer, checkpoint_names=False)
-    sent = {name: tensor.cpu() for name, tensor in outgoing.stream()}
+    sent = {name: tensor.cpu().clone() for name, tensor in outgoing.stream()}
     saved = {name: tensor.cpu() for name, tensor in weights(trainer).items()}
     values = [tensor.detach().cpu().clone() for tensor in state_of(trainer)]
     was_on_gpu = [tensor.is_cuda for tensor in state_of(trainer)]

@@ -22,7 +22,8 @@ class Offloader:
     ordinary CPU tensor, which can be read, saved and loaded into.
 
     What is copied is a tensor's whole storage, which on the device is then resized to nothing and later back. So
-    FSDP's own view of a padded shard stays valid, and FSDP need not be told.
+    FSDP's own view of a padded shard stays valid, and FSDP need not be told. Any other view that was taken on the
+    device, as by `detach`, has no memory behind it until `onload`, and reading it crashes the process.
     """
 
     def __init__(self, changing: Iterable[Tensor], frozen: Iterable[Tensor], device: torch.device) -> None:
