@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Any
 
 from verl_lite.config.schema import Config
 from verl_lite.rollout.protocol import EngineName
-from verl_lite.rollout.selection import choose_engine, installed_vllm_build
 
 if TYPE_CHECKING:
     from verl_lite.doctor.trial import Trial
@@ -44,6 +43,8 @@ class Bench:
 
     @property
     def engine(self) -> EngineName:
+        from verl_lite.rollout.selection import choose_engine, installed_vllm_build
+
         engine, _ = choose_engine(self.config.rollout, self.gpus > 0, installed_vllm_build())
         return engine
 
