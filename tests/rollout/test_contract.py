@@ -8,12 +8,13 @@ import pytest
 from transformers import AutoConfig
 
 from tests.support.config import make_config
-from tests.support.engines import perturb, request, running_engine, sync
+from tests.support.engines import perturb, request, running_engine, send, sync
 from tests.support.episodes import random_ids, row_of
 from tests.support.models import TOKENIZER_SIZE
 from tests.support.ranks import CPU
 from verl_lite.agent.token_model import complete_turn
-from verl_lite.errors import UsageError
+from verl_lite.modeling.state import weights_of
+from verl_lite.training.outgoing import OutgoingWeights
 from verl_lite.training.trainer import Trainer
 
 RNG = np.random.default_rng(0)
@@ -89,24 +90,25 @@ async def test_sampler_and_trainer_agree_after_every_tensor_changed(started, tem
 async def test_a_sync_restores_every_weight_from_nan(pair):
     await pair.engine.pause()
     await pair.engine.fill_with_nan()
+    if pair.name == "torch":
+        assert all(tensor.isnan().all() for tensor in weights_of(pair.engine._model).values())
+    else:
+        await pair.engine.resume(0)
+        assert np.isnan((await pair.engine.generate(request(PROMPT, 1))).sampled.logprobs).all()
+        await pair.engine.pause()
     await pair.renew()
     assert pair.gaps(PROMPT, await pair.engine.generate(request(PROMPT))).max() < 1e-4
     assert await pair.engine.take_peak_memory() == 0
 
 
-async def test_lora_adapters_arrive(pair):
+@pytest.mark.parametrize("left_out", ["1.self_attn.k_proj", "model.norm"])
+async def test_a_sync_that_leaves_out_a_weight_is_an_error(pair, left_out):
     if "gpt2" in pair.path:
-        with pytest.raises(UsageError, match="no linear map"):
-            Trainer(make_config({"model.path": pair.path, "model.lora_rank": 4}), CPU)
-        return
-    pair.trainer = Trainer(make_config({"model.path": pair.path, "model.lora_rank": 4}), CPU)
-    await sync(pair.engine, pair.name, pair.trainer, 0)
-    before = await pair.engine.generate(request(PROMPT))
-    for factor in pair.trainer.trained.values():
-        factor.detach().to_local().normal_(0, 0.1)
-    await sync(pair.engine, pair.name, pair.trainer, 1)
-    after = await pair.engine.generate(request(PROMPT))
-    assert pair.gaps(PROMPT, after).max() < 1e-4 < 0.1 < pair.gaps(PROMPT, before).max()
+        left_out = "ln_f.weight"
+    weights = OutgoingWeights(pair.trainer, checkpoint_names=pair.name == "vllm").stream()
+    await pair.engine.pause()
+    with pytest.raises(RuntimeError, match=r"left out [^,]*(k_proj|qkv_proj|norm|ln_f)[^,]*$"):
+        await send(pair.engine, [(name, tensor) for name, tensor in weights if left_out not in name])
 
 
 @pytest.mark.parametrize("colocated", [True, False])

@@ -78,7 +78,7 @@ def test_candidates_are_read_from_the_sampling_mask():
     assert (candidates.ids.tolist(), candidates.counts.tolist()) == ([4, 5, 9, 6], [3, 1])
 
 
-@pytest.mark.parametrize("model", ["tied", "moe", "mimo_v2_flash"])
+@pytest.mark.parametrize("model", ["tied", "mimo_v2_flash"])
 def test_the_nccl_sender_accepts_the_source_and_it_has_the_checkpoints_names(model, model_path, one_rank):
     from safetensors.torch import load_file
     from vllm.distributed.weight_transfer.nccl_engine import NCCLTrainerWeightTransferEngine
@@ -94,6 +94,24 @@ def test_the_nccl_sender_accepts_the_source_and_it_has_the_checkpoints_names(mod
     options = {"rank": 0, "address": "127.0.0.1", "engine_devices": 4, "bucket_bytes": 8}
     assert init_info("nccl", source, **options).world_size == 5
     assert init_info("ipc", source, **options).packed_buffer_size_bytes == max(t.nbytes for t in saved.values())
+
+
+def test_experts_go_to_vllm_stacked(model_path, one_rank):
+    weights = OutgoingWeights(Trainer(make_config({"model.path": model_path("moe")}), CPU), checkpoint_names=True)
+    experts = {name: tuple(tensor.shape) for name, tensor in weights.shapes() if ".0.mlp.experts." in name}
+    prefix = "model.layers.0.mlp.experts."
+    assert experts == {prefix + "gate_up_proj": (8, 128, 64), prefix + "down_proj": (8, 64, 64)}
+
+
+def test_each_gpu_has_its_own_compile_caches_under_the_users_roots():
+    from verl_lite.rollout.vllm_engine.caches import cache_variables
+
+    roots = {"VLLM_CACHE_ROOT": "/fast/vllm", "TRITON_CACHE_DIR": "/fast/triton"}
+    first = cache_variables(roots | {"CUDA_VISIBLE_DEVICES": "0,1"})
+    second = cache_variables(roots | {"CUDA_VISIBLE_DEVICES": "2,3"})
+    assert len({*first.values(), *second.values()}) == 6
+    assert all(first[name].startswith(f"{root}/") for name, root in roots.items())
+    assert cache_variables(first | {"CUDA_VISIBLE_DEVICES": "0,1"}) == first
 
 
 def test_routes_are_read_from_vllms_output_and_must_cover_the_request():

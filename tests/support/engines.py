@@ -6,7 +6,7 @@ import itertools
 import torch
 
 from tests.support.config import make_config
-from verl_lite.modeling.state import into_buckets, weights_of
+from verl_lite.modeling.state import into_buckets, into_one_bucket, weights_of
 from verl_lite.rollout.protocol import EngineSpec, Request, Sampling
 from verl_lite.rollout.selection import create_engine
 from verl_lite.training.outgoing import OutgoingWeights
@@ -17,7 +17,7 @@ _SEEDS = itertools.count()
 @contextlib.asynccontextmanager
 async def running_engine(name, path, overrides=None, on_gpu=False):
     config = make_config({"model.path": path} | (overrides or {}))
-    engine = create_engine(name, EngineSpec(config.model, config.rollout, 2048, on_gpu))
+    engine = create_engine(name, EngineSpec(config.model, config.rollout, 2048, on_gpu, "object_store"))
     try:
         await engine.start()
         await engine.init_weight_transfer({})
@@ -27,19 +27,28 @@ async def running_engine(name, path, overrides=None, on_gpu=False):
         await engine.close()
 
 
-async def sync(engine, name, trainer, version, colocated=True):
+async def sync(engine, name, trainer, version, colocated=True, base=True):
+    """Without `base` only the adapters are sent, as in each LoRA sync but the first."""
+    weights = OutgoingWeights(trainer, checkpoint_names=name == "vllm")
     await engine.pause()
     if colocated:
         await engine.sleep()
         await engine.wake_up("weights")
-    await engine.start_weight_update()
-    # Small buckets, so that a fused layer of vLLM arrives in several.
-    for bucket in into_buckets(OutgoingWeights(trainer, checkpoint_names=name == "vllm").stream(), 20_000):
-        await engine.update_weights(bucket)
-    await engine.finish_weight_update()
+    if base:
+        await send(engine, weights.stream())
+    if trainer.lora_scale:
+        await engine.update_adapters(into_one_bucket(weights.adapters().items()))
     if colocated:
         await engine.wake_up("kv_cache")
     await engine.resume(version)
+
+
+async def send(engine, tensors):
+    await engine.start_weight_update()
+    # Small buckets, so that a fused layer of vLLM arrives in several.
+    for bucket in into_buckets(tensors, 20_000):
+        await engine.update_weights(bucket)
+    await engine.finish_weight_update()
 
 
 @torch.no_grad()

@@ -8,7 +8,7 @@ import ray
 import torch.distributed as dist
 from ray.exceptions import RayActorError
 
-from verl_lite.modeling.state import into_buckets
+from verl_lite.modeling.state import into_buckets, into_one_bucket
 from verl_lite.rollout.protocol import EngineName, Transport
 from verl_lite.training.model import ShardedModel
 from verl_lite.training.outgoing import OutgoingWeights
@@ -67,6 +67,36 @@ def choose_transport(engine: EngineName, *, on_gpu: bool, colocated: bool) -> Tr
 def connect_sender(model: ShardedModel, receivers: Receivers) -> Callable[[], None]:
     """Returns the function that sends the weights. Every rank calls both."""
     weights = OutgoingWeights(model, checkpoint_names=receivers.engine == "vllm")
+    send_weights = _connect_transport(weights, receivers)
+    if model.lora_scale:
+        return _AdapterSender(weights, receivers, send_weights).send
+    return send_weights
+
+
+class _AdapterSender:
+    """Sends the frozen base once, and the LoRA adapters at every sync.
+
+    An engine starts from model.path, which is not the base under QLoRA, MXFP4 experts or trainer.init_from.
+    A replaced replica makes the trainer connect again, so a new sender gives it the base.
+    """
+
+    def __init__(self, weights: OutgoingWeights, receivers: Receivers, send_base: Callable[[], None]) -> None:
+        self._weights = weights
+        self._receivers = receivers
+        self._send_base = send_base
+        self._has_sent_base = False
+
+    def send(self) -> None:
+        if not self._has_sent_base:
+            self._send_base()
+            self._has_sent_base = True
+        factors = self._weights.adapters()
+        if dist.get_rank() == 0:  # they are small, so the object store serves under every transport
+            stored = ray.put(into_one_bucket(factors.items()))
+            self._receivers.wait(self._receivers.submit("update_adapters", stored))
+
+
+def _connect_transport(weights: OutgoingWeights, receivers: Receivers) -> Callable[[], None]:
     if receivers.transport == "object_store":
         if dist.get_rank() == 0:
             receivers.init_weight_transfer_engine({})

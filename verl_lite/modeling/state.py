@@ -1,5 +1,7 @@
 """Which tensors make up a model's weights, and how they travel in buckets."""
 
+import math
+import sys
 import warnings
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -44,7 +46,7 @@ def into_buckets(tensors: NamedTensors, max_bytes: int) -> Iterator[Bucket]:
     held: list[tuple[str, Tensor, int]] = []
     size = 0
     for name, tensor in tensors:
-        padded = -(-tensor.nbytes // _ALIGNMENT) * _ALIGNMENT
+        padded = math.ceil(tensor.nbytes / _ALIGNMENT) * _ALIGNMENT
         if held and size + padded > max_bytes:
             yield _fill(held, size)
             held, size = [], 0
@@ -52,6 +54,11 @@ def into_buckets(tensors: NamedTensors, max_bytes: int) -> Iterator[Bucket]:
         size += padded
     if held:
         yield _fill(held, size)
+
+
+def into_one_bucket(tensors: NamedTensors) -> Bucket:
+    [bucket] = into_buckets(tensors, sys.maxsize)
+    return bucket
 
 
 def _fill(held: list[tuple[str, Tensor, int]], size: int) -> Bucket:

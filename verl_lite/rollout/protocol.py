@@ -1,12 +1,15 @@
 """What every engine does: tokens in, tokens out."""
 
 from dataclasses import dataclass
-from typing import Any, Literal, Protocol
+from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 import numpy as np
 
 from verl_lite.config.schema import Config, ModelConfig, RolloutConfig
 from verl_lite.trajectory import Ints, Routes, Sampled, Shown
+
+if TYPE_CHECKING:  # it would import torch into the processes that only send requests
+    from verl_lite.modeling.state import Bucket
 
 EngineName = Literal["vllm", "torch"]
 StopReason = Literal["stop", "length", "abort"]
@@ -82,12 +85,18 @@ class EngineDead(Exception):
 
 @dataclass(frozen=True)
 class EngineSpec:
+    """What an engine is made from. One without a `transport` gets no sync, and serves model.path as it is."""
+
     model: ModelConfig
     rollout: RolloutConfig
     max_model_len: int
     on_gpu: bool
-    transport: Transport = "object_store"
+    transport: Transport | None = None
     shares_device: bool = False
+
+    @property
+    def takes_adapters(self) -> bool:
+        return self.transport is not None and self.model.lora_rank > 0
 
 
 class Engine(Protocol):
@@ -95,6 +104,9 @@ class Engine(Protocol):
 
     An update is: pause; if the device is shared, sleep and later wake_up("weights"); start_weight_update,
     update_weights for each bucket, finish_weight_update; wake_up("kv_cache") if it slept; resume.
+
+    Under LoRA those three calls bring the frozen base, and come only in the first update after init_weight_transfer.
+    Every update then has one call of update_adapters, before the KV cache wakes.
     """
 
     async def start(self) -> None: ...
@@ -112,7 +124,7 @@ class Engine(Protocol):
         """Goes on, labelling new tokens with `version`."""
 
     async def sleep(self) -> None:
-        """Gives up the GPU's memory. The weights must be sent again."""
+        """Gives up the GPU's memory. The weights must be sent again, except for the frozen base of LoRA."""
 
     async def wake_up(self, part: Literal["weights", "kv_cache"]) -> None: ...
 
@@ -123,11 +135,16 @@ class Engine(Protocol):
     async def update_weights(self, update: Any) -> None:
         """`update` is a Bucket under the object_store transport, and vLLM's update info under the others."""
 
-    async def finish_weight_update(self) -> None: ...
+    async def finish_weight_update(self) -> None:
+        """Raises if the update left out a weight."""
+
+    async def update_adapters(self, factors: "Bucket") -> None:
+        """Replace the LoRA adapters, which are applied unmerged. `factors` has all of them, under every transport."""
 
     async def fill_with_nan(self) -> None:
         """Overwrite with NaN every weight that the next sync must restore, so that a weight that it misses shows.
 
+        Under LoRA that is the base until it has arrived, and then the adapters alone.
         The engine must be paused, and its weights awake.
         """
 

@@ -4,9 +4,10 @@ import importlib.metadata
 import importlib.util
 from typing import Literal
 
-from verl_lite.config.schema import RolloutConfig
+from verl_lite.config.schema import ModelConfig, RolloutConfig
 from verl_lite.errors import UsageError
 from verl_lite.rollout.protocol import Engine, EngineName, EngineSpec
+from verl_lite.rollout.vllm_support import find_sync_obstacle
 
 Build = Literal["cpu", "gpu"]
 
@@ -22,9 +23,18 @@ def installed_vllm_build() -> Build | None:
 
 
 def choose_engine(
-    config: RolloutConfig, on_gpu: bool, build: Build | None, *, has_images: bool = False, has_tower: bool = False
+    config: RolloutConfig,
+    on_gpu: bool,
+    build: Build | None,
+    *,
+    has_images: bool = False,
+    has_tower: bool = False,
+    trained: ModelConfig | None = None,
 ) -> tuple[EngineName, str | None]:
-    """The engine, and why it is not vLLM if `auto` passed vLLM over."""
+    """The engine, and why it is not vLLM if `auto` passed vLLM over.
+
+    `trained` is the model whose weights a trainer will send, if one will.
+    """
     obstacle = None
     if build is None:
         obstacle = "vLLM is not installed (it comes with the vllm extra)"
@@ -38,12 +48,17 @@ def choose_engine(
         obstacle = "vLLM on a CPU cannot record the candidates that rollout.top_p and rollout.top_k leave"
     elif config.enable_rollout_routing_replay and not on_gpu:
         obstacle = "vLLM on a CPU cannot record routes for rollout.enable_rollout_routing_replay"
+    elif trained is not None and config.name != "torch":
+        obstacle = find_sync_obstacle(trained, on_gpu=on_gpu, is_vllm_required=config.name == "vllm")
     if config.name == "vllm" and obstacle:
         raise UsageError(f"rollout.name=vllm cannot work: {obstacle}. Use rollout.name=torch")
     if config.name != "torch" and not obstacle:
         return "vllm", None
     if config.tensor_model_parallel_size > 1:
-        raise UsageError("rollout.tensor_model_parallel_size above 1 needs vLLM, and this run uses the torch engine")
+        reason = f": {obstacle}" if obstacle else ""
+        raise UsageError(
+            f"rollout.tensor_model_parallel_size above 1 needs vLLM, and this run uses the torch engine{reason}"
+        )
     return "torch", obstacle if config.name == "auto" else None
 
 

@@ -20,6 +20,7 @@ from verl_lite.modeling.loading import compute_dtype, load_model
 from verl_lite.modeling.routing import Routing
 from verl_lite.modeling.state import Bucket, weights_of
 from verl_lite.rollout.protocol import Completion, EngineSpec, Request
+from verl_lite.rollout.torch_engine.adapters import adapters_of, set_adapters
 from verl_lite.rollout.torch_engine.batcher import Batcher, Job, Limits
 from verl_lite.rollout.torch_engine.cpu_linear import tune_for_cpu
 
@@ -51,6 +52,7 @@ class TorchEngine:
         self._loop: asyncio.Task[None] | None = None
         self._paused = True
         self._version = 0
+        self._has_frozen_base = False
 
     async def start(self) -> None:
         dtype = compute_dtype(self._device)
@@ -109,6 +111,7 @@ class TorchEngine:
 
     async def init_weight_transfer(self, init_info: dict[str, Any]) -> None:
         """Buckets arrive as arguments, so there is nothing to connect."""
+        self._has_frozen_base = False
 
     async def start_weight_update(self) -> None:
         self._awaited_weights = weights_of(self._model)
@@ -123,10 +126,18 @@ class TorchEngine:
     async def finish_weight_update(self) -> None:
         if self._awaited_weights:
             raise RuntimeError(f"the weight update left out {', '.join(self._awaited_weights)}")
+        self._has_frozen_base = self._spec.takes_adapters
+
+    async def update_adapters(self, factors: Bucket) -> None:
+        if not self._has_frozen_base:
+            raise RuntimeError("The engine got LoRA adapters, but not the base that they were trained on.")
+        scale = self._spec.model.lora_alpha / self._spec.model.lora_rank
+        await self._run(set_adapters, self._model, factors.tensors(), scale)
 
     async def fill_with_nan(self) -> None:
         def fill() -> None:
-            for tensor in weights_of(self._model).values():
+            base = [] if self._has_frozen_base else list(weights_of(self._model).values())
+            for tensor in base + adapters_of(self._model):
                 if tensor.is_floating_point():
                     tensor.detach().fill_(torch.nan)
 

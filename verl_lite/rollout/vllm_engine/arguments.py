@@ -9,6 +9,7 @@ from vllm.engine.arg_utils import AsyncEngineArgs
 
 from verl_lite.errors import UsageError
 from verl_lite.rollout.protocol import EngineSpec
+from verl_lite.rollout.vllm_engine.adapters import lora_arguments
 from verl_lite.rollout.vllm_engine.worker import WorkerExtension
 
 _CPU_KV_BYTES = 2**30
@@ -33,9 +34,11 @@ def engine_arguments(spec: EngineSpec) -> dict[str, Any]:
         "enable_return_routed_experts": rollout.enable_rollout_routing_replay,
         "language_model_only": True,  # it gets no images, and a processor of them would need a tokenizer
         "enable_sleep_mode": spec.on_gpu and spec.shares_device,
-        "weight_transfer_config": WeightTransferConfig(backend=spec.transport),
+        "weight_transfer_config": WeightTransferConfig(backend=spec.transport or "object_store"),
         "worker_extension_cls": f"{WorkerExtension.__module__}.{WorkerExtension.__name__}",
     }
+    if spec.takes_adapters:
+        fixed |= lora_arguments(spec.model)
     defaults: dict[str, Any] = {
         "dtype": "bfloat16" if spec.on_gpu else "float32",
         "max_model_len": spec.max_model_len,

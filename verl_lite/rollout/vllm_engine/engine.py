@@ -9,32 +9,50 @@ from typing import Any, Literal
 
 import numpy as np
 from vllm import SamplingParams
+from vllm.config import ModelConfig
 from vllm.distributed.weight_transfer.base import WeightTransferInitRequest, WeightTransferUpdateRequest
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.inputs import tokens_input
+from vllm.lora.request import LoRARequest
+from vllm.model_executor.model_loader.utils import get_model_cls
+from vllm.model_executor.models import supports_lora
 from vllm.sampling_params import RequestOutputKind
 from vllm.v1.engine.async_llm import AsyncLLM
 
 from verl_lite.errors import UsageError
 from verl_lite.modeling.state import Bucket
 from verl_lite.rollout.protocol import Completion, EngineDead, EngineSpec, Request
+from verl_lite.rollout.vllm_engine.adapters import AdapterFolder
 from verl_lite.rollout.vllm_engine.arguments import engine_arguments, environment
+from verl_lite.rollout.vllm_engine.caches import cache_variables
+from verl_lite.rollout.vllm_support import find_sync_obstacle
 from verl_lite.seeds import derive_seed
 from verl_lite.trajectory import Candidates, Sampled
 
+_NAMES_SHOWN = 5
+
 
 class VllmEngine:
+    """Runs vLLM in processes of its own, on the devices that this process sees."""
+
     def __init__(self, spec: EngineSpec) -> None:
         self._spec = spec
         for name, value in environment(spec).items():
             os.environ.setdefault(name, value)
+        if spec.on_gpu:  # on a CPU the model runs eagerly
+            os.environ.update(cache_variables(os.environ))
         arguments = engine_arguments(spec)
         try:
             self._arguments = AsyncEngineArgs(**arguments)
             self._config = self._arguments.create_engine_config()
         except (ValueError, TypeError, AssertionError, NotImplementedError) as error:
             raise UsageError(f"vLLM refuses this model with these rollout.* settings: {error}") from error
+        if spec.transport is not None:
+            _require_sync_support(spec, self._config.model_config)
         self._llm: Any = None
+        self._adapter_folder: AdapterFolder | None = None
+        self._adapter: LoRARequest | None = None
+        self._has_frozen_base = False
         self._resumed = asyncio.Event()
         self._in_flight = 0
         self._version = 0
@@ -60,7 +78,8 @@ class VllmEngine:
         version = self._version
         self._in_flight += 1
         try:
-            stream = self._llm.generate(tokens_input(request.token_ids.tolist()), parameters, uuid.uuid4().hex)
+            prompt = tokens_input(request.token_ids.tolist())
+            stream = self._llm.generate(prompt, parameters, uuid.uuid4().hex, lora_request=self._adapter)
             with self._noticing_death():
                 outputs = [output async for output in stream]
         finally:
@@ -81,17 +100,20 @@ class VllmEngine:
 
     async def sleep(self) -> None:
         await self._note_peak_memory()
-        # Level 2 discards the weights, but a draft model's would never be sent again.
-        await self._call("sleep", level=1 if self._config.speculative_config else 2)
+        # Level 2 discards the weights. Level 1 keeps them in CPU memory, for those that would not be sent again.
+        keeps_weights = self._spec.takes_adapters or self._config.speculative_config is not None
+        await self._call("sleep", level=1 if keeps_weights else 2)
 
     async def wake_up(self, part: Literal["weights", "kv_cache"]) -> None:
         await self._note_peak_memory()
         await self._call("wake_up", tags=[part])
 
     async def init_weight_transfer(self, init_info: dict[str, Any]) -> None:
+        self._has_frozen_base = False
         await self._call("init_weight_transfer_engine", WeightTransferInitRequest(init_info))
 
     async def start_weight_update(self) -> None:
+        await self._call("collective_rpc", "prepare_reload")
         await self._call("start_weight_update")
 
     async def update_weights(self, update: Bucket | dict[str, Any]) -> None:
@@ -99,10 +121,29 @@ class VllmEngine:
         await self._call("update_weights", WeightTransferUpdateRequest(info))
 
     async def finish_weight_update(self) -> None:
+        missing = await self._ask_workers("find_missing_weights")
         await self._call("finish_weight_update")
+        if missing:
+            raise RuntimeError(f"the weight update left out {_some_of(missing)}")
+        self._has_frozen_base = self._spec.takes_adapters
+
+    async def update_adapters(self, factors: Bucket) -> None:
+        if not self._has_frozen_base:
+            raise RuntimeError("The engine got LoRA adapters, but not the base that they were trained on.")
+        if self._adapter_folder is None:
+            self._adapter_folder = AdapterFolder(self._spec.model)
+        self._adapter = await asyncio.to_thread(self._adapter_folder.replace, factors.tensors())
+        await self._call("add_lora", self._adapter)  # vLLM has room for one, so this evicts the last
+        unapplied = await self._ask_workers("find_unapplied_adapters", self._adapter.lora_int_id)
+        if unapplied:
+            raise UsageError(
+                f"vLLM would not apply the adapters of {_some_of(unapplied)}. "
+                "Leave those out of model.target_modules, or use rollout.name=torch"
+            )
 
     async def fill_with_nan(self) -> None:
-        await self._call("collective_rpc", "fill_weights_with_nan")
+        method = "fill_adapters_with_nan" if self._has_frozen_base else "fill_weights_with_nan"
+        await self._call("collective_rpc", method)
 
     async def take_peak_memory(self) -> int:
         await self._note_peak_memory()
@@ -113,6 +154,13 @@ class VllmEngine:
     async def close(self) -> None:
         if self._llm is not None:
             self._llm.shutdown()
+        if self._adapter_folder is not None:
+            self._adapter_folder.close()
+
+    async def _ask_workers(self, method: str, *arguments: object) -> list[str]:
+        """Return the names that any worker answers with."""
+        answers = await self._call("collective_rpc", method, args=arguments)
+        return sorted({name for names in answers for name in names})
 
     async def _note_peak_memory(self) -> None:
         """A worker's peak is right only while the same memory sleeps, so it is also read before each change of that."""
@@ -136,6 +184,19 @@ class VllmEngine:
             if self._llm.errored:
                 raise EngineDead(str(error)) from error
             raise
+
+
+def _require_sync_support(spec: EngineSpec, model_config: ModelConfig) -> None:
+    obstacle = find_sync_obstacle(spec.model, on_gpu=spec.on_gpu, is_vllm_required=True)
+    if obstacle is None and spec.takes_adapters and not supports_lora(get_model_cls(model_config)):
+        obstacle = f"vLLM has no LoRA for {model_config.architecture}"
+    if obstacle:
+        raise UsageError(f"This model cannot be trained with vLLM: {obstacle}. Use rollout.name=torch")
+
+
+def _some_of(names: list[str]) -> str:
+    shown = ", ".join(names[:_NAMES_SHOWN])
+    return shown if len(names) <= _NAMES_SHOWN else f"{shown} and {len(names) - _NAMES_SHOWN} more"
 
 
 def sampling_parameters(request: Request, engine_records_candidates: bool) -> SamplingParams:

@@ -1,9 +1,11 @@
 """The methods that verl_lite adds to each of vLLM's workers. The engine calls them by name."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import nn
+from vllm.config import ModelConfig
 from vllm.device_allocator.cumem import CuMemAllocator
 from vllm.model_executor.layers.attention import is_deferred_attention_layer
 from vllm.model_executor.layers.linear import LinearBase
@@ -11,13 +13,43 @@ from vllm.model_executor.model_loader.reload.layerwise import get_layerwise_info
 
 # Importing this module also registers the object_store backend in the worker.
 from verl_lite.rollout.vllm_engine.receiver import repack_for_cpu
+from verl_lite.rollout.vllm_engine.reloading import exempt_attention_sinks, settle_waiting_layers
 
 
 class WorkerExtension:
     """vLLM mixes this class into its worker, which has the attributes that are declared here."""
 
     device: torch.device
+    model_config: ModelConfig
     get_model: Callable[[], nn.Module]
+
+    def prepare_reload(self) -> None:
+        exempt_attention_sinks(self.get_model())
+
+    def find_missing_weights(self) -> list[str]:
+        return settle_waiting_layers(self.get_model(), is_quantized=self.model_config.quantization is not None)
+
+    def find_unapplied_adapters(self, lora_id: int) -> list[str]:
+        """Name the layers whose adapters vLLM has taken and would leave out, without a word.
+
+        That happens to a layer that it has not wrapped, and to one that the model also holds outside its wrapper.
+        """
+        model: Any = self.get_model()
+        wrappers = model.lora_manager.modules
+        adapted = model.lora_manager.get_adapter(lora_id).loras.keys()
+        unapplied = set(adapted - wrappers.keys())
+        wrapped = {wrappers[name].base_layer: name for name in adapted & wrappers.keys()}
+        for path, layer in model.named_modules(remove_duplicate=False):
+            if layer in wrapped and not path.endswith(".base_layer"):
+                unapplied.add(wrapped[layer])
+        return sorted(unapplied)
+
+    @torch.inference_mode()
+    def fill_adapters_with_nan(self) -> None:
+        model: Any = self.get_model()
+        for layer in model.lora_manager.modules.values():
+            for factor in (*layer.lora_a_stacked, *layer.lora_b_stacked):
+                factor.fill_(torch.nan)
 
     @torch.no_grad()
     def fill_weights_with_nan(self) -> None:
