@@ -19,7 +19,7 @@ elif [[ ${LOCAL:-0} == 1 ]]; then
   )
 else
   overrides=(
-    model.path=XiaomiMiMo/MiMo-V2.6-Distill-Qwen-9B model.enable_gradient_checkpointing=true
+    model.path=XiaomiMiMo/MiMo-V2.6-Distill-Qwen-9B
     "trainer.nnodes=$nodes" trainer.n_gpus_per_node=8 "data.train_batch_size=$prompts" "rollout.n=$group"
     data.max_prompt_length=16384 data.max_response_length=245760 actor.optim.lr=1e-6 agent.timeout_s=14400
     trainer.stall_timeout_s=28800 actor.policy_loss.loss_mode=vanilla actor.clip_ratio_c=null

@@ -87,12 +87,14 @@ class Controller:
 
         self.run.lock.check()
         try:
+            metrics |= await self.pools.take_update_peaks()
             if config.has_critic or config.teachers:  # again, with what they made of each episode
                 await self._log(batch, plan, version)
             if version == 0:
                 await self._replay.keep_first(batch.samples)
             with clock.time("update_weights"):
                 await self.pools.publish(self.step)
+            metrics |= await self.pools.take_rollout_peaks()
             if self.run.validates_at(self.step):
                 with clock.time("testing"):
                     metrics |= await self._validate()

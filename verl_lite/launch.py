@@ -5,6 +5,7 @@ import contextlib
 import logging
 from dataclasses import replace
 
+from verl_lite.check.devices import vllm_build_for
 from verl_lite.checkpoint.resume import Start
 from verl_lite.cluster.nodes import check_nodes
 from verl_lite.cluster.placement import Placement, place_again
@@ -18,9 +19,10 @@ from verl_lite.controller import Controller
 from verl_lite.data.task import Task
 from verl_lite.errors import WorkerLost
 from verl_lite.faults import Faults
+from verl_lite.memory.hardware import hardware_for
 from verl_lite.observe.reporter import Reporter
 from verl_lite.rollout.protocol import EngineName
-from verl_lite.rollout.selection import choose_engine, installed_vllm_build
+from verl_lite.rollout.selection import installed_vllm_build
 from verl_lite.run import Run, prepare
 from verl_lite.saver import Saver
 from verl_lite.schedule.dispatch import Order
@@ -35,7 +37,9 @@ log = logging.getLogger(__name__)
 
 def launch(config: Config) -> str:
     """Trains, and returns the run folder."""
-    (run := prepare(config)).create_folders()
+    run = prepare(config)
+    _refuse_misfit_early(run)
+    run.create_folders()
     with run.lock.held():
         if run.is_done(start := run.find_start()):
             advice = "Raise trainer.total_training_steps to go on"
@@ -46,6 +50,27 @@ def launch(config: Config) -> str:
             )
             _train_to_the_end(replace(run, origin=replace(run.origin, has_plain_base=is_plain)), start)
     return run.folder.url
+
+
+def _refuse_misfit_early(run: Run) -> None:
+    """A config that names its GPUs needs no cluster to show that it does not fit them."""
+    trainer = run.config.trainer
+    if trainer.device_memory_gib and trainer.n_gpus_per_node:
+        hardware = hardware_for(trainer, trainer.nnodes, trainer.n_gpus_per_node, None, None)
+        engine, _ = run.choose_engine(hardware.on_gpu, vllm_build_for(hardware))
+        run.plan_memory(hardware, engine).require_fit()
+
+
+def _follow_memory_plan(run: Run, placement: Placement, engine: EngineName) -> Run:
+    """Lay the pools out as the plan says, and return the run with the plan's settings."""
+    memories = placement.smallest_memories()
+    plan = run.plan_memory(
+        hardware_for(run.config.trainer, placement.nnodes, placement.gpus_per_node, *memories), engine
+    )
+    plan.require_fit()
+    log.info("The memory plan. %s", "\n".join(plan.describe()))
+    placement.layout = plan.usage.layout
+    return replace(run, config=plan.config)
 
 
 def _train_to_the_end(run: Run, start: Start) -> None:
@@ -66,18 +91,19 @@ def _train_to_the_end(run: Run, start: Start) -> None:
                 return log.info("The last step was saved, so the run is done. The results are in %s", run.folder.url)
             if start.step != first_step:  # these weights were trained since the routers were restored
                 run = replace(run, config=replace(run.config, actor=replace(run.config.actor, restore_router=False)))
-            sampler, placement = _sampler(run, start), place_again(run.config, placement.layout)
+            sampler, placement = _sampler(run, start), place_again(run.config, placement)
 
 
 async def _attempt(
     run: Run, start: Start, sampler: Sampler, placement: Placement, faults: Faults, signals: StopSignals
 ) -> None:
-    config, layout = run.config, placement.layout
-    engine, obstacle = choose_engine(config.rollout, layout.on_gpu, installed_vllm_build(), **run.sight)
+    engine, obstacle = run.choose_engine(placement.gpus_per_node > 0, installed_vllm_build())
     if obstacle:
         log.info("Using the torch engine: %s.", obstacle)
+    check_nodes(run.config, placement, engine, run.folder)
+    run = _follow_memory_plan(run, placement, engine)
+    config, layout = run.config, placement.layout
     _announce(run, start, sampler, layout, engine)
-    check_nodes(config, placement, engine, run.folder)
     shipment = ship(config, run.dataset.train + run.dataset.validation, placement)
     async with contextlib.AsyncExitStack() as stack:
         stack.push_async_callback((pools := Pools(shipment.config, placement, engine)).close)

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -21,6 +21,9 @@ from verl_lite.data.dataset import Dataset
 from verl_lite.data.task import Task, task_key
 from verl_lite.errors import UsageError
 from verl_lite.grading.rubrics import read_rubrics
+from verl_lite.memory.hardware import Hardware
+from verl_lite.memory.job import Job, Profiles
+from verl_lite.memory.plan import MemoryPlan
 from verl_lite.modeling.companions import require_companion
 from verl_lite.modeling.experts import count_experts
 from verl_lite.modeling.loading import read_architecture
@@ -28,7 +31,8 @@ from verl_lite.modeling.vision import has_tower
 from verl_lite.observe.lock import FolderLock
 from verl_lite.observe.run_folder import RunFolder
 from verl_lite.observe.trackers import require_trackers
-from verl_lite.rollout.protocol import Request, Sampling
+from verl_lite.rollout.protocol import EngineName, Request, Sampling
+from verl_lite.rollout.selection import Build, choose_engine
 from verl_lite.training.sequence_parallel import require_splittable
 
 log = logging.getLogger(__name__)
@@ -48,14 +52,20 @@ class Run:
     fingerprints: dict[str, str]
     first_groups: Shelf | None  # mixer.replay_dir
     initial_url: str | None  # of the weights of trainer.init_from
+    profiles: Profiles = field(default_factory=Profiles)  # of its models, for the memory plan
 
     @property
     def dataset(self) -> Dataset:
         return self.work.dataset
 
-    @property
-    def sight(self) -> dict[str, bool]:
-        return {"has_images": self.dataset.has_images, "has_tower": has_tower(self.config.model)}
+    def choose_engine(self, on_gpu: bool, build: Build | None) -> tuple[EngineName, str | None]:
+        """Return the engine, and the reason if `rollout.name=auto` passes vLLM over."""
+        model = self.config.model
+        sight = {"has_images": self.dataset.has_images, "has_tower": has_tower(model)}
+        return choose_engine(self.config.rollout, on_gpu, build, trained=model, **sight)
+
+    def plan_memory(self, hardware: Hardware, engine: EngineName) -> MemoryPlan:
+        return MemoryPlan.make(Job(self.config, self.work.limits, engine, self.profiles), hardware)
 
     @property
     def checkpoints(self) -> Checkpoints:

@@ -1,6 +1,4 @@
 # @package _global_
-# One GPU: the engine sleeps while the trainer runs, and the trainer offloads while the engine runs.
-model:
-  enable_gradient_checkpointing: true
+# One GPU of any size.
 trainer:
   n_gpus_per_node: 1

@@ -31,6 +31,7 @@ _COMMON = {
 }
 _EXPERTS = {"num_experts_per_tok": 2}
 _MIXED = {"sliding_window": 6, "layer_types": ["sliding_attention", "full_attention"]}
+_GRANITE_4 = {"num_local_experts": 0, "shared_intermediate_size": 128, "position_embedding_type": "rope"}
 ARCHITECTURES = {
     "dense": ("llama", {}),
     "tied": ("llama", {"tie_word_embeddings": True}),
@@ -38,6 +39,7 @@ ARCHITECTURES = {
     "gemma3_text": ("gemma3_text", _MIXED | {"final_logit_softcapping": 3.0}),
     "granite": ("granite", {"logits_scaling": 2.0, "attention_multiplier": 0.1}),
     "granitemoe": ("granitemoe", _EXPERTS | {"num_local_experts": 4, "logits_scaling": 2.0}),
+    "granitemoehybrid": ("granitemoehybrid", _GRANITE_4 | {"layer_types": ["attention", "attention"]}),
     "llama": ("llama", {"num_attention_heads": 4, "num_key_value_heads": 2}),
     "mimo_v2_flash": ("mimo_v2_flash", _EXPERTS | _MIXED | {"n_routed_experts": 4, "moe_intermediate_size": 32,
                                                             "head_dim": 48, "v_head_dim": 32}),
@@ -51,6 +53,8 @@ ARCHITECTURES = {
     # These keep their own attention and cache.
     "gpt2": ("gpt2", {"tie_word_embeddings": True}),
     "gemma2": ("gemma2", _MIXED | {"attn_logit_softcapping": 1.0, "final_logit_softcapping": 3.0}),
+    "granite_mamba": ("granitemoehybrid", _GRANITE_4 | {"layer_types": ["mamba", "attention"], "mamba_n_heads": 4,
+                                                        "mamba_d_state": 4, "mamba_chunk_size": 8}),
     "mamba": ("mamba", {"state_size": 4}),
     "qwen3_5": ("qwen3_5_text", {"layer_types": ["linear_attention", "full_attention"], "linear_key_head_dim": 16,
                                  "linear_value_head_dim": 16, "linear_num_key_heads": 2, "linear_num_value_heads": 2}),

@@ -19,9 +19,11 @@ _CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f-\x9f\ud800-\udfff]")  # a termin
 
 def run(arguments: list[str]) -> None:
     parser = argparse.ArgumentParser(
-        "verl-lite check", "%(prog)s [--dump] KEY=VALUE…", description="Describes what train would do with these keys."
+        "verl-lite check", "%(prog)s [--dump | --json] KEY=VALUE…", "Describes what train would do with these keys."
     )
-    parser.add_argument("--dump", action="store_true", help="only print each training task, as a JSON line")
+    only = parser.add_mutually_exclusive_group()
+    only.add_argument("--dump", action="store_true", help="only print each training task, as a JSON line")
+    only.add_argument("--json", action="store_true", help="only print the memory plan, as a JSON object")
     options, overrides = parser.parse_known_args(arguments)  # a verl script's may have --config-name
     config = training_config(compose(overrides))
 
@@ -35,11 +37,18 @@ def run(arguments: list[str]) -> None:
             for task in planned.dataset.train:
                 print(_as_line(task))
         return
+    with stdout_to_stderr():
+        plan, obstacle = devices.plan_for_described_hardware(planned)
+    if options.json:
+        print(plan.as_json())
+        plan.require_fit()
+        return
     _section("Prompt", tasks.describe_prompts(planned))
     _section("Tasks", tasks.describe_tasks(planned))
     _section("Batches", tasks.describe_batches(planned))
-    _section("Placement", devices.describe_placement(planned, layout := devices.planned_layout(planned.config)))
-    _section("Memory, estimated", devices.describe_memory(planned, layout))
+    plan.require_fit()
+    _section("Placement", devices.describe_placement(plan, obstacle))
+    _section("Memory plan", plan.describe())
     _section("Reward", asyncio.run(rewards.describe_rewards(planned.config, tasks.by_source(planned))))
 
 

@@ -4,9 +4,6 @@ import contextlib
 import os
 import secrets
 from collections.abc import Iterator
-from pathlib import Path
-
-from ray import cloudpickle
 
 from verl_lite.cluster import survey
 from verl_lite.cluster.placement import Placement
@@ -15,13 +12,11 @@ from verl_lite.config.schema import Config
 from verl_lite.errors import UsageError
 from verl_lite.observe.run_folder import RunFolder
 from verl_lite.rollout.protocol import EngineName
-from verl_lite.schedule.layout import Layout
 
 _STORE_TIMEOUT_S = 60.0
 _JOB_FOLDER = "/runtime_resources/working_dir_files/"
 _UNSHARED = "cannot use {} ({}), which must be on a shared file system, or a URL such as s3://BUCKET/NAME"
 _SHOWN = 4
-cloudpickle.register_pickle_by_value(survey)
 
 
 def check_nodes(config: Config, placement: Placement, engine: EngineName, folder: RunFolder) -> None:
@@ -31,10 +26,10 @@ def check_nodes(config: Config, placement: Placement, engine: EngineName, folder
             f"trainer.run_dir: {folder.url} is in the job's working directory, which Ray deletes when the job ends. "
             "Give an absolute path or a URL"
         )
-    layout = placement.layout
+    on_gpu = placement.gpus_per_node > 0
     if placement.is_local:
-        gpus = survey.visible_gpus() if layout.on_gpu else None
-        _refuse(placement.addresses, [list(_shortages(config, layout, 0, survey.memory(), gpus))])
+        gpus = survey.visible_gpus() if on_gpu else None
+        _refuse(placement.addresses, [list(_missing_gpus(placement, gpus))])
         return
     shared = {"trainer.run_dir": folder}
     if config.mixer.replay_dir:
@@ -45,18 +40,18 @@ def check_nodes(config: Config, placement: Placement, engine: EngineName, folder
     timeout_s = min(_STORE_TIMEOUT_S, config.trainer.stall_timeout_s / 4)
     with contextlib.ExitStack() as stack:
         tokens = {stack.enter_context(_token(own, key, timeout_s)): f"{key}={own.url}" for key, own in shared.items()}
-        surveys = placement.on_every_node(survey.survey, list(local), list(tokens), layout.on_gpu, timeout_s)
+        surveys = placement.on_every_node(survey.survey, list(local), list(tokens), on_gpu, timeout_s)
     versions, source = survey.versions(), survey.source()
     if engine != "vllm":
         versions.pop("vllm", None)
     faults = [
         [
             *_differences(found, versions, source),
-            *_shortages(config, layout, node, found.memory, found.gpus),
+            *_missing_gpus(placement, found.gpus),
             *(f"has no folder {path} ({local[path]})" for path in found.missing),
             *(_UNSHARED.format(tokens[token], cause) for token, cause in found.errors.items()),
         ]
-        for node, found in enumerate(surveys)
+        for found in surveys
     ]
     _refuse(placement.addresses, faults)
 
@@ -77,20 +72,9 @@ def _differences(found: Survey, versions: dict[str, str], source: dict[str, str]
             yield f"has {f'{name} {own}' if own else f'no {name}'}, and the driver has {version}"
 
 
-def _shortages(config: Config, layout: Layout, node: int, memory: int, gpus: int | None) -> Iterator[str]:
-    if gpus is not None and gpus < layout.gpus_per_node:
-        yield f"shows {gpus} GPUs in nvidia-smi, and Ray gave the run {layout.gpus_per_node} there"
-    if node == layout.actor[0].node and (size := _weight_bytes(Path(config.model.path))) > memory:
-        yield (
-            f"has {memory / 2**30:.1f} GiB of memory, and rank 0 must read "
-            f"the {size / 2**30:.1f} GiB of weights in {config.model.path} there"
-        )
-
-
-def _weight_bytes(folder: Path) -> int:
-    """Of the smallest format, since a folder may hold the same weights in several."""
-    formats = ("model.safetensors", "model*-of-*.safetensors", "pytorch_model*.bin")
-    return min(filter(None, (sum(file.stat().st_size for file in folder.glob(own)) for own in formats)), default=0)
+def _missing_gpus(placement: Placement, gpus: int | None) -> Iterator[str]:
+    if gpus is not None and gpus < placement.gpus_per_node:
+        yield f"shows {gpus} GPUs in nvidia-smi, and Ray gave the run {placement.gpus_per_node} there"
 
 
 @contextlib.contextmanager

@@ -1,6 +1,7 @@
 """Reserves the run's nodes as a placement group, and starts actors on its seats."""
 
 import contextlib
+import functools
 import logging
 import os
 import time
@@ -9,13 +10,15 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 import ray
+from ray import cloudpickle
 from ray.exceptions import RayError, RayTaskError
 from ray.util.placement_group import placement_group, placement_group_table, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
+from verl_lite.cluster import survey
 from verl_lite.config.schema import Config
 from verl_lite.errors import RunError, UsageError, WorkerLost
-from verl_lite.schedule.layout import Layout, Seat, plan_layout
+from verl_lite.schedule.layout import Layout, Seat, count_gpus_per_node, plan_layout
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -29,6 +32,7 @@ ALLOCATOR = {
     "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
     "MALLOC_ARENA_MAX": "1",  # or other threads, such as the engine's, would get heaps without huge pages
 }
+cloudpickle.register_pickle_by_value(survey)
 
 
 class Placement:
@@ -40,8 +44,9 @@ class Placement:
 
     def __init__(self, config: Config) -> None:
         nodes = {n["NodeID"]: n for n in ray.nodes() if n["Alive"] and n["Resources"].get("CPU", 0) >= 1}
-        self.layout = plan_layout(config, [int(node["Resources"].get("GPU", 0)) for node in nodes.values()])
-        nnodes, gpus = self.layout.nnodes, self.layout.gpus_per_node
+        gpus = count_gpus_per_node(config, [int(node["Resources"].get("GPU", 0)) for node in nodes.values()])
+        nnodes = config.trainer.nnodes
+        self.nnodes, self.gpus_per_node, self._config = nnodes, gpus, config
         bundle = {"CPU": 1.0, "GPU": float(gpus)} if gpus else {"CPU": 1.0}
         self._group = placement_group([bundle] * nnodes, strategy="STRICT_SPREAD")
         self._actors: list[Any] = []
@@ -69,11 +74,25 @@ class Placement:
             raise
         self._gpu_ids = [sorted(names, key=lambda gpu: (len(gpu), gpu)) for names in assigned]
 
+    @functools.cached_property
+    def layout(self) -> Layout:
+        """The place of each process. It is that of the config, until a memory plan's layout is assigned."""
+        return plan_layout(self._config, [self.gpus_per_node] * self.nnodes)
+
+    def smallest_memories(self) -> tuple[int | None, int]:
+        """Return the bytes of the run's smallest GPU, if it has any, and of its smallest node's CPU memory."""
+        if self.is_local and not self.gpus_per_node:
+            return None, survey.memory()
+        host = min(self.on_every_node(survey.memory))
+        if not self.gpus_per_node:
+            return None, host
+        return min(self.on_every_node(survey.smallest_gpu, gpus=self.gpus_per_node)), host
+
     def on_every_node(self, function: Callable[..., T], *arguments: object, gpus: int = 0) -> list[T]:
         """The results by node index, within trainer.stall_timeout_s. Large arguments are stored once."""
         task: Any = ray.remote(num_cpus=0, num_gpus=gpus, max_retries=0)(lambda call: call[0](*call[1]))
         stored, results = ray.put((function, arguments)), []
-        calls = [task.options(scheduling_strategy=self._on(node)).remote(stored) for node in range(self.layout.nnodes)]
+        calls = [task.options(scheduling_strategy=self._on(node)).remote(stored) for node in range(self.nnodes)]
         deadline = time.monotonic() + self._timeout_s
         while (late := ray.wait(calls, num_returns=len(calls), timeout=1)[1]) and time.monotonic() < deadline:
             for node in ray.nodes():  # a task would wait for another node to take the place of a dead one
@@ -118,7 +137,7 @@ class Placement:
         return PlacementGroupSchedulingStrategy(self._group, self._bundles[node])
 
 
-def place_again(config: Config, before: Layout) -> Placement:
+def place_again(config: Config, before: Placement) -> Placement:
     """After a loss. Waits trainer.node_wait_s for all the nodes, and then takes those that are left."""
     trainer, gpus, has_said = config.trainer, before.gpus_per_node, False
     deadline = time.monotonic() + (trainer.node_wait_s if before.nnodes == trainer.nnodes else 0)

@@ -108,6 +108,24 @@ class Pools:
     async def publish(self, version: int) -> None:
         await self._handover.publish(version)
 
+    async def take_update_peaks(self) -> dict[str, float]:
+        """Return the peak GPU memory of each pool of ranks since it was last asked, as metrics."""
+        pools = {"update_actor": self.actor, "update_critic": self.critic, "ref": self.reference}
+        metrics: dict[str, float] = {}
+        for phase, pool in pools.items():
+            metrics |= await self._take_peak(phase, pool, "take_peak_memory")
+        return metrics
+
+    async def take_rollout_peaks(self) -> dict[str, float]:
+        """Return the same for the trainer's side of the weight sync, and for the engines."""
+        syncing = await self._take_peak("update_weights", self.actor, "take_peak_memory")
+        return syncing | await self._take_peak("gen", self.rollout, "control", "take_peak_memory")
+
+    async def _take_peak(self, phase: str, pool: Pool, *call: str) -> dict[str, float]:
+        peaks = await pool.call(*call) if self.layout.on_gpu else []
+        peak = max(filter(None, peaks), default=None)  # A replica that is being replaced answers None.
+        return {f"perf/peak_memory_gib/{phase}": peak / 2**30} if peak else {}
+
     async def wind_down(self) -> None:
         """Before the last save. The engines hand back the tokens that they have, and the dead are left out."""
         for pool in self.replaceable.values():

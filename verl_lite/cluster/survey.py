@@ -36,7 +36,6 @@ class Survey:
     python: str  # the interpreter's path
     versions: dict[str, str]
     source: dict[str, str]  # the digest of each file of verl_lite
-    memory: int  # bytes
     gpus: int | None  # None if that cannot be seen
     missing: list[str]  # of the folders that were asked about
     errors: dict[str, str]  # for each token that it could not read, or write beside
@@ -54,7 +53,7 @@ def survey(folders: list[str], tokens: list[str], on_gpu: bool, timeout_s: float
             errors[token] = f"{type(error).__name__}: {error}"
     missing = [folder for folder in folders if not os.path.isdir(folder)]
     gpus = visible_gpus() if on_gpu else None
-    return Survey(sys.executable, versions(), source(), memory(), gpus, missing, errors)
+    return Survey(sys.executable, versions(), source(), gpus, missing, errors)
 
 
 def within(timeout_s: float, function: Callable[..., T], *arguments: object) -> T:
@@ -101,6 +100,14 @@ def memory() -> int:
         with contextlib.suppress(OSError, ValueError):
             limits.append(int(Path(path).read_text()))
     return min(limits)
+
+
+def smallest_gpu() -> int:
+    """Return the bytes of the smallest GPU that this process may use, or 0 if torch can use none."""
+    import torch  # here, since the other questions are answered without it
+
+    sizes = (torch.cuda.get_device_properties(index).total_memory for index in range(torch.cuda.device_count()))
+    return min(sizes, default=0)
 
 
 def visible_gpus() -> int | None:

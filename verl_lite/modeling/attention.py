@@ -15,8 +15,8 @@ BACKEND = "verl_lite"
 # and its sinks. A test compares each with transformers' own attention. Any other keeps its own attention.
 PACKABLE = frozenset(
     {
-        *("gemma3_text", "granite", "granitemoe", "llama", "mimo_v2_flash", "mistral", "mixtral"),
-        *("olmo2", "qwen2", "qwen3", "qwen3_moe"),
+        *("gemma3_text", "granite", "granitemoe", "granitemoehybrid", "llama", "mimo_v2_flash", "mistral"),
+        *("mixtral", "olmo2", "qwen2", "qwen3", "qwen3_moe"),
     }
 )
 
@@ -38,7 +38,10 @@ class Layout(Protocol):
 
 def is_packable(config: PreTrainedConfig) -> bool:
     is_stock = type(config).__module__.startswith("transformers.")
-    return is_stock and config.model_type in PACKABLE and not getattr(config, "use_bidirectional_attention", False)
+    # Some models of Granite 4 have Mamba layers, and others only attention.
+    is_recurrent = "linear_attention" in (getattr(config, "layer_types", None) or ())
+    is_causal = not getattr(config, "use_bidirectional_attention", False)
+    return is_stock and config.model_type in PACKABLE and is_causal and not is_recurrent
 
 
 def _attend(

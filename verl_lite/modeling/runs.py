@@ -15,14 +15,19 @@ from torch.nn.functional import pad, scaled_dot_product_attention
 from verl_lite.modeling.attention import Layer
 
 _BLOCK = 512  # queries under one mask
-_VARLEN_GROUPS_HEADS = "enable_gqa" in inspect.signature(varlen_attn).parameters  # from torch 2.12
+VARLEN_GROUPS_HEADS = "enable_gqa" in inspect.signature(varlen_attn).parameters  # from torch 2.12
+
+
+def has_varlen_kernel(device: torch.device) -> bool:
+    """Whether the device has flash attention, which takes runs of different lengths in one call."""
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
 
 
 class Runs:
     def __init__(self, queries: list[int], keys: list[int], device: torch.device) -> None:
         """The arguments count each run's queries and keys."""
         self._queries, self._keys, self._on_gpu = queries, keys, device.type == "cuda"
-        self._has_varlen = self._on_gpu and torch.cuda.get_device_capability(device) >= (8, 0)
+        self._has_varlen = has_varlen_kernel(device)
         self._starts = [
             torch.tensor([0, *itertools.accumulate(counts)], dtype=torch.int32, device=device)
             for counts in (queries, keys)
@@ -47,7 +52,7 @@ class Runs:
 
     def _in_one_kernel(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         """Flash attention aligns a run's last query with its last key, as we do."""
-        if not _VARLEN_GROUPS_HEADS:
+        if not VARLEN_GROUPS_HEADS:
             key, value = _repeat_heads(query, key, value)
         output = varlen_attn(
             query,
@@ -59,7 +64,7 @@ class Runs:
             max(self._keys),
             scale=layer.scale,
             window_size=(layer.window - 1 if layer.window else -1, 0),
-            **({"enable_gqa": True} if _VARLEN_GROUPS_HEADS else {}),  # type: ignore[arg-type]
+            **({"enable_gqa": True} if VARLEN_GROUPS_HEADS else {}),  # type: ignore[arg-type]
         )
         assert isinstance(output, Tensor)
         return output

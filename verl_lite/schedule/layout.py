@@ -34,8 +34,8 @@ class Layout:
         return f"{f'{self.nnodes} × {self.gpus_per_node} GPUs' if self.on_gpu else 'CPU'}, {placement}: {counts}."
 
 
-def plan_layout(config: Config, gpus_of_nodes: list[int]) -> Layout:
-    """`gpus_of_nodes` has the number of GPUs of each node of the cluster."""
+def count_gpus_per_node(config: Config, gpus_of_nodes: list[int]) -> int:
+    """Return how many GPUs the run takes on each of its nodes. `gpus_of_nodes` has those of the cluster's nodes."""
     nnodes, per_node = config.trainer.nnodes, config.trainer.n_gpus_per_node
     if per_node is None:
         largest = sorted(filter(None, gpus_of_nodes), reverse=True)[:nnodes]
@@ -45,6 +45,12 @@ def plan_layout(config: Config, gpus_of_nodes: list[int]) -> Layout:
             f"trainer.nnodes={nnodes} and trainer.n_gpus_per_node={per_node} want {nnodes * per_node} GPUs on "
             f"{nnodes} node(s); available are {sum(gpus_of_nodes)} GPUs on {len(gpus_of_nodes)} node(s)"
         )
+    return per_node
+
+
+def plan_layout(config: Config, gpus_of_nodes: list[int]) -> Layout:
+    """`gpus_of_nodes` has the number of GPUs of each node of the cluster."""
+    nnodes, per_node = config.trainer.nnodes, count_gpus_per_node(config, gpus_of_nodes)
     layout = _on_gpus(config, nnodes, per_node) if per_node else _on_cpus(config, nnodes)
     sizes = {"ulysses_sequence_parallel_size": config.actor.ulysses_sequence_parallel_size}
     for key, size in (sizes | {"fsdp_config.fsdp_size": config.actor.fsdp_config.fsdp_size}).items():

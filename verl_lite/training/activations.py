@@ -20,11 +20,17 @@ def recompute_layers(lm: CausalLM, *, offload: bool) -> None:
         layer.forward = functools.partial(_offloaded if offload else _recomputed, layer.forward)
 
 
+def dense_mlps(lm: CausalLM) -> list[Any]:
+    """Return the MLPs that can run in tiles. Those with experts cannot: recorded routes are for all tokens at once."""
+    routers = set(routers_of(lm).values())
+    mlps: list[Any] = [layer.mlp for layer in layers_of(lm) if hasattr(layer, "mlp")]
+    return [mlp for mlp in mlps if routers.isdisjoint(mlp.modules())]
+
+
 def tile_mlps(lm: CausalLM, tokens: int) -> None:
     """Each tile is recomputed by itself, so the wide activations exist for `tokens` at a time."""
-    routers = set(routers_of(lm).values())  # recorded routes are for all tokens at once
-    mlps: list[Any] = [layer.mlp for layer in layers_of(lm) if hasattr(layer, "mlp")]
-    if not (dense := [mlp for mlp in mlps if routers.isdisjoint(mlp.modules())]):
+    dense = dense_mlps(lm)
+    if not dense:
         raise UsageError(f"model.mlp_tile_tokens: the layers of {lm.config.model_type} have no dense module named mlp")
     for mlp in dense:
         mlp.forward = functools.partial(_tiled, mlp.forward, tokens)

@@ -1,0 +1,72 @@
+"""Prints the memory plan's peak beside that of a dry run of the real trainer. It needs no GPU and no weights.
+
+With no KEY=VALUE it goes up the hardware ladder. With those of `verl-lite train`, it takes that job.
+The exit code is 1 if a plan is below its dry run, or more than 15% above it.
+"""
+
+import argparse
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import transformers
+
+from scripts.dry_run.ladder import LADDER
+from scripts.dry_run.trainer import peak_bytes
+from verl_lite.check.devices import plan_for_described_hardware
+from verl_lite.config import planned
+from verl_lite.config.checks import training_config
+from verl_lite.config.compose import compose
+from verl_lite.errors import UsageError
+from verl_lite.memory.hardware import GIB
+from verl_lite.memory.plan import MemoryPlan
+from verl_lite.run import prepare
+
+TOLERANCE = 1.15
+
+
+def compare(name: str, plan: MemoryPlan, start: float, *, dry_runs: bool) -> bool:
+    """Print the job's line, and return whether the plan is within the tolerance. `start` is when planning began."""
+    usage = plan.usage
+    try:
+        plan.require_fit()
+        verdict = f"fits {usage.gpu_room / GIB:.1f}"
+    except UsageError as refusal:
+        verdict = f"refused: {refusal}"
+    changed = [f"{key}={value}" for key, value in plan.chosen.items() if value != planned.BEFORE_PLANNING[key]]
+    print(f"{name}, planned in {time.monotonic() - start:.1f} s: {verdict}\n  {' '.join(changed)}", flush=True)
+    estimate = usage.actor.update_peak
+    print(f"  host {usage.host / GIB:.0f} GiB, plan {estimate / GIB:.1f} GiB", end="", flush=True)
+    if not dry_runs:
+        print()
+        return True
+    measured = peak_bytes(plan.config, len(usage.layout.actor), usage.job.longest)
+    print(f", dry run {measured / GIB:.1f} GiB, ratio {estimate / measured:.3f}", flush=True)
+    return measured <= estimate <= TOLERANCE * measured
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m scripts.dry_run", description=__doc__)
+    parser.add_argument("--only", nargs="+", default=[""], help="the rungs whose names contain one of these")
+    parser.add_argument("--plan-only", action="store_true", help="skip the dry runs, which take minutes")
+    options, overrides = parser.parse_known_args()
+    transformers.logging.set_verbosity_error()
+    results = []
+    if overrides:
+        start = time.monotonic()
+        plan, _ = plan_for_described_hardware(prepare(training_config(compose(overrides))))
+        if not plan.usage.hardware.on_gpu:
+            parser.error("the dry run is of a GPU's trainer: add hardware=gpu80 or trainer.device_memory_gib=…")
+        results.append(compare(plan.config.model.path, plan, start, dry_runs=not options.plan_only))
+    else:
+        with tempfile.TemporaryDirectory() as folder:
+            for rung in LADDER:
+                if any(part in rung.name for part in options.only):
+                    start = time.monotonic()
+                    results.append(compare(rung.name, rung.plan(Path(folder)), start, dry_runs=not options.plan_only))
+    sys.exit(0 if results and all(results) else 1)
+
+
+if __name__ == "__main__":
+    main()

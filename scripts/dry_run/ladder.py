@@ -1,0 +1,69 @@
+"""The jobs on which the plan is held against the dry run: the hardware ladder, and common first runs."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from scripts.dry_run.models import write_config
+from verl_lite.config.defaults import CONF_DIR, default_config
+from verl_lite.config.keys import leaves
+from verl_lite.config.schema import Config
+from verl_lite.memory.hardware import hardware_for
+from verl_lite.memory.job import Job, Profiles
+from verl_lite.memory.plan import MemoryPlan
+
+_DEFAULT_ROW = 1024 + 512  # data.max_prompt_length and data.max_response_length
+
+
+@dataclass(frozen=True)
+class Rung:
+    model: str
+    preset: str
+    longest: int = _DEFAULT_ROW
+    overrides: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def name(self) -> str:
+        return f"{self.model}:{self.preset}:{self.longest}"
+
+    def config(self, folder: Path) -> Config:
+        """Write the model's config.json under `folder`, and return the job's config."""
+        values = {"model.path": write_config(self.model, folder), "data.max_response_length": self.longest - 1024}
+        return default_config(_preset_values(self.preset) | values | self.overrides)
+
+    def plan(self, folder: Path) -> MemoryPlan:
+        """Return the plan for the preset's cards with vLLM. A preset that names no card has 80 GB ones."""
+        config = self.config(folder)
+        trainer = config.trainer
+        hardware = hardware_for(trainer, trainer.nnodes, trainer.n_gpus_per_node, None, None)
+        return MemoryPlan.make(Job(config, {None: self.longest}, "vllm", Profiles()), hardware)
+
+
+def _preset_values(name: str) -> dict[str, Any]:
+    """Read a hardware preset without Hydra, which a machine with only torch does not have."""
+    values = yaml.safe_load((CONF_DIR / "hardware" / f"{name}.yaml").read_text())
+    inherited: dict[str, Any] = {}
+    for parent in values.pop("defaults", []):
+        inherited |= {} if parent == "_self_" else _preset_values(parent)
+    return inherited | dict(leaves(values))
+
+
+# scripts/general.sh, which is the launcher with the fewest GPUs.
+_LAUNCHER = {"trainer.nnodes": 4, "data.train_batch_size": 64}
+
+LADDER = [
+    Rung("SmolLM2-360M", "gpu24"),
+    Rung("Qwen2.5-7B", "gpu24_qlora"),
+    Rung("Qwen3-1.7B", "gpu80"),
+    Rung("Qwen2.5-7B", "gpu80_lora"),
+    Rung("Qwen3-8B", "node"),
+    Rung("Qwen3.5-9B", "node"),
+    Rung("Qwen3-30B-A3B", "node"),
+    Rung("Qwen2.5-72B", "node_lora"),
+    Rung("Qwen3-8B", "cluster"),
+    Rung("Qwen3-30B-A3B", "cluster"),
+    Rung("Qwen3-8B", "cluster", 131_072),
+    Rung("Qwen3.5-9B", "node", 262_144, _LAUNCHER),
+]

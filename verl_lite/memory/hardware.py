@@ -1,0 +1,43 @@
+"""The GPUs and nodes that a plan is made for."""
+
+from dataclasses import dataclass
+
+from verl_lite.config.schema import TrainerConfig
+from verl_lite.errors import UsageError
+
+GIB = 2**30
+_UNSEEN_GPU_GIB = 80
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """Sizes are in bytes, and are those of the smallest GPU and the smallest node."""
+
+    nnodes: int
+    gpus_per_node: int
+    gpu_bytes: float  # that the run may use
+    whole_gpu_bytes: float  # of which rollout.gpu_memory_utilization is a share
+    host_bytes: float | None  # None if the nodes cannot be asked and the user has not said
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.gpus_per_node > 0
+
+
+def hardware_for(
+    trainer: TrainerConfig, nnodes: int, gpus_per_node: int, gpu_bytes: int | None, host_bytes: int | None
+) -> Hardware:
+    """The last two arguments are what the nodes say, or None if they were not asked. The user's sizes win."""
+    if trainer.device_memory_gib and not gpus_per_node:
+        raise UsageError(
+            "trainer.device_memory_gib names a GPU, and this run has none. "
+            "Leave it out, or give the CPU's memory as trainer.host_memory_gib"
+        )
+    named_gpu = trainer.device_memory_gib * GIB if trainer.device_memory_gib else None
+    named_host = trainer.host_memory_gib * GIB if trainer.host_memory_gib else None
+    gpu = named_gpu or gpu_bytes or _UNSEEN_GPU_GIB * GIB
+    return Hardware(nnodes, gpus_per_node, gpu, gpu_bytes or gpu, named_host or host_bytes)
+
+
+def in_gib(size: float) -> str:
+    return f"{size / GIB:,.1f} GiB"
