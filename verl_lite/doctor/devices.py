@@ -9,7 +9,6 @@ import torch
 from verl_lite.doctor.bench import Bench
 from verl_lite.doctor.nvidia_smi import Driver, DriverError, read_driver
 from verl_lite.doctor.outcome import Outcome, failed, not_applicable, passed
-from verl_lite.rollout.selection import installed_vllm_build
 
 _OR_CPU = "To train on the CPU instead, set trainer.n_gpus_per_node=0."
 _BF16_ERROR_LIMIT = 0.01  # relative; rounding the product to bf16 explains 0.002
@@ -47,6 +46,9 @@ def check_driver(bench: Bench) -> Outcome:
 
 
 def check_vllm_build(bench: Bench) -> Outcome:
+    # Imported here, so that a broken transformers is not blamed on torch or the driver.
+    from verl_lite.rollout.selection import installed_vllm_build
+
     name = bench.config.rollout.name
     build = installed_vllm_build()
     if name == "torch":

@@ -88,7 +88,7 @@ def _run_check(check: Check, process: CheckingProcess, deadline_s: float) -> Out
 
 def _excerpt(log: str) -> str:
     """Return the end of the log, after its first errors. An engine prints the cause long before its caller fails."""
-    lines = [line for line in redact(_COLOUR.sub("", log)).splitlines() if line.strip()]
+    lines = [line for line in redact(log).splitlines() if line.strip()]
     earlier, last = lines[:-_LAST_LOG_LINES], lines[-_LAST_LOG_LINES:]
     errors = list(dict.fromkeys(line for line in earlier if _ERROR_LINE.search(line)))
     shown = errors[:_EARLIER_ERROR_LINES] + (["…"] if earlier else []) + last
@@ -96,5 +96,5 @@ def _excerpt(log: str) -> str:
 
 
 def _print(label: str, text: str) -> None:
-    indented = redact(text).replace("\n", "\n" + " " * _LABEL_WIDTH)
+    indented = redact(_COLOUR.sub("", text)).replace("\n", "\n" + " " * _LABEL_WIDTH)
     print(f"{label:<{_LABEL_WIDTH}}{indented}", flush=True)

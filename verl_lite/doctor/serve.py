@@ -1,8 +1,8 @@
 """The checking process. It runs each check that the supervisor names, until their connection closes."""
 
 import contextlib
+import os
 import pkgutil
-import sys
 import traceback
 from multiprocessing.connection import Connection
 
@@ -10,12 +10,21 @@ from verl_lite.doctor.bench import Bench
 from verl_lite.doctor.outcome import Outcome, failed
 
 
-def serve(connection: Connection) -> None:
+def serve() -> None:
+    connection = _take_connection()
     config, folder = connection.recv()
     with contextlib.closing(Bench(config, folder)) as bench, contextlib.suppress(EOFError, ConnectionError):
         while True:
             function, bench.deadline_s = connection.recv()
             connection.send(_run(function, bench))
+
+
+def _take_connection() -> Connection:
+    """The connection arrives as stdin. It is moved away, or a process that a check starts could read from it."""
+    connection = Connection(os.dup(0))
+    with open(os.devnull) as nothing:
+        os.dup2(nothing.fileno(), 0)
+    return connection
 
 
 def _run(function: str, bench: Bench) -> Outcome:
@@ -36,4 +45,4 @@ def _summarise(error: Exception) -> str:
 
 
 if __name__ == "__main__":
-    serve(Connection(int(sys.argv[1])))
+    serve()

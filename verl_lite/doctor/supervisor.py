@@ -101,12 +101,11 @@ class CheckingProcess:
         self._connection, other_end = multiprocessing.Pipe()
         with other_end, self._log.open("ab") as log:
             process = subprocess.Popen(
-                [sys.executable, "-m", "verl_lite.doctor.serve", str(other_end.fileno())],
-                stdin=subprocess.DEVNULL,
+                [sys.executable, "-m", "verl_lite.doctor.serve"],
+                stdin=other_end.fileno(),
                 stdout=log,
                 stderr=log,
                 env=_environment(self._folder),
-                pass_fds=[other_end.fileno()],
                 start_new_session=True,
             )
             self._connection.send((self._config, self._folder))

@@ -1,0 +1,56 @@
+"""The parts of the checks that the command reaches only on a machine with GPUs."""
+
+import pytest
+import torch
+
+from tests.support.config import make_config
+from verl_lite.cluster.diagnostics import try_collectives
+from verl_lite.cluster.placement import Placement
+from verl_lite.doctor import devices
+from verl_lite.doctor.bench import Bench
+from verl_lite.doctor.gap import Gap
+from verl_lite.doctor.nvidia_smi import Driver
+from verl_lite.doctor.settings import read_overrides
+
+
+async def test_the_collectives_of_the_nccl_check_are_exact_over_gloo(shared_ray):
+    placement = Placement(make_config({"trainer.n_gpus_per_node": 0, "actor.n_devices": 2}))
+    try:
+        assert await try_collectives(placement, timeout_s=120) == []
+    finally:
+        placement.release()
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a torch that cannot use a GPU")
+@pytest.mark.parametrize(
+    ("newest_cuda", "cause"),
+    [("12.8", "supports CUDA up to 12.8, and torch is built for CUDA 13.1"), ("13.0", "torch cannot use them")],
+)
+def test_only_an_older_major_version_of_cuda_is_blamed_on_the_driver(newest_cuda, cause, monkeypatch, tmp_path):
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.setattr(torch.version, "cuda", "13.1")
+    monkeypatch.setattr(devices, "read_driver", lambda: Driver("570.1", newest_cuda, ["NVIDIA H100, 81559 MiB"]))
+    outcome = devices.check_driver(Bench(read_overrides([]), tmp_path))
+    assert outcome.status == "FAIL" and cause in outcome.message
+
+
+@pytest.mark.vllm
+@pytest.mark.parametrize(
+    ("gpus", "torch_version", "status", "message"),
+    [
+        (0, torch.__version__, "pass", "is a CPU build, and suits"),
+        (1, torch.__version__, "FAIL", "cannot sample on these GPUs"),
+        (0, "2.11.0+cpu", "FAIL", "and torch is 2.11.0+cpu"),
+    ],
+)
+def test_vllm_must_be_built_for_the_device_and_for_torch(gpus, torch_version, status, message, monkeypatch, tmp_path):
+    monkeypatch.setattr(torch, "__version__", torch_version)
+    outcome = devices.check_vllm_build(Bench(read_overrides([f"trainer.n_gpus_per_node={gpus}"]), tmp_path))
+    assert outcome.status == status and message in outcome.message
+
+
+def test_one_bad_token_or_no_comparison_at_all_is_not_rounding():
+    assert Gap(mean=0.02, largest=0.1, on_gpu=True).is_rounding
+    assert not Gap(mean=0.02, largest=0.1, on_gpu=False).is_rounding
+    assert not Gap(mean=0.02, largest=2.0, on_gpu=True).is_rounding
+    assert not Gap.of({}, on_gpu=True).is_rounding
