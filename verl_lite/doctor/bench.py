@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from verl_lite.config.schema import Config
-from verl_lite.rollout.protocol import EngineName
 
 if TYPE_CHECKING:
     from verl_lite.doctor.trial import Trial
+    from verl_lite.rollout.protocol import EngineName
 
 
 class Bench:
@@ -42,7 +42,7 @@ class Bench:
         return 0.8 * self.deadline_s
 
     @property
-    def engine(self) -> EngineName:
+    def engine(self) -> "EngineName":
         from verl_lite.rollout.selection import choose_engine, installed_vllm_build
 
         engine, _ = choose_engine(self.config.rollout, self.gpus > 0, installed_vllm_build())
