@@ -35,7 +35,8 @@ def compare(name: str, plan: MemoryPlan, start: float, *, dry_runs: bool) -> boo
     except UsageError as refusal:
         verdict = f"refused: {refusal}"
     changed = [f"{key}={value}" for key, value in plan.chosen.items() if value != planned.BEFORE_PLANNING[key]]
-    print(f"{name}, planned in {time.monotonic() - start:.1f} s: {verdict}\n  {' '.join(changed)}", flush=True)
+    print(f"{name}, planned in {time.monotonic() - start:.1f} s: {verdict}")
+    print(f"  chosen: {' '.join(changed)}")
     estimate = usage.actor.update_peak
     print(f"  host {usage.host / GIB:.0f} GiB, plan {estimate / GIB:.1f} GiB", end="", flush=True)
     if not dry_runs:
@@ -64,7 +65,8 @@ def main() -> None:
             for rung in LADDER:
                 if any(part in rung.name for part in options.only):
                     start = time.monotonic()
-                    results.append(compare(rung.name, rung.plan(Path(folder)), start, dry_runs=not options.plan_only))
+                    dry_runs = rung.has_dry_run and not options.plan_only
+                    results.append(compare(rung.name, rung.plan(Path(folder)), start, dry_runs=dry_runs))
     sys.exit(0 if results and all(results) else 1)
 
 

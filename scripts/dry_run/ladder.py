@@ -23,6 +23,7 @@ class Rung:
     preset: str
     longest: int = _DEFAULT_ROW
     overrides: dict[str, Any] = field(default_factory=dict)
+    has_dry_run: bool = True
 
     @property
     def name(self) -> str:
@@ -58,6 +59,7 @@ LADDER = [
     Rung("Qwen2.5-7B", "gpu24_qlora"),
     Rung("Qwen3-1.7B", "gpu80"),
     Rung("Qwen2.5-7B", "gpu80_lora"),
+    Rung("Qwen3-0.6B", "gpu24"),
     Rung("Qwen3-8B", "node"),
     Rung("Qwen3.5-9B", "node"),
     Rung("Qwen3-30B-A3B", "node"),
@@ -65,5 +67,7 @@ LADDER = [
     Rung("Qwen3-8B", "cluster"),
     Rung("Qwen3-30B-A3B", "cluster"),
     Rung("Qwen3-8B", "cluster", 131_072),
-    Rung("Qwen3.5-9B", "node", 262_144, _LAUNCHER),
+    Rung("Qwen3.5-9B", "node", 262_144, _LAUNCHER, has_dry_run=False),
+    # Each linear-attention layer takes minutes to dry-run at that length. With offloads, the depth hardly matters.
+    Rung("Qwen3.5-9B-2-layers", "node", 262_144, _LAUNCHER),
 ]

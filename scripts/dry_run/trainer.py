@@ -16,6 +16,7 @@ import torch.distributed as dist
 from torch import Tensor, UntypedStorage
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp._fully_shard import _fsdp_param_group
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor._sharding_prop import ShardingPropagator
 from torch.testing._internal.distributed.fake_pg import FakeStore
@@ -37,15 +38,17 @@ CPU = torch.device("cpu")
 
 
 def peak_bytes(config: Config, ranks: int, longest: int) -> int:
-    """Return the peak of rank 0's GPU tensors in an update of two full micro-batches."""
+    """Return the peak of rank 0's GPU tensors in an update of full micro-batches."""
     live = _GpuBytes()
+    # A second micro-batch finds the first one's gradients on the GPU, unless they went to the host.
+    micro_batches = 1 if config.actor.fsdp_config.offload_policy else 2
     with _fake_process_group(ranks), _as_on_a_gpu(live), contextlib.ExitStack() as stack:
         with _without_weights(stack):
             trainer = Trainer(config, CPU)
         for storage in _state_on_the_gpu(trainer, config):
             live.count(storage)
         with live:
-            trainer.backward(full_rows(trainer, config, longest, 2), Objective(config.actor, 0, CPU))
+            trainer.backward(full_rows(trainer, config, longest, micro_batches), Objective(config.actor, 0, CPU))
             for optimizer in trainer.optimizers:
                 optimizer.step()
     return live.peak
@@ -78,6 +81,10 @@ class _GpuBytes(LiveBytes):
     def count(self, storage: UntypedStorage) -> None:
         if not self.is_paused:
             super().count(storage)
+
+    def stop_counting(self, storage: UntypedStorage) -> None:
+        self.now -= self._sizes[id(storage)]
+        self._sizes[id(storage)] = 0
 
 
 def _state_on_the_gpu(trainer: Trainer, config: Config) -> Iterator[UntypedStorage]:
@@ -129,6 +136,7 @@ def _without_weights(stack: contextlib.ExitStack) -> Iterator[None]:
 @contextlib.contextmanager
 def _as_on_a_gpu(live: _GpuBytes) -> Iterator[None]:
     resize = UntypedStorage.resize_
+    reduce = _fsdp_param_group.foreach_reduce
     propagate = ShardingPropagator._propagate_tensor_meta_non_cached
 
     def resize_and_count(storage: UntypedStorage, size: int) -> None:
@@ -140,6 +148,14 @@ def _as_on_a_gpu(live: _GpuBytes) -> Iterator[None]:
         """DTensor finds the shape of a result by trying the operation on unsharded fake tensors."""
         with mock.patch.object(live, "is_paused", True):
             return propagate(*arguments)
+
+    def reduce_and_offload(parameters: list[Any], *arguments: Any) -> Any:
+        """Under offload_policy, a reduced gradient leaves the GPU."""
+        result = reduce(parameters, *arguments)
+        for parameter in parameters:
+            if parameter.offload_to_cpu:
+                live.stop_counting(parameter.sharded_param.grad._local_tensor.untyped_storage())
+        return result
 
     def save_on_host(pin_memory: bool) -> Any:
         """The meta device stands for CPU memory."""
@@ -153,6 +169,7 @@ def _as_on_a_gpu(live: _GpuBytes) -> Iterator[None]:
             if hasattr(module, "compute_dtype"):
                 stack.enter_context(mock.patch.object(module, "compute_dtype", return_value=torch.bfloat16))
         stack.enter_context(mock.patch.object(runs, "has_varlen_kernel", return_value=True))
+        stack.enter_context(mock.patch.object(_fsdp_param_group, "foreach_reduce", reduce_and_offload))
         stack.enter_context(mock.patch.object(Policy, "_check_head"))
         stack.enter_context(mock.patch.object(torch.autograd.graph, "save_on_cpu", save_on_host))
         stack.enter_context(mock.patch.object(UntypedStorage, "resize_", resize_and_count))

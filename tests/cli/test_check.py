@@ -1,17 +1,10 @@
 import json
+import shutil
 
-import numpy as np
 import pytest
-import torch
 
-from tests.support.config import make_config
-from tests.support.episodes import random_ids, sequence_of, turn
-from tests.support.ranks import CPU
+from scripts.dry_run.models import write_config
 from tests.support.runs import as_arguments, in_process, settings
-from tests.support.trainers import trainer_for
-from verl_lite.check.memory import Estimate
-from verl_lite.training.rows import rows_of
-from verl_lite.trajectory import Segment
 
 PLUGINS = '''
 print("chatter")
@@ -76,7 +69,7 @@ def test_each_source_is_tried_in_its_own_form_with_its_answer_as_typed(check, tm
     values = {"data.train_files": "two.jsonl", "reward.fn": "mine.py:by_source", "+extra": "two"}
     out, _ = check(values, "--config-dir", "mine")
     assert "plain: The gold answer scores 1 " in out and r"boxed: The gold answer, written as \boxed{ANSWER}" in out
-    assert "2 optimizer steps" in out and "the model's 2,048 positions" in out
+    assert "2 optimizer steps" in out
     assert '"answer": 1.50,' in check(values, "--dump", "--config-dir", "mine")[0]
 
 
@@ -100,43 +93,39 @@ def test_dump_prints_the_training_tasks_and_nothing_else(check):
     ]
 
 
-def test_a_model_that_cannot_fit_its_planned_gpus_gets_advice(check, tmp_path, model_path):
-    for name in ("config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"):
-        (tmp_path / "big").mkdir(exist_ok=True)
-        (tmp_path / "big" / name).write_bytes(open(f"{model_path('dense')}/{name}", "rb").read())  # noqa: SIM115
-    shapes = {"hidden_size": 8192, "intermediate_size": 65536, "num_hidden_layers": 8}  # 13 billion parameters
-    (tmp_path / "big/config.json").write_text(
-        json.dumps(json.loads((tmp_path / "big/config.json").read_text()) | shapes)
-    )
-    big = {"model.path": "big", "actor.ppo_max_token_len_per_gpu": 1024}
-    out, warnings = check(big | {"trainer.n_gpus_per_node": 8})
-    assert "1 × 8 GPUs, colocated: 8 trainer rank(s)" in out and "out of memory" not in warnings
-    out, warnings = check(big | {"trainer.n_gpus_per_node": 1})
-    assert "could train has about 0 tokens" in out and "Try more devices" in warnings
+@pytest.fixture
+def big_model(tmp_path, model_path):
+    """A folder with the config of Qwen3-1.7B and a tokenizer, and no weights."""
+    folder = write_config("Qwen3-1.7B", tmp_path)
+    for name in ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja"):
+        shutil.copy(f"{model_path('dense')}/{name}", folder)
+    return {"model.path": folder, "trainer.n_gpus_per_node": None, "data.max_response_length": 1024}
 
 
-@pytest.mark.parametrize(
-    ("name", "overrides"), [("dense", {}), ("moe", {}), ("olmo2", {}), ("dense", {"model.mlp_tile_tokens": 32})]
-)
-def test_the_estimate_is_near_what_a_trainer_saves_and_holds(name, overrides, model_path, one_rank):
-    trainer, rng = trainer_for(model_path(name), overrides), np.random.default_rng(0)
+def test_the_plan_for_a_named_card_is_printed_on_a_machine_without_one(check, big_model):
+    card = big_model | {"trainer.device_memory_gib": 48, "actor.logits_chunk_mb": 128}
+    plan = json.loads(check(card, "--json")[0])
+    assert plan.keys() == {"fits", "peak_gib", "host_gib", "chosen"} and plan["fits"] is True
+    assert 1.72e9 * 16 / 2**30 < plan["peak_gib"] < 48 and plan["host_gib"] > 1.72e9 * 12 / 2**30
+    assert "actor.logits_chunk_mb" not in plan["chosen"]
 
-    def saved_bytes(tokens):
-        rows, sizes = rows_of(sequence_of(Segment(random_ids(rng, tokens)), turn(random_ids(rng, 1))), 1.0, 1.0), {}
+    out, _ = check(card)
+    assert "1 × 1 GPUs, colocated" in out and "actor.logits_chunk_mb=128: you set it" in out
+    for key, value in plan["chosen"].items():
+        assert f"{key}={value}: ".lower() in out
 
-        def note(tensor):
-            sizes[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
-            return tensor
 
-        for _, batch in trainer.micro_batches(rows):
-            with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-                trainer.forward(batch)[0].sum().backward()
-        return sum(sizes.values())
-
-    estimate = Estimate(make_config({"model.path": model_path(name)} | overrides), CPU)
-    measured = (saved_bytes(400) - saved_bytes(200)) / 200
-    assert estimate.trainer(1, holds_state=True).per_token == pytest.approx(measured, rel=0.25)
-    weights = list(trainer.lm.parameters())
-    moments = [own[key] for own in trainer.optimizer_state().values() for key in ("exp_avg", "exp_avg_sq")]
-    held = [*weights, *moments, *(weight.grad for weight in weights if weight.grad is not None)]
-    assert estimate.state(1) == sum(tensor.numel() * tensor.element_size() for tensor in held)
+@pytest.mark.parametrize("command", ["check", "train"])
+def test_a_refused_run_fits_with_each_line_of_the_refusal(command, check, big_model, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("verl_lite.launch.ray_session", None)  # The refusal comes before Ray starts.
+    small = {"trainer.n_gpus_per_node": 1, "trainer.device_memory_gib": 24, "trainer.host_memory_gib": 40}
+    values = settings(tmp_path, None, big_model | small)
+    assert in_process(command, *["--json"] * (command == "check"), *as_arguments(values)) == 2
+    out, error = capsys.readouterr()
+    assert "does not fit 1 × 1 GPUs of 24.0 GiB" in error and not (tmp_path / "run").exists()
+    remedies = error.partition("any one of these lines:\n")[2].strip().splitlines()
+    assert any("model.lora_rank=32" in line for line in remedies)
+    if command == "check":
+        assert json.loads(out)["fits"] is False
+        for line in remedies:
+            assert in_process("check", "--json", *as_arguments(values), *line.split()) == 0

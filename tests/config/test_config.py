@@ -54,12 +54,14 @@ def test_a_mistake_names_its_key(override, message):
         config_of(override)
 
 
-@pytest.mark.parametrize("hardware", ["cpu", "gpu", "node", "cluster"])
+@pytest.mark.parametrize("hardware", ["cpu", "gpu", "gpu24_qlora", "gpu80_lora", "node_lora", "cluster"])
 @pytest.mark.parametrize("recipe", ["arithmetic", "gsm8k"])
 def test_each_recipe_takes_each_hardware_preset(recipe, hardware):
     config = training_config(compose([f"recipe={recipe}", f"hardware={hardware}"]))
     gpus = config.trainer.nnodes * config.trainer.n_gpus_per_node
-    assert gpus == {"cpu": 0, "gpu": 1, "node": 8, "cluster": 32}[hardware]
+    assert gpus == {"cpu": 0, "node_lora": 8, "cluster": 32}.get(hardware, 1)
+    assert config.trainer.device_memory_gib == {"gpu24_qlora": 24, "gpu80_lora": 80}.get(hardware)
+    assert (bool(config.model.lora_rank), config.model.load_in_4bit) == ("lora" in hardware, "qlora" in hardware)
     assert config.data.val_files
 
 

@@ -231,7 +231,7 @@ TABLE: tuple[Row, ...] = (
         "FSDP.{{param,grad,optimizer}_offload,offload_policy,fsdp_size,wrap_policy.*,reshard_after_forward} "
         "FSDP.{forward_{prefetch,only},use_{orig_params,torch_compile,no_sync_for_gradient_accumulation}} "
         "FSDP.{model_dtype,ulysses_sequence_parallel_size,seed,full_determinism,turbo_config.*}",
-        "FSDP2 with fp32 masters, which leaves the GPU while a colocated engine runs. All models are sharded alike",
+        "FSDP2 with fp32 masters, which leave the GPU if the memory plan says so. All models are sharded alike",
     ),
     Idle(
         "{REF,critic}.{ulysses_sequence_parallel_size,use_torch_compile} "

@@ -21,11 +21,6 @@ class LiveBytes(TorchDispatchMode):
         self.peak = 0
         self._sizes: dict[int, int] = {}
 
-    def take_peak(self) -> int:
-        """Return the peak since the last call."""
-        peak, self.peak = self.peak, self.now
-        return peak
-
     def count(self, storage: UntypedStorage) -> None:
         """Start counting a storage, or notice that its size has changed."""
         key = id(storage)

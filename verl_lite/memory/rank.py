@@ -7,8 +7,8 @@ from verl_lite.config.schema import Config
 from verl_lite.memory.profile import BF16, FP32, LayerActivations, ModelProfile
 from verl_lite.memory.settings import UpdateSettings
 
-# The backward pass of a chunk of logits holds their log-softmax and two gradients in fp32, and one in bf16.
-_LOGIT_COPIES = 3.5
+# The backward pass of a chunk of logits holds their log-softmax and two gradients, and some indices.
+_LOGIT_COPIES = 3.25
 # Bytes for each token and hidden unit: what the final norm and the head save, and the peak of the norm's backward pass.
 _FINAL_NORM_SAVED, _FINAL_NORM_PEAK = 12, 26
 # For small tensors that nothing below counts, and for the workspaces of kernels.
@@ -87,7 +87,7 @@ class Rank:
         layer = self.model.largest_layer
         reducing = layer.trained * FP32  # FSDP holds the previous layer's gradient until this layer's is reduced.
         gathered = self._gathered_root + self._gathered_layer + self._prefetched_layer
-        fixed = gathered + reducing + self.model.head.trained * self._width + 2 * self._hidden_states
+        fixed = gathered + reducing + self.model.head.trained * self._width + self._hidden_states
 
         tile = min(self.settings.tile_tokens, self._tokens)
         tile_bytes = tile * max(own.peak.per_token for own in self.model.activations) if tile else 0

@@ -1,0 +1,122 @@
+"""What the plan chooses and refuses, for real models' shapes. test_dry_run.py checks its sizes."""
+
+import pytest
+
+from scripts.dry_run.models import write_config
+from tests.support.config import make_config
+from verl_lite.config import planned
+from verl_lite.errors import UsageError
+from verl_lite.memory import profile
+from verl_lite.memory.hardware import GIB, hardware_for
+from verl_lite.memory.job import Job, Profiles
+from verl_lite.memory.plan import MemoryPlan
+from verl_lite.memory.remedies import remedies_for
+
+NO_RECOMPUTING = {planned.CHECKPOINTING: False}
+
+
+@pytest.fixture(scope="module")
+def plan_for(tmp_path_factory):
+    folder, profiles = tmp_path_factory.mktemp("shapes"), Profiles()
+
+    def plan(model, gpus=1, gib=80, overrides=None, *, nodes=1, longest=1536, host_gib=None, engine="vllm"):
+        values = {"model.path": write_config(model, folder), "data.max_response_length": longest - 1024}
+        config = make_config(values | (overrides or {}))
+        hardware = hardware_for(config.trainer, nodes, gpus, gib * GIB, host_gib and host_gib * GIB)
+        return MemoryPlan.make(Job(config, {None: longest}, engine, profiles), hardware)
+
+    return plan
+
+
+def test_a_model_with_room_to_spare_pays_for_no_saving(plan_for):
+    chosen = plan_for("SmolLM2-360M").chosen
+    savings = (planned.CHECKPOINTING, planned.TILE_TOKENS, planned.ACTIVATION_OFFLOAD, planned.OFFLOAD_POLICY)
+    assert not any(chosen[key] for key in (*savings, planned.PARAM_OFFLOAD, planned.OPTIMIZER_OFFLOAD))
+    assert (chosen[planned.PLACEMENT], chosen[planned.TENSOR_PARALLEL]) == ("colocated", 1)
+
+
+def test_a_users_value_wins_and_the_others_make_room_for_it(plan_for):
+    own = {planned.MICRO_BATCH_TOKENS: 16_384, planned.ENGINE_SHARE: 0.85}
+    plan = plan_for("SmolLM2-360M", gib=24, overrides=own)
+    assert plan.fits and own.keys().isdisjoint(plan.chosen)
+    assert {key: planned.value_of(plan.config, key) for key in own} == own
+    assert plan.config.model.enable_gradient_checkpointing and plan.config.actor.fsdp_config.optimizer_offload
+
+
+def test_a_users_values_that_cannot_fit_are_refused_with_values_that_do(plan_for):
+    own = NO_RECOMPUTING | {planned.MICRO_BATCH_TOKENS: 32_768}
+    plan = plan_for("SmolLM2-360M", gib=24, overrides=own)
+    with pytest.raises(UsageError, match=r"the update needs \d+\.\d GiB on a GPU"):
+        plan.require_fit()
+    [remedy] = remedies_for(plan.usage)
+    assert remedy.keys() <= own.keys() and plan_for("SmolLM2-360M", gib=24, overrides=own | remedy).fits
+
+
+def test_a_large_mixture_leaves_its_gpus_to_tensor_parallel_engines(plan_for):
+    plan = plan_for("Qwen3-30B-A3B", 8, overrides={"data.train_batch_size": 256}, longest=4096)
+    fsdp, share = plan.config.actor.fsdp_config, plan.config.rollout.gpu_memory_utilization
+    assert plan.fits and fsdp.optimizer_offload and plan.config.rollout.tensor_model_parallel_size > 1
+    stays = 0 if fsdp.param_offload else 30.5e9 * 4 / 8
+    assert share * 80 * GIB + stays < 78 * GIB
+
+
+def test_a_colocated_checkpoint_takes_24_bytes_a_parameter_of_the_host(plan_for):
+    offloaded = {planned.PARAM_OFFLOAD: True, planned.OPTIMIZER_OFFLOAD: True}
+    parts = plan_for("Qwen3-30B-A3B", 8, overrides=offloaded).usage.host_parts
+    assert parts["offloaded models"] + parts["a checkpoint"] == pytest.approx(24 * 30.53e9, rel=0.001)
+
+    plan = plan_for("Qwen3-30B-A3B", 8, host_gib=300)
+    with pytest.raises(UsageError, match=r"of a node's CPU memory(.|\n)*  trainer\.save_freq=-1\n"):
+        plan.require_fit()
+
+
+def test_pools_get_their_own_gpus_when_the_host_cannot_take_the_offload_or_the_user_counts_them(plan_for):
+    unsaved = {"trainer.save_freq": -1}
+    assert plan_for("Qwen3-8B", 8, overrides={"rollout.n_devices": 2}).chosen[planned.PLACEMENT] == "split"
+    greedy_engine = unsaved | {planned.ENGINE_SHARE: 0.9}
+    assert plan_for("Qwen3-8B", 8, overrides=greedy_engine).chosen[planned.PLACEMENT] == "colocated"
+    assert plan_for("Qwen3-8B", 8, overrides=greedy_engine, host_gib=64).chosen[planned.PLACEMENT] == "split"
+
+
+def test_several_nodes_each_get_a_copy_and_a_very_long_row_is_split(plan_for):
+    assert plan_for("Qwen3-8B", 8, nodes=4).chosen[planned.FSDP_SIZE] == 8
+    plan = plan_for("Qwen3-8B", 8, nodes=4, longest=262_144)
+    assert plan.fits and plan.chosen[planned.SEQUENCE_PARALLEL] > 1
+
+
+def test_the_launchers_length_is_refused_with_one_that_fits(plan_for):
+    plan = plan_for("Qwen3.5-9B", 8, nodes=4, longest=262_144)
+    assert not plan.fits
+    [remedy] = remedies_for(plan.usage)
+    assert plan_for("Qwen3.5-9B", 8, nodes=4, longest=1024 + remedy["data.max_response_length"]).fits
+    assert not plan_for("Qwen3.5-9B", 8, nodes=4, longest=1024 + remedy["data.max_response_length"] + 32_768).fits
+
+
+def test_a_critic_and_a_reference_that_stay_on_the_gpu_are_counted(plan_for):
+    fixed = NO_RECOMPUTING | {planned.MICRO_BATCH_TOKENS: 4096, planned.LOGITS_CHUNK: 256}
+    fixed |= {planned.PARAM_OFFLOAD: False, planned.OPTIMIZER_OFFLOAD: False}
+    more = {"algorithm.adv_estimator": "gae", "actor.kl_loss_coef": 0.1}
+    alone, together = (plan_for("SmolLM2-360M", overrides=fixed | own).usage.update_peak for own in ({}, more))
+    assert together - alone == pytest.approx((12 + 2) * 361.8e6, rel=0.001)
+
+
+def test_a_card_may_be_named_smaller_than_it_is(plan_for):
+    plan = plan_for("SmolLM2-360M", gib=80, overrides={"trainer.device_memory_gib": 24})
+    assert plan.usage.update_peak < 24 * GIB and plan.config.rollout.gpu_memory_utilization * 80 < 24
+
+
+def test_on_a_cpu_the_nodes_memory_decides_and_a_card_cannot_be_named(plan_for):
+    options = {"gpus": 0, "longest": 8192, "engine": "torch"}
+    assert not plan_for("SmolLM2-360M", host_gib=64, **options).chosen[planned.CHECKPOINTING]
+    assert plan_for("SmolLM2-360M", host_gib=24, **options).chosen[planned.CHECKPOINTING]
+    assert not plan_for("SmolLM2-360M", host_gib=8, **options).fits
+    with pytest.raises(UsageError, match="names a GPU, and this run has none"):
+        plan_for("SmolLM2-360M", overrides={"trainer.device_memory_gib": 24}, **options)
+
+
+def test_layers_that_cannot_be_traced_are_guessed_on_the_high_side(tmp_path, monkeypatch):
+    config = make_config({"model.path": write_config("SmolLM2-360M", tmp_path)})
+    traced = profile.ModelProfile(config, trainable=True).activations[0]
+    monkeypatch.setattr("transformers.models.llama.modeling_llama.LlamaMLP.forward", lambda self, x: x.item())
+    guessed = profile.ModelProfile(config, trainable=True).activations[0]
+    assert 1.5 * traced.saved.per_token < guessed.saved.per_token < 3 * traced.saved.per_token
