@@ -7,7 +7,7 @@ data:
   prompt_key: question
   answer_key: answer
   default_source: gsm8k
-  train_batch_size: 4
+  train_batch_size: 3
   max_prompt_length: 80  # keeps the shortest problems, whose solutions are short too
   max_response_length: 112
 mixer:
