@@ -238,8 +238,9 @@ trainer:
   placement: null  # planned: colocated pools take turns on each device, and split ones have their own
   nnodes: 1  # nodes to use
   n_gpus_per_node: null  # null is all that the nodes have; 0 trains on the CPU
-  device_memory_gib: null  # plan for GPUs of this size; null asks the GPUs
+  device_memory_gib: null  # plan for GPUs of at most this size; null asks the GPUs
   host_memory_gib: null  # plan for nodes with this much CPU memory; null asks the nodes
+  require_fit: true  # false starts a run that the memory plan refuses, with the settings that come closest
   total_training_steps: null  # null derives it from total_epochs
   total_epochs: 1  # steps = this × tasks ÷ train_batch_size, rounded up
   save_freq: 50  # checkpoint every this many steps and at the end; -1 or 0 is never

@@ -55,7 +55,7 @@ def launch(config: Config) -> str:
 def _refuse_misfit_early(run: Run) -> None:
     """A config that names its GPUs needs no cluster to show that it does not fit them."""
     trainer = run.config.trainer
-    if trainer.device_memory_gib and trainer.n_gpus_per_node:
+    if trainer.require_fit and trainer.device_memory_gib and trainer.n_gpus_per_node:
         hardware = hardware_for(trainer, trainer.nnodes, trainer.n_gpus_per_node, None, None)
         engine, _ = run.choose_engine(hardware.on_gpu, vllm_build_for(hardware))
         run.plan_memory(hardware, engine).require_fit()

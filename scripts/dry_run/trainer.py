@@ -29,6 +29,7 @@ from verl_lite.modeling import runs
 from verl_lite.modeling.attention import is_packable
 from verl_lite.training import model as model_module
 from verl_lite.training import sharding
+from verl_lite.training.model import ShardedModel
 from verl_lite.training.objective import Objective
 from verl_lite.training.policy import Policy
 from verl_lite.training.rows import Row
@@ -54,7 +55,21 @@ def peak_bytes(config: Config, ranks: int, longest: int) -> int:
     return live.peak
 
 
-def full_rows(trainer: Trainer, config: Config, longest: int, micro_batches: int) -> list[Row]:
+def frozen_peak_bytes(config: Config, ranks: int, longest: int) -> int:
+    """Return the same for a pass of a reference model or a teacher."""
+    live = _GpuBytes()
+    with _fake_process_group(ranks), _as_on_a_gpu(live), contextlib.ExitStack() as stack:
+        with _without_weights(stack):
+            model = ShardedModel(config, CPU, trainable=False)
+        for tensor in (*model.lm.buffers(), *model.lm.parameters()):
+            live.count(_storage_of(tensor))
+        with live, torch.no_grad():
+            for _, batch in model.micro_batches(full_rows(model, config, longest, 1)):
+                model.forward(batch)
+    return live.peak
+
+
+def full_rows(trainer: ShardedModel, config: Config, longest: int, micro_batches: int) -> list[Row]:
     """Return the worst case: rows that share no prefix, train every token and fill each micro-batch."""
     budget = max(longest, model_module.micro_batch_tokens(config.actor, torch.device("cuda")))
     lengths = [longest] * (budget // longest)
@@ -92,8 +107,11 @@ def _state_on_the_gpu(trainer: Trainer, config: Config) -> Iterator[UntypedStora
     if not config.actor.fsdp_config.offload_policy:
         tensors += trainer.lm.parameters()
         tensors += [tensor for state in trainer.optimizer_state().values() for tensor in state.values()]
-    for tensor in tensors:
-        yield (tensor._local_tensor if isinstance(tensor, DTensor) else tensor).untyped_storage()
+    return map(_storage_of, tensors)
+
+
+def _storage_of(tensor: Tensor) -> UntypedStorage:
+    return (tensor._local_tensor if isinstance(tensor, DTensor) else tensor).untyped_storage()
 
 
 @contextlib.contextmanager
@@ -126,9 +144,9 @@ def _without_weights(stack: contextlib.ExitStack) -> Iterator[None]:
         mock.patch.object(model_module, "shard", shard_fake_weights),
         mock.patch.object(sharding, "init_device_mesh", real_mesh),
         mock.patch.object(model_module, "load_shards"),
-        mock.patch.object(Trainer, "_source"),
-        mock.patch.object(Trainer, "logprobs"),
-        mock.patch.object(Trainer, "_check_replay"),
+        mock.patch.object(ShardedModel, "_source"),
+        mock.patch.object(ShardedModel, "logprobs"),
+        mock.patch.object(ShardedModel, "_check_replay"),
     ):
         yield
 

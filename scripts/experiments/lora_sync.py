@@ -6,8 +6,10 @@ The engine samples the same prompts with the same seeds before and after trainin
 share, its change in log-probability is set against the trainer's. There are two controls: adapters at half their
 strength, which must give about 0.5, and adapters merged into the bf16 weights.
 
-Each change carries the rounding noise of bf16, and noise in x pulls a least-squares slope towards 0. So the slope is
-cov(engine, exact) / cov(trainer, exact), where `exact` is the same change in fp32, which has none of that noise.
+The base's weights are always bf16 numbers. With `--compute float32` nothing else is rounded, which isolates the sync.
+With `--compute bfloat16`, as on a GPU, each change also carries rounding noise, and noise in x pulls a least-squares
+slope towards 0. So the slope is cov(engine, exact) / cov(trainer, exact), where `exact` is the same change in
+fp32, which has none of that noise.
 """
 
 import argparse
@@ -71,7 +73,8 @@ class Experiment:
     steps: int = 100
     samples: int = 2048
     learning_rate: float = 1e-5
-    fresh_batches: bool = False
+    compute: str = "float32"
+    repeats_one_batch: bool = False
 
 
 def train(trainer: Trainer, samples: Samples, experiment: Experiment) -> None:
@@ -79,7 +82,7 @@ def train(trainer: Trainer, samples: Samples, experiment: Experiment) -> None:
     rng = np.random.default_rng(0)
     indices = np.arange(BATCH_SIZE)
     for step in range(experiment.steps):
-        if experiment.fresh_batches:
+        if not experiment.repeats_one_batch:
             indices = rng.choice(len(samples), BATCH_SIZE, replace=False)
         batch = [samples[index].token_ids for index in indices]
         rewards = np.array([-token_ids[-NEW_TOKENS:].mean() for token_ids in batch])
@@ -131,7 +134,7 @@ async def send_merged(engine: Engine, weights: OutgoingWeights, factors: dict[st
     tensors = {key: tensor.cpu() for key, tensor in weights.stream()}
     for key, tensor in tensors.items():
         if factors_of(key)[0] in factors:
-            tensors[key] = merged(tensor, key, factors.__getitem__, SCALE)
+            tensors[key] = merged(tensor.bfloat16(), key, factors.__getitem__, SCALE).to(tensor.dtype)
     await engine.pause()
     await send(engine, tensors.items())
     await send_adapters(engine, weights, strength=0.0)
@@ -143,13 +146,14 @@ async def measure(experiment: Experiment, path: str, device: torch.device) -> di
     config = make_config({"model.path": path, "actor.optim.lr": experiment.learning_rate} | SETTINGS)
     options: dict[str, object] = {"kv_cache_memory_bytes": 2**29 if device.type == "cuda" else 2**27}
     if name == "vllm":
-        options["dtype"] = "bfloat16"
+        options["dtype"] = experiment.compute
     overrides = SETTINGS | {"rollout.engine_kwargs": options}
 
-    with computing_in(torch.bfloat16):
+    dtype = getattr(torch, experiment.compute)
+    with computing_in(dtype):
         trainer = Trainer(config, device)
         weights = OutgoingWeights(trainer, checkpoint_names=name == "vllm")
-        assert trainer.lm.get_input_embeddings().weight.dtype == torch.bfloat16
+        assert trainer.lm.get_input_embeddings().weight.dtype == dtype
         async with running_engine(name, path, overrides, on_gpu=device.type == "cuda") as engine:
             await sync(engine, name, trainer, 0, colocated=False)
             before = await sample(engine, experiment.samples)
@@ -191,10 +195,12 @@ def main() -> None:
     parser.add_argument("--engine", choices=["torch", "vllm"], default="torch")
     parser.add_argument("--steps", type=int, default=100)
     parser.add_argument("--samples", type=int, default=2048, help=f"of {NEW_TOKENS} tokens each")
-    parser.add_argument("--fresh-batches", action="store_true", help="train on new samples at each step, as RL does")
+    parser.add_argument("--compute", choices=["float32", "bfloat16"], default="float32")
+    parser.add_argument("--one-batch", action="store_true", help="repeat one batch, which moves the adapters further")
     parser.add_argument("--hidden-size", type=int, default=64, help="a real model's width needs a GPU")
     arguments = parser.parse_args()
-    experiment = Experiment(arguments.engine, arguments.steps, arguments.samples, fresh_batches=arguments.fresh_batches)
+    options = {"compute": arguments.compute, "repeats_one_batch": arguments.one_batch}
+    experiment = Experiment(arguments.engine, arguments.steps, arguments.samples, **options)
     os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
 
@@ -205,7 +211,7 @@ def main() -> None:
         path = save_model("dense", folder, torch.bfloat16, **shape)
         results = asyncio.run(measure(experiment, path, device))
 
-    print(f"The {arguments.engine} engine on {device.type}, in bf16, after {arguments.steps} steps:")
+    print(f"The {arguments.engine} engine on {device.type}, in {arguments.compute}, after {arguments.steps} steps:")
     for way, figures in results.items():
         print(f"  {way}: " + ", ".join(f"{label} {round(float(value), 3):g}" for label, value in figures.items()))
     if not 0.95 <= results["adapters"]["slope"] <= 1.05:

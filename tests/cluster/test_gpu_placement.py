@@ -1,13 +1,17 @@
 """Placement and hand-over on a real four-node Ray whose GPUs are logical, with recorders as the GPU workers."""
 
+import shutil
+
 import pytest
 import ray
 from ray.cluster_utils import Cluster
 
+from scripts.dry_run.models import write_config
 from tests.support import recorders
 from tests.support.config import ROOT, make_config
 from tests.support.episodes import sample
-from tests.support.runs import reward
+from tests.support.runs import reward, settings
+from verl_lite import train
 from verl_lite.cluster import placement as placement_module
 from verl_lite.cluster import pools as pools_module
 from verl_lite.cluster.placement import Placement
@@ -15,7 +19,7 @@ from verl_lite.cluster.pools import Pools
 from verl_lite.cluster.ranks import Weights
 from verl_lite.cluster.runtime import private_environment
 from verl_lite.cluster.weight_sync import Receivers
-from verl_lite.errors import UsageError
+from verl_lite.errors import RunError, UsageError
 from verl_lite.schedule.plan import plan_step
 
 
@@ -135,6 +139,25 @@ async def test_under_split_the_engine_pauses_only_for_the_transfer(model_path, t
     assert step == [
         *("ReferenceRank score", "TrainerRank update", "Replica pause", "TrainerRank send_weights", "Replica resume 1")
     ]
+
+
+def test_train_gives_its_pools_the_settings_and_the_layout_of_the_plan(model_path, tmp_path, monkeypatch):
+    folder = write_config("Qwen3-8B", tmp_path)
+    for name in ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja"):
+        shutil.copy(f"{model_path('dense')}/{name}", folder)
+    given = []
+
+    def stop_at_the_pools(config, placement, engine):
+        given.extend([config, placement.layout])
+        raise RunError("far enough")
+
+    monkeypatch.setattr("verl_lite.launch.Pools", stop_at_the_pools)
+    cards = {"trainer.n_gpus_per_node": 8, "trainer.device_memory_gib": 40, "trainer.host_memory_gib": 1024}
+    with pytest.raises(RunError, match="far enough"):
+        train(settings(tmp_path, folder, cards | {"rollout.n_devices": 2, "data.max_response_length": 8192}))
+    config, layout = given
+    assert config.trainer.placement == "split" and config.model.enable_gradient_checkpointing
+    assert (len(layout.actor), len(layout.rollout)) == (6, 2)
 
 
 def test_each_replica_gets_its_own_nccl_ranks(tmp_path):

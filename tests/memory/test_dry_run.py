@@ -5,7 +5,7 @@ from concurrent.futures import ProcessPoolExecutor
 import pytest
 from transformers import AutoConfig
 
-from scripts.dry_run.trainer import peak_bytes
+from scripts.dry_run.trainer import frozen_peak_bytes, peak_bytes
 from tests.support.config import make_config
 from tests.support.models import ARCHITECTURES, MORE_EXPERTS
 from tests.support.ranks import _CONTEXT
@@ -32,6 +32,7 @@ CASES = [
     ("dense", 2, 32_768, OFFLOAD | {"actor.ulysses_sequence_parallel_size": 2}),
     ("dense", 1, 1536, RECOMPUTE | {"model.lora_rank": 16, "model.load_in_4bit": True}),
     ("dense", 1, 1536, {"actor.fsdp_config.offload_policy": True, "actor.entropy_coeff": 0.01}),
+    ("dense", 1, 512, {"actor.optim.name": "muown", "actor.ppo_max_token_len_per_gpu": 1024}),
     ("moe", 4, 1536, RECOMPUTE | {"actor.expert_format": "mxfp4"}),
     ("qwen3_5", 2, 256, RECOMPUTE),
     ("gemma2", 1, 2048, {}),  # Its attention keeps a score for each pair of tokens.
@@ -52,6 +53,8 @@ def planned_and_measured(folder, name, ranks, longest, overrides):
     config = make_config({"model.path": str(folder), "actor.ppo_max_token_len_per_gpu": 16_384} | overrides)
     hardware = hardware_for(config.trainer, 1, ranks, None, None)
     plan = MemoryPlan.make(Job(config, {None: longest}, "vllm", Profiles()), hardware)
+    if config.needs_reference:
+        return plan.usage._references[0].forward_peak, frozen_peak_bytes(plan.config, ranks, longest)
     return plan.usage.update_peak, peak_bytes(plan.config, ranks, longest)
 
 
@@ -59,3 +62,10 @@ def planned_and_measured(folder, name, ranks, longest, overrides):
 def test_the_plan_is_at_or_a_little_above_the_dry_run(name, ranks, longest, overrides, apart, tmp_path):
     planned, measured = apart.submit(planned_and_measured, tmp_path, name, ranks, longest, overrides).result()
     assert measured <= planned <= 1.15 * measured
+
+
+def test_the_plan_is_above_the_dry_run_of_a_reference(apart, tmp_path):
+    """It is a loose bound, which never decides: a reference's pass is far smaller than the update."""
+    case = "qwen3", 2, 1536, {"actor.kl_loss_coef": 0.1}
+    planned, measured = apart.submit(planned_and_measured, tmp_path, *case).result()
+    assert measured <= planned <= 2 * measured

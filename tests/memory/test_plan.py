@@ -1,6 +1,7 @@
 """What the plan chooses and refuses, for real models' shapes. test_dry_run.py checks its sizes."""
 
 import pytest
+from transformers import AutoConfig
 
 from scripts.dry_run.models import write_config
 from tests.support.config import make_config
@@ -103,6 +104,48 @@ def test_a_critic_and_a_reference_that_stay_on_the_gpu_are_counted(plan_for):
 def test_a_card_may_be_named_smaller_than_it_is(plan_for):
     plan = plan_for("SmolLM2-360M", gib=80, overrides={"trainer.device_memory_gib": 24})
     assert plan.usage.update_peak < 24 * GIB and plan.config.rollout.gpu_memory_utilization * 80 < 24
+
+
+def test_a_card_is_never_taken_to_be_larger_than_it_is(plan_for):
+    named, measured = (
+        plan_for("SmolLM2-360M", gib=8, overrides=own) for own in ({"trainer.device_memory_gib": 24}, {})
+    )
+    assert named.chosen == measured.chosen and named.usage.update_peak < 8 * GIB
+
+
+def test_a_refusal_can_be_overruled(plan_for, caplog):
+    plan = plan_for("Qwen3-8B", gib=8, overrides={"trainer.require_fit": False})
+    plan.require_fit()
+    assert not plan.fits and "may not fit" in caplog.text
+
+
+@pytest.mark.parametrize("kwargs", [{"gpu_memory_utilization": 0.9}, {"kv_cache_memory_bytes": 60 * GIB}])
+def test_the_trainer_makes_room_for_what_the_engines_own_arguments_ask(kwargs, plan_for):
+    assert not plan_for("Qwen3-1.7B").chosen[planned.OPTIMIZER_OFFLOAD]
+    assert plan_for("Qwen3-1.7B", overrides={"rollout.engine_kwargs": kwargs}).chosen[planned.OPTIMIZER_OFFLOAD]
+
+
+def test_a_split_engine_leaves_room_to_receive_weights(plan_for):
+    plan = plan_for("Qwen3.5-9B", 8, gib=40, overrides={planned.PLACEMENT: "split"}, nodes=2)
+    head_bytes = 248_320 * 4096 * 2
+    assert plan.fits and (1 - plan.chosen[planned.ENGINE_SHARE]) * 40 * GIB > 3 * head_bytes + 1.5 * GIB
+
+
+def test_sources_that_share_a_reward_model_count_it_once(tmp_path):
+    path = write_config("SmolLM2-360M", tmp_path)
+    sources = {name: {"files": "tasks.jsonl"} for name in "abc"}
+    config = make_config({"model.path": path, "reward.fn": "model", "reward.model.path": path, "data.sources": sources})
+    assert len(Job(config, {None: 8}, "torch", Profiles()).reward_models["cpu"]) == config.reward.num_workers
+
+
+def test_a_model_whose_layers_differ_in_their_heads_has_a_plan(tmp_path):
+    architecture = AutoConfig.for_model("gemma4_text", num_hidden_layers=6)
+    architecture.save_pretrained(tmp_path)
+    config = make_config({"model.path": str(tmp_path)})
+    job = Job(config, {None: 1536}, "vllm", Profiles())
+    assert MemoryPlan.make(job, hardware_for(config.trainer, 1, 1, None, None)).fits
+    layers = architecture.per_layer_config
+    assert job.actor.kv_numbers_per_token == sum(2 * own.num_key_value_heads * own.head_dim for own in layers)
 
 
 def test_on_a_cpu_the_nodes_memory_decides_and_a_card_cannot_be_named(plan_for):

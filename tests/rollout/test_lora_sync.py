@@ -78,9 +78,17 @@ async def test_an_adapter_for_a_layer_that_the_engine_lacks_is_an_error(started)
         await started.engine.update_adapters(into_one_bucket(misnamed))
 
 
+async def test_a_small_update_moves_the_engine_as_it_moves_the_trainer_and_merging_would_not(tmp_path, one_rank):
+    path = save_model("dense", tmp_path, torch.bfloat16, initializer_range=0.1)
+    results = await lora_sync.measure(lora_sync.Experiment("torch", steps=5, samples=64), path, CPU)
+    assert results["adapters"]["slope"] == pytest.approx(1, abs=0.05)
+    assert results["merged"]["slope"] < 0.5
+
+
 async def test_in_bf16_the_engine_moves_as_the_trainer_does(tmp_path, one_rank):
     path = save_model("dense", tmp_path, torch.bfloat16, initializer_range=0.1)
-    experiment = lora_sync.Experiment("torch", steps=5, samples=128, learning_rate=1e-3)
+    options = {"learning_rate": 1e-3, "compute": "bfloat16", "repeats_one_batch": True}
+    experiment = lora_sync.Experiment("torch", steps=5, samples=128, **options)
     results = await lora_sync.measure(experiment, path, CPU)
     assert results["adapters"]["slope"] == pytest.approx(1, abs=0.05)
     assert results["half strength"]["slope"] == pytest.approx(0.5, abs=0.1)

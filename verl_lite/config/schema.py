@@ -404,6 +404,7 @@ class TrainerConfig:
     n_gpus_per_node: Natural | None
     device_memory_gib: Positive | None
     host_memory_gib: Positive | None
+    require_fit: bool
     total_training_steps: Count | None
     total_epochs: Count
     save_freq: CountOrOff

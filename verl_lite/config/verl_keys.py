@@ -248,7 +248,7 @@ TABLE: tuple[Row, ...] = (
     ),
     Idle(
         "MODELS.{override_config.attn_implementation,lora.merge}",
-        "The run chooses the attention kernel, and engines always get merged adapters",
+        "The run chooses the attention kernel, and engines always get adapters unmerged",
     ),
     Idle("ROLLOUT.{seed,full_determinism} ROLES.data_loader_seed", "`trainer.seed` seeds everything"),
     Idle(

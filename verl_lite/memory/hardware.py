@@ -27,7 +27,10 @@ class Hardware:
 def hardware_for(
     trainer: TrainerConfig, nnodes: int, gpus_per_node: int, gpu_bytes: int | None, host_bytes: int | None
 ) -> Hardware:
-    """The last two arguments are what the nodes say, or None if they were not asked. The user's sizes win."""
+    """The last two arguments are what the nodes say, or None if they were not asked.
+
+    A named GPU is never taken to be larger than the real one, since cards that are sold as 24 GB have 22 to 24 GiB.
+    """
     if trainer.device_memory_gib and not gpus_per_node:
         raise UsageError(
             "trainer.device_memory_gib names a GPU, and this run has none. "
@@ -35,7 +38,7 @@ def hardware_for(
         )
     named_gpu = trainer.device_memory_gib * GIB if trainer.device_memory_gib else None
     named_host = trainer.host_memory_gib * GIB if trainer.host_memory_gib else None
-    gpu = named_gpu or gpu_bytes or _UNSEEN_GPU_GIB * GIB
+    gpu = min(filter(None, (named_gpu, gpu_bytes)), default=_UNSEEN_GPU_GIB * GIB)
     return Hardware(nnodes, gpus_per_node, gpu, gpu_bytes or gpu, named_host or host_bytes)
 
 

@@ -12,6 +12,7 @@ from verl_lite.errors import UsageError
 from verl_lite.memory.profile import ModelProfile, Unit
 from verl_lite.memory.rank import Rank
 from verl_lite.memory.settings import UpdateSettings
+from verl_lite.reward.scorers import pool_key
 from verl_lite.rollout.protocol import EngineName
 
 
@@ -78,13 +79,14 @@ class Job:
         return [self.actor, *(model for model, _ in others)]
 
     @functools.cached_property
-    def reward_model_parameters(self) -> dict[str, int]:
-        """For `cpu` and `cuda`, the parameters of the reward models that one node's scoring processes load."""
-        parameters = {"cpu": 0, "cuda": 0}
-        for reward in self.config.rewards:
+    def reward_models(self) -> dict[str, list[int]]:
+        """For `cpu` and `cuda`, the parameters of each copy of a reward model that a node's scoring processes load."""
+        copies: dict[str, list[int]] = {"cpu": [], "cuda": []}
+        pools = {pool_key(reward, self.config.reward): reward for reward in self.config.rewards}
+        for reward in pools.values():
             if reward.model.path:
-                parameters[reward.model.device] += reward.num_workers * _classifier_parameters(reward.model.path)
-        return parameters
+                copies[reward.model.device] += [_classifier_parameters(reward.model.path)] * reward.num_workers
+        return copies
 
 
 def _without_planned_keys(model: ModelConfig) -> tuple[object, ...]:

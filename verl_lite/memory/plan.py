@@ -1,6 +1,7 @@
 """The memory plan that `check` prints and `train` follows."""
 
 import json
+import logging
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -15,6 +16,8 @@ from verl_lite.memory.remedies import remedies_for
 from verl_lite.memory.search import Search
 from verl_lite.memory.settings import as_values
 from verl_lite.memory.usage import Usage
+
+log = logging.getLogger(__name__)
 
 # The other planned keys change nothing on a CPU, and these three nothing without an engine.
 _CPU_KEYS = (planned.CHECKPOINTING, planned.MICRO_BATCH_TOKENS, planned.TILE_TOKENS)
@@ -55,6 +58,11 @@ class MemoryPlan:
     def require_fit(self) -> None:
         """Raise UsageError, with settings that would fit, if the job does not."""
         if self.fits:
+            return
+        if not self.usage.job.config.trainer.require_fit:
+            log.warning(
+                "The run may not fit (trainer.require_fit=false): %s.", "; ".join(map(str, self.usage.shortages))
+            )
             return
         lines = [f"the run does not fit {self._hardware_name()}. With the settings that come closest:"]
         lines += [f"  {shortage}" for shortage in self.usage.shortages]

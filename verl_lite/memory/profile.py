@@ -13,6 +13,7 @@ from verl_lite.config.schema import Config
 from verl_lite.memory.fake_model import fake_tensors, give_fake_weights
 from verl_lite.memory.trace import Trace, trace_layers
 from verl_lite.modeling.attention import is_packable
+from verl_lite.modeling.cache_sizes import head_counts, kv_numbers_a_token, layer_configs, recurrent_state_numbers
 from verl_lite.modeling.experts import count_experts, experts_of
 from verl_lite.modeling.layers import layers_of
 from verl_lite.modeling.loading import CausalLM, build_skeleton
@@ -73,14 +74,15 @@ class ModelProfile:
         plain = build_skeleton(config.model, torch.bfloat16)
         text: Any = plain.config.get_text_config()
         self.hidden_size: int = text.hidden_size
-        self.attention_heads: int = getattr(text, "num_attention_heads", None) or 1
-        self.kv_heads: int = getattr(text, "num_key_value_heads", None) or self.attention_heads
+        self.attention_heads, self.kv_heads = min(map(head_counts, layer_configs(text)))
         self.is_packable = is_packable(plain.config)
         self.has_dense_mlps = bool(dense_mlps(plain))
         self.plain_parameters = Unit.of(plain.parameters()).parameters  # as the checkpoint and the engines have them
         self.active_parameters = _active_parameters(plain)
         self.largest_tensor = max(parameter.numel() for parameter in plain.parameters())
-        self.kv_numbers_per_token = _kv_numbers_per_token(text, self.attention_heads, self.kv_heads)
+        self.kv_numbers_per_token = sum(map(kv_numbers_a_token, _attention_layers(text)))
+        # In a hybrid model, a block of vLLM's cache has a page for each attention layer, as large as a recurrent state.
+        self.hybrid_block_bytes = len(_attention_layers(text)) * recurrent_state_numbers(text) * FP32
 
         lm = self._lm = self._as_trained(plain)
         head = lm.get_output_embeddings().weight
@@ -111,6 +113,11 @@ class ModelProfile:
         tile_mlps(self._lm, _ROWS * _WIDTH // _TILES)
         return self._measure()
 
+    @functools.cached_property
+    def widest_layer_bytes(self) -> float:
+        """The most that a layer saves of one token."""
+        return max(layer.saved.per_token for layer in self.activations)
+
     def _as_trained(self, lm: CausalLM) -> CausalLM:
         config = self._config
         lm.requires_grad_(self._trainable)
@@ -139,10 +146,11 @@ def _from_traces(lm: CausalLM) -> list[LayerActivations]:
     few_tokens = trace_layers(lm, 1, 2)
     narrow = trace_layers(lm, _ROWS, _WIDTH)
     # Only eager attention keeps a score for each pair of tokens. Rows of twice the width show how many.
-    is_eager = lm.config._attn_implementation == "eager" and hasattr(lm.config, "num_attention_heads")
+    text = lm.config.get_text_config()
+    is_eager = lm.config._attn_implementation == "eager" and _attention_layers(text)
     wide = trace_layers(lm, _ROWS // 2, 2 * _WIDTH) if is_eager else narrow
     # transformers gives a sliding window a square mask, which the attention kernel saves in bf16.
-    has_mask = not is_packable(lm.config) and getattr(lm.config.get_text_config(), "sliding_window", None)
+    has_mask = not is_packable(lm.config) and any(getattr(own, "sliding_window", None) for own in layer_configs(text))
     mask_per_pair = 1 + BF16 if has_mask else 0
 
     def growth(fixed: float, at_width: float, at_twice_the_width: float) -> Growth:
@@ -172,10 +180,9 @@ def _active_parameters(lm: CausalLM) -> float:
     return float(total - in_experts * (1 - chosen / count_experts(lm.config)))
 
 
-def _kv_numbers_per_token(text: Any, heads: int, kv_heads: int) -> int:
-    """A layer with a sliding window counts as if it kept every token, and a recurrent layer as if it kept none."""
-    if not hasattr(text, "num_attention_heads"):
-        return 0
-    kinds = getattr(text, "layer_types", None) or ["full_attention"] * text.num_hidden_layers
-    head_size = getattr(text, "head_dim", None) or text.hidden_size // heads
-    return int(2 * kv_heads * head_size * sum(kind != "linear_attention" for kind in kinds))
+def _attention_layers(text: Any) -> list[Any]:
+    """Return the configs of the layers with a KV cache. One with a sliding window counts as keeping every token."""
+    layers = layer_configs(text)
+    kinds = getattr(text, "layer_types", None) or ["full_attention"] * len(layers)
+    has_attention = hasattr(layers[0], "num_attention_heads")
+    return [layer for layer, kind in zip(layers, kinds, strict=False) if has_attention and kind != "linear_attention"]

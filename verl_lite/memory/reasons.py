@@ -59,6 +59,8 @@ def reason_for(key: str, usage: Usage) -> str:
             return "the torch engine runs on one GPU"
         case planned.TENSOR_PARALLEL:
             return "an engine fits on one GPU"
+        case planned.ENGINE_SHARE if "gpu_memory_utilization" in usage.job.config.rollout.engine_kwargs:
+            return "rollout.engine_kwargs says so"
         case planned.ENGINE_SHARE if math.isfinite(usage.cache_tokens):
             return f"an engine gets what is free, and its KV cache then holds about {_tokens(usage)}"
         case planned.ENGINE_SHARE:

@@ -13,6 +13,7 @@ from verl_lite.memory.job import Job
 from verl_lite.memory.search import Search
 from verl_lite.memory.settings import as_values
 from verl_lite.memory.usage import Usage
+from verl_lite.rollout.vllm_support import find_sync_obstacle
 
 Overrides = dict[str, Any]
 _LORA_RANK = 32
@@ -128,10 +129,25 @@ def _with_adapters(start: _Variant) -> Iterator[_Variant]:
             overrides["actor.optim.name"] = "adamw"
         if not actor.freeze_router:
             overrides["actor.freeze_router"] = True
-        start = start.with_keys(overrides)
+        adapted = _on_an_engine_with_lora(start.with_keys(overrides))
+        if not adapted:
+            return
+        start = adapted
         yield start
     if not model.load_in_4bit:
         yield start.with_keys({"model.load_in_4bit": True})
+
+
+def _on_an_engine_with_lora(variant: _Variant) -> _Variant | None:
+    """For some models, LoRA moves the run to the torch engine. Return None if the user's settings need vLLM."""
+    config = variant.job.config
+    rollout, is_required = config.rollout, config.rollout.name == "vllm"
+    obstacle = find_sync_obstacle(config.model, on_gpu=variant.hardware.on_gpu, is_vllm_required=is_required)
+    if variant.job.engine == "torch" or not obstacle:
+        return variant
+    if is_required or rollout.engine_kwargs or rollout.tensor_model_parallel_size > 1:
+        return None
+    return replace(variant, job=replace(variant.job, engine="torch"))
 
 
 def _more_gpus(start: _Variant) -> _Variant | None:

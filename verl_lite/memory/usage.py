@@ -7,6 +7,7 @@ from functools import cached_property
 
 from verl_lite.config import planned
 from verl_lite.config.schema import Config
+from verl_lite.memory.engine import EngineMemory
 from verl_lite.memory.hardware import GIB, Hardware, in_gib
 from verl_lite.memory.job import Job
 from verl_lite.memory.profile import BF16, FP32, ModelProfile
@@ -14,13 +15,9 @@ from verl_lite.memory.rank import Rank
 from verl_lite.memory.settings import SharingSettings, UpdateSettings
 from verl_lite.schedule.layout import Layout, Seat
 
-# A card that is sold as 24 or 80 GB has 1 to 2% less, and the rest of the difference goes to fragmentation.
-_USABLE_SHARE = 0.94
+_USABLE_SHARE = 0.94  # The rest goes to fragmentation.
 _LARGEST_ENGINE_SHARE = 0.9
 _CONTEXT_BYTES = 0.75 * GIB  # of CUDA in each process, and again of NCCL in a pool of several ranks
-_CUDA_GRAPH_BYTES = 0.5 * GIB
-_PREFILL_TOKENS = {"vllm": 8192, "torch": 4096}  # of one forward pass of an engine
-_SAMPLER_COPIES = 4  # of the logits of a batch, in fp32
 _CPU_CACHE_BYTES = {"vllm": 1 * GIB, "torch": 4 * GIB}  # the most that an engine's KV cache takes on a CPU
 _PROCESS_BYTES = {True: 3 * GIB, False: 0.4 * GIB}  # of Python and its libraries in CPU memory, with and without CUDA
 
@@ -55,8 +52,8 @@ class Usage:
         if self.hardware.on_gpu:
             needs += [Shortage(what, size, self.gpu_room, "on a GPU") for what, size in self.phases.items()]
         if self.hardware.on_gpu and self.layout.rollout:
-            needs.append(Shortage("an engine", self._engine_least, self._engine_bytes, "on a GPU"))
-            if planned.ENGINE_SHARE not in self.job.config.unset:
+            needs.append(Shortage("an engine", self._engine.least, self._engine_bytes, "on a GPU"))
+            if self._engine.users_share:
                 what = f"{planned.ENGINE_SHARE}={self.engine_share:g}"
                 asked = self.engine_share * self.hardware.whole_gpu_bytes
                 # vLLM's own allocator does not fragment, so a user may give it all that is free.
@@ -89,25 +86,25 @@ class Usage:
                 others = sum(other.resident for other in self._references if other is not reference)
             phases[f"the frozen {reference.config.model.path}"] = reference.forward_peak + others
         if self.layout.rollout:
-            engine = self._engine_weights + 2 * self._sync_buffer if self._colocated else 0
+            engine = self._engine.weights + 2 * self._engine.sync_buffer if self._colocated else 0
             phases["the weight sync"] = self._waiting() + self._sender_bytes + engine
         return phases
 
     @cached_property
     def engine_share(self) -> float:
         """rollout.gpu_memory_utilization: all that the trainer leaves, unless the user has set it."""
-        if planned.ENGINE_SHARE not in self.job.config.unset:
-            return self.job.config.rollout.gpu_memory_utilization
+        if self._engine.users_share:
+            return self._engine.users_share
         room = min(self._engine_room, _LARGEST_ENGINE_SHARE * self.hardware.gpu_bytes)
         if self.job.engine == "torch":  # Its share has the weights and the cache alone.
-            room -= self._engine_working
+            room -= self._engine.working
         return max(0.01, min(_LARGEST_ENGINE_SHARE, math.floor(100 * room / self.hardware.whole_gpu_bytes) / 100))
 
     @cached_property
     def cache_tokens(self) -> float:
         """The tokens that a replica's KV cache holds."""
-        free = self._engine_bytes - self._engine_weights - self._engine_working
-        return max(0.0, free / self._cache_bytes_a_token) if self._cache_bytes_a_token else math.inf
+        free = self._engine.users_cache_bytes or self._engine_bytes - self._engine.weights - self._engine.working
+        return max(0.0, free / self._engine.cache_bytes_a_token) if self._engine.cache_bytes_a_token else math.inf
 
     @cached_property
     def host(self) -> float:
@@ -120,25 +117,29 @@ class Usage:
         learners = [self.actor, self._critic] if self._critic else [self.actor]
         processes = ranks * (len(learners) + bool(self._references)) + replicas * self.sharing.tensor_parallel
         parts = {"processes": processes * _PROCESS_BYTES[self.hardware.on_gpu] + GIB}
-        parts["reward models"] = self.job.reward_model_parameters["cpu"] * FP32
+        parts["reward models"] = sum(self.job.reward_models["cpu"]) * FP32
         if self.hardware.on_gpu:
             parts["offloaded models"] = ranks * sum(map(self._on_host, self._ranks))
             parts["offloaded activations"] = ranks * sum(rank.offloaded_activations for rank in learners)
             # The torch engine always sleeps in CPU memory. vLLM does under LoRA, where the base is not sent again.
             keeps_weights = self.job.engine == "torch" or self.job.config.model.lora_rank
             if self._colocated and keeps_weights:
-                parts["sleeping engines"] = replicas * self.job.actor.plain_parameters * BF16
+                rounding = 2 if self.job.engine == "vllm" else 1  # It pins each tensor, rounded up to a power of two.
+                parts["sleeping engines"] = replicas * self.job.actor.plain_parameters * BF16 * rounding
         else:
             parts["updates"] = ranks * sum(rank.update_peak for rank in learners)
             parts["frozen models"] = ranks * sum(rank.forward_peak for rank in self._references)
-            cache = min(_CPU_CACHE_BYTES[self.job.engine], self._cache_bytes_a_token * self.wanted_cache_tokens)
+            most = self._engine.users_cache_bytes or _CPU_CACHE_BYTES[self.job.engine]
+            cache = min(most, self._engine.cache_bytes_a_token * self.wanted_cache_tokens)
             parts["engines"] = replicas * (self.job.actor.plain_parameters * FP32 + cache)
 
-        # These two never coincide. A save copies the state, so that training can go on while it is written.
+        # A save copies the state, so that training can go on while it is written.
         width = BF16 if self.hardware.on_gpu else FP32
         loading = max(model.plain_parameters for model in self.job.models) * width
         saving = ranks * sum(rank.weights + rank.optimizer for rank in learners) * self.job.config.trainer.saves
-        parts |= {"a checkpoint": saving} if saving > loading else {"loading": loading}
+        parts["a checkpoint"] = saving
+        # Rank 0's copy of the model is gone before there is a checkpoint or a sleeping engine.
+        parts["loading"] = max(0, loading - saving - parts.get("sleeping engines", 0))
         return {what: size for what, size in parts.items() if size}
 
     @cached_property
@@ -153,6 +154,10 @@ class Usage:
     @cached_property
     def actor(self) -> Rank:
         return self._rank(self.job.actor, self.job.config, self.layout.actor)
+
+    @cached_property
+    def _engine(self) -> EngineMemory:
+        return EngineMemory(self.job, self.sharing.tensor_parallel, self.hardware.on_gpu)
 
     @cached_property
     def _critic(self) -> Rank | None:
@@ -210,61 +215,27 @@ class Usage:
 
     @property
     def _reward_models_on_gpu(self) -> float:
-        parameters = self.job.reward_model_parameters["cuda"]
-        processes = sum(r.num_workers for r in self.job.config.rewards if r.model.device == "cuda") if parameters else 0
-        return parameters * BF16 + processes * _CONTEXT_BYTES
-
-    @property
-    def _sync_buffer(self) -> float:
-        """One transfer. A tensor is never cut, and a layer is gathered whole."""
-        largest = max(self.job.actor.largest_tensor, self.job.actor.largest_layer.parameters) * BF16
-        return max(largest, self.job.config.rollout.sync_bucket_mb * 2**20)
+        return sum(parameters * BF16 + _CONTEXT_BYTES for parameters in self.job.reward_models["cuda"])
 
     @property
     def _sender_bytes(self) -> float:
         """A gathered tensor and the buffer that it is copied to. An offloaded master comes back in fp32 first."""
         has_offloaded_masters = not self.job.config.model.lora_rank and self.actor.resident > self._waiting()
-        return self._sync_buffer * (2 + 2 * has_offloaded_masters / self.update.shards(len(self.layout.actor)))
+        return self._engine.sync_buffer * (2 + 2 * has_offloaded_masters / self.update.shards(len(self.layout.actor)))
 
     @property
     def _engine_room(self) -> float:
         if self._colocated:
             return self.gpu_room - self._waiting()
         contexts = 2 * _CONTEXT_BYTES  # CUDA's, and NCCL's for the weight sync
-        return _USABLE_SHARE * self.hardware.gpu_bytes - contexts - self._reward_models_on_gpu
+        # The KV cache stays during a sync, in which vLLM receives into two buffers and loads through a third.
+        receiving = 3 * self._engine.sync_buffer if self.job.engine == "vllm" else 0
+        return _USABLE_SHARE * self.hardware.gpu_bytes - contexts - receiving - self._reward_models_on_gpu
 
     @property
     def _engine_bytes(self) -> float:
-        beside_its_share = self._engine_working if self.job.engine == "torch" else 0
+        beside_its_share = self._engine.working if self.job.engine == "torch" else 0
         return self.engine_share * self.hardware.whole_gpu_bytes + beside_its_share
-
-    @property
-    def _engine_weights(self) -> float:
-        adapters = self.job.actor.whole.trained if self.job.config.model.lora_rank else 0
-        return (self.job.actor.plain_parameters / self.sharing.tensor_parallel + adapters) * BF16
-
-    @cached_property
-    def _engine_working(self) -> float:
-        """The activations of a prefill, of which a pass without gradients keeps about half a layer's, and sampling."""
-        model, engine = self.job.actor, self.job.engine
-        # The torch engine never cuts a prompt, and after an update it reads each unfinished episode again.
-        tokens = _PREFILL_TOKENS[engine] if engine == "vllm" else max(_PREFILL_TOKENS[engine], self.job.longest)
-        prefill = tokens * max(layer.saved.per_token for layer in model.activations) / 2
-        sampler = _SAMPLER_COPIES * self.job.config.rollout.max_num_seqs * model.vocabulary * FP32
-        return max(prefill, sampler) + (_CUDA_GRAPH_BYTES if engine == "vllm" else 0)
-
-    @property
-    def _engine_least(self) -> float:
-        """An engine cannot start unless its cache holds the longest context."""
-        return self._engine_weights + self._engine_working + self.job.longest * self._cache_bytes_a_token
-
-    @property
-    def _cache_bytes_a_token(self) -> float:
-        """On one device. Beyond one device for each KV head, the heads are copied."""
-        model = self.job.actor
-        is_fp8 = str(self.job.config.rollout.engine_kwargs.get("kv_cache_dtype")).startswith("fp8")
-        width = 1 if is_fp8 else BF16 if self.hardware.on_gpu else FP32
-        return model.kv_numbers_per_token * width / min(self.sharing.tensor_parallel, model.kv_heads)
 
 
 def _most_on_a_node(seats: list[Seat]) -> int:

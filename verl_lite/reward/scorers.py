@@ -3,13 +3,18 @@
 import asyncio
 from dataclasses import replace
 
-from verl_lite.config.schema import Config
+from verl_lite.config.schema import Config, RewardConfig
 from verl_lite.config.sources import naming
 from verl_lite.data.task import Task
 from verl_lite.plugins import is_plugin
 from verl_lite.reward.in_process import InProcessScorer
 from verl_lite.reward.pool import RewardPool
 from verl_lite.trajectory import Sequence, Verdict
+
+
+def pool_key(reward: RewardConfig, top_level: RewardConfig) -> str:
+    """Sources with the same key share their scoring processes. Graders run elsewhere, so theirs may differ."""
+    return repr(replace(reward, grs=top_level.grs, gar=top_level.gar))
 
 
 class Scorers:
@@ -19,8 +24,7 @@ class Scorers:
         self._owners: dict[str, str | None] = {}  # the first part that has each set of settings
         for name, part in config.parts().items():
             if part.reward.fn:
-                settings = repr(replace(part.reward, grs=config.reward.grs, gar=config.reward.gar))
-                owner = self._owners.setdefault(settings, name)
+                owner = self._owners.setdefault(pool_key(part.reward, config.reward), name)
                 kind = InProcessScorer if config.trainer.debug and is_plugin(part.reward.fn) else RewardPool
                 self._pools[name] = self._pools.get(owner) or kind(part.reward)
 

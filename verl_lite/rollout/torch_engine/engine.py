@@ -16,6 +16,7 @@ import torch
 from verl_lite.config.parse import parse
 from verl_lite.config.schema import Count
 from verl_lite.modeling.attention import is_packable
+from verl_lite.modeling.cache_sizes import kv_numbers_a_token, layer_configs
 from verl_lite.modeling.loading import compute_dtype, load_model
 from verl_lite.modeling.routing import Routing
 from verl_lite.modeling.state import Bucket, weights_of
@@ -208,9 +209,7 @@ class TorchEngine:
 
 def _kv_bytes_a_token(config: Any, dtype: torch.dtype) -> int:
     """Exact for plain attention; too high for recurrent layers, which is the safe side."""
-    heads = getattr(config, "num_attention_heads", 1)
-    head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
-    kv_heads = getattr(config, "num_key_value_heads", None) or heads
-    if config.model_type == "mimo_v2_flash":  # its sliding layers have twice as many
-        kv_heads *= 2
-    return int(2 * config.num_hidden_layers * kv_heads * head_dim * dtype.itemsize)
+    numbers = sum(map(kv_numbers_a_token, layer_configs(config)))
+    if config.model_type == "mimo_v2_flash":  # its sliding layers have twice as many KV heads
+        numbers *= 2
+    return numbers * dtype.itemsize
