@@ -19,11 +19,11 @@ agent:
   harness: ${recipe_dir:gsm8k_small}/harness.yaml
 actor:
   optim:
-    lr: 1.0e-5
+    lr: 2.0e-6
 reward:
   fn: ${recipe_dir:gsm8k_small}/reward.py:compute_score
   num_workers: 1
 trainer:
   project_name: gsm8k_small
-  total_training_steps: 16
-  test_freq: 16
+  total_training_steps: 15
+  test_freq: 15

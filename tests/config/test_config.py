@@ -1,11 +1,13 @@
 import dataclasses
 import re
+import runpy
 
 import pytest
 
 from tests.support.config import ROOT
 from verl_lite.config.checks import training_config
 from verl_lite.config.compose import compose
+from verl_lite.config.defaults import RECIPES_DIR
 from verl_lite.errors import UsageError
 from verl_lite.plugins import load_plugin
 
@@ -87,3 +89,13 @@ def test_nothing_resumes_by_accident():
     assert config_of().trainer.run_dir != config_of().trainer.run_dir
     assert config_of("trainer.experiment_name=a").trainer.run_dir.endswith("/runs/verl_lite/a")
     assert config_of("trainer.run_dir=s3://bucket/run/", job=1).trainer.run_dir == "s3://bucket/run/job_1"
+
+
+@pytest.mark.parametrize(
+    ("reply", "score", "acc"),
+    [("So 5.\n#### $1,200.", 1, 1), ("It is 1200.0\n####", 0.5, 1), ("1200\n#### 12", 0.1, 0), ("#### ", 0, 0)],
+)
+def test_the_small_gsm8k_reward_pays_for_the_number_and_for_its_form(reply, score, acc):
+    reward = runpy.run_path(str(RECIPES_DIR / "gsm8k_small/reward.py"))["compute_score"]
+    result = reward(reply, "6 × 200 = <<6*200=1200>>1200\n#### 1,200")
+    assert (result["score"], result["acc"]) == (score, acc)

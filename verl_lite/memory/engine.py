@@ -10,6 +10,9 @@ from verl_lite.memory.profile import BF16, FP32
 _CUDA_GRAPH_BYTES = 0.5 * GIB
 _PREFILL_TOKENS = {"vllm": 8192, "torch": 4096}  # of one forward pass
 _SAMPLER_COPIES = 4  # of the logits of a batch, in fp32
+# On a CPU, vLLM packs its weights anew in each sync, and the heap keeps the copies. Measured on a 350M model.
+_CPU_VLLM_COPIES = 4
+_CPU_VLLM_PROCESS_BYTES = 1 * GIB
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,13 @@ class EngineMemory:
             blocks = self.job.config.rollout.max_num_seqs * self.job.actor.hybrid_block_bytes
             cache = max(cache, blocks / self.tensor_parallel)
         return self.weights + self.working + cache
+
+    def on_a_cpu(self, wanted_tokens: float) -> float:
+        """Return a whole replica's CPU memory. vLLM takes its cache at once, and the torch engine as it needs it."""
+        weights = self.job.actor.plain_parameters * FP32
+        if self.job.engine == "vllm":
+            return _CPU_VLLM_COPIES * weights + _CPU_VLLM_PROCESS_BYTES + (self.users_cache_bytes or 1 * GIB)
+        return weights + min(self.users_cache_bytes or 4 * GIB, wanted_tokens * self.cache_bytes_a_token)
 
     @property
     def cache_bytes_a_token(self) -> float:

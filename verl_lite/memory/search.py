@@ -11,7 +11,7 @@ from verl_lite.memory.hardware import Hardware
 from verl_lite.memory.job import Job
 from verl_lite.memory.settings import SharingSettings, UpdateSettings, options
 from verl_lite.memory.speed import seconds_a_token
-from verl_lite.memory.usage import Usage
+from verl_lite.memory.usage import UPDATE, Usage
 from verl_lite.schedule.layout import Layout, plan_layout
 
 _CPU_TOKENS = 1024  # A CPU gains nothing from larger micro-batches.
@@ -36,12 +36,18 @@ class Search:
         """Return the fastest settings that fit or, if there are none, those that come closest."""
         misses: list[Usage] = []
         for placement in self._placements():
+            cramped: list[Usage] = []  # These fit, and leave the engines less cache than a leaner update might.
             for update in self._worth_trying(placement):
                 usages = list(self._usages(placement, update))
                 fitting = [usage for usage in usages if not usage.shortages]
-                if fitting:
-                    return _with_enough_cache(fitting)
+                enough = _enough_cache(usages) if fitting else 0
+                for usage in fitting:
+                    if usage.cache_tokens_a_gpu >= enough:
+                        return usage
+                cramped += fitting
                 misses += usages
+            if cramped:
+                return max(cramped, key=lambda usage: usage.cache_tokens_a_gpu)
         if not misses:  # The user's own values allow no layout.
             raise self._mistakes[0]
         return min(misses, key=_shortfall)
@@ -163,13 +169,13 @@ class Search:
             return None
 
 
-def _with_enough_cache(usages: list[Usage]) -> Usage:
-    """Return the first of `usages` that leaves the engines enough KV cache."""
+def _enough_cache(usages: list[Usage]) -> float:
+    """Return the tokens of KV cache that a GPU should have, given these ways of sharing it."""
     if not (usages[0].hardware.on_gpu and usages[0].layout.rollout):
-        return usages[0]
-    for_each_gpu = [usage.cache_tokens / usage.sharing.tensor_parallel for usage in usages]
-    enough = min(usages[0].wanted_cache_tokens, _ENOUGH_CACHE * max(for_each_gpu))
-    return next(usage for usage, tokens in zip(usages, for_each_gpu, strict=True) if tokens >= enough)
+        return 0
+    # A way of sharing counts even if it leaves too little room for this update, since a leaner one may follow.
+    possible = [usage for usage in usages if all(shortage.what == UPDATE for shortage in usage.shortages)]
+    return min(usages[0].wanted_cache_tokens, _ENOUGH_CACHE * max(usage.cache_tokens_a_gpu for usage in possible))
 
 
 def _shortfall(usage: Usage) -> float:

@@ -15,10 +15,11 @@ from verl_lite.memory.rank import Rank
 from verl_lite.memory.settings import SharingSettings, UpdateSettings
 from verl_lite.schedule.layout import Layout, Seat
 
+UPDATE = "the update"
+_USABLE_HOST_SHARE = 0.95  # Above it, Ray kills workers.
 _USABLE_SHARE = 0.94  # The rest goes to fragmentation.
 _LARGEST_ENGINE_SHARE = 0.9
 _CONTEXT_BYTES = 0.75 * GIB  # of CUDA in each process, and again of NCCL in a pool of several ranks
-_CPU_CACHE_BYTES = {"vllm": 1 * GIB, "torch": 4 * GIB}  # the most that an engine's KV cache takes on a CPU
 _PROCESS_BYTES = {True: 3 * GIB, False: 0.4 * GIB}  # of Python and its libraries in CPU memory, with and without CUDA
 
 
@@ -60,7 +61,8 @@ class Usage:
                 free = self._engine_room + 0.04 * self.hardware.gpu_bytes
                 needs.append(Shortage(what, asked, free, "on a GPU"))
         if self.hardware.host_bytes:
-            needs.append(Shortage("the run", self.host, self.hardware.host_bytes, "of a node's CPU memory"))
+            room = _USABLE_HOST_SHARE * self.hardware.host_bytes
+            needs.append(Shortage("the run", self.host, room, "of a node's CPU memory"))
         return [need for need in needs if need.needed > need.available]
 
     @cached_property
@@ -76,7 +78,7 @@ class Usage:
     @cached_property
     def phases(self) -> dict[str, float]:
         """The tensors on the fullest GPU in each phase but sampling, which takes what is left."""
-        phases = {"the update": self.update_peak}
+        phases = {UPDATE: self.update_peak}
         if self._critic:
             phases["the critic's update"] = self._critic.update_peak + self._waiting(but=self._critic)
         for reference in self._references:
@@ -106,6 +108,10 @@ class Usage:
         free = self._engine.users_cache_bytes or self._engine_bytes - self._engine.weights - self._engine.working
         return max(0.0, free / self._engine.cache_bytes_a_token) if self._engine.cache_bytes_a_token else math.inf
 
+    @property
+    def cache_tokens_a_gpu(self) -> float:
+        return self.cache_tokens / self.sharing.tensor_parallel
+
     @cached_property
     def host(self) -> float:
         return sum(self.host_parts.values())
@@ -129,9 +135,9 @@ class Usage:
         else:
             parts["updates"] = ranks * sum(rank.update_peak for rank in learners)
             parts["frozen models"] = ranks * sum(rank.forward_peak for rank in self._references)
-            most = self._engine.users_cache_bytes or _CPU_CACHE_BYTES[self.job.engine]
-            cache = min(most, self._engine.cache_bytes_a_token * self.wanted_cache_tokens)
-            parts["engines"] = replicas * (self.job.actor.plain_parameters * FP32 + cache)
+            parts["engines"] = replicas * self._engine.on_a_cpu(self.wanted_cache_tokens)
+        if replicas and not (self.hardware.on_gpu and self.job.engine == "vllm"):
+            parts["weights in Ray's object store"] = min(3 * self._engine.sync_buffer, 2 * self._engine.weights)
 
         # A save copies the state, so that training can go on while it is written.
         width = BF16 if self.hardware.on_gpu else FP32
