@@ -1,6 +1,6 @@
 """The type and range of every key. Defaults and descriptions are in conf/config.yaml."""
 
-from dataclasses import asdict, dataclass, fields, replace
+from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Annotated, Any, Literal
 
 from verl_lite.config.parse import Rule
@@ -64,7 +64,7 @@ class ValidationConfig:
     top_k: CountOrOff
 
 
-SAMPLING_KEYS = tuple(field.name for field in fields(ValidationConfig))  # `rollout` has them too, for training
+SAMPLING_KEYS = tuple(key.name for key in fields(ValidationConfig))  # `rollout` has them too, for training
 
 
 @dataclass(frozen=True)
@@ -466,7 +466,8 @@ class Config:
     trainer: TrainerConfig
     eval: EvalConfig
     audit: AuditConfig
-    unset: frozenset[str] = frozenset()  # Not a key: the keys that the user left to the memory plan.
+    # Not a key itself: the keys that the user left to the memory plan.
+    unset: frozenset[str] = field(default=frozenset(), compare=False)
 
     @property
     def needs_reference(self) -> bool:
