@@ -20,6 +20,7 @@ _USABLE_HOST_SHARE = 0.95  # Above it, Ray kills workers.
 _USABLE_SHARE = 0.94  # The rest goes to fragmentation.
 _LARGEST_ENGINE_SHARE = 0.9
 _CONTEXT_BYTES = 0.75 * GIB  # of CUDA in each process, and again of NCCL in a pool of several ranks
+_HEAP_SLACK = 1.12  # On a CPU, the allocator keeps freed memory. Measured on a 350M model.
 _PROCESS_BYTES = {True: 3 * GIB, False: 0.4 * GIB}  # of Python and its libraries in CPU memory, with and without CUDA
 
 
@@ -133,7 +134,7 @@ class Usage:
                 rounding = 2 if self.job.engine == "vllm" else 1  # It pins each tensor, rounded up to a power of two.
                 parts["sleeping engines"] = replicas * self.job.actor.plain_parameters * BF16 * rounding
         else:
-            parts["updates"] = ranks * sum(rank.update_peak for rank in learners)
+            parts["updates"] = _HEAP_SLACK * ranks * sum(rank.update_peak for rank in learners)
             parts["frozen models"] = ranks * sum(rank.forward_peak for rank in self._references)
             parts["engines"] = replicas * self._engine.on_a_cpu(self.wanted_cache_tokens)
         if replicas and not (self.hardware.on_gpu and self.job.engine == "vllm"):
