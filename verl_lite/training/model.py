@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from verl_lite.config.schema import ActorConfig, Config
 from verl_lite.errors import UsageError
 from verl_lite.modeling.attention import is_packable
+from verl_lite.modeling.heap import trim_heap
 from verl_lite.modeling.loading import CausalLM, build_skeleton, compute_dtype, load_model
 from verl_lite.modeling.routing import Routing
 from verl_lite.modeling.state import weights_of
@@ -182,6 +183,8 @@ class ShardedModel:
         self.routing.forced = None
         self.routing.used.clear()
         torch.cuda.empty_cache()
+        if self.device.type == "cpu":
+            trim_heap()
 
     def _build_offloader(self) -> Offloader | None:
         """Return None if the config moves nothing."""

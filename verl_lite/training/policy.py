@@ -1,20 +1,17 @@
 """Log-probs and entropy at the trained positions, a chunk of logits at a time."""
 
-import ctypes
-
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from verl_lite.errors import UsageError
+from verl_lite.modeling.heap import trim_heap
 from verl_lite.modeling.loading import CausalLM
 from verl_lite.modeling.packing import Places, concat_indices
 from verl_lite.modeling.vision import Sight
 from verl_lite.training.microbatch import MicroBatch
 from verl_lite.trajectory import Candidates
-
-_MALLOC_TRIM = getattr(ctypes.CDLL(None), "malloc_trim", None)
 
 
 def through_backbone(lm: CausalLM, batch: MicroBatch) -> tuple[Tensor, Tensor]:
@@ -58,8 +55,8 @@ class Policy(nn.Module):
         self, hidden: Tensor, rows: Tensor, targets: Tensor, sets: Tensor | None
     ) -> tuple[Tensor, Tensor]:
         """glibc puts small objects into freed logits, which then fit no next chunk, so its heap grows with each."""
-        if _MALLOC_TRIM and hidden.is_cpu:
-            _MALLOC_TRIM(0)
+        if hidden.is_cpu:
+            trim_heap()
         return self.score(hidden, rows, targets, sets)
 
     def _hidden_states(self, batch: MicroBatch) -> Tensor:

@@ -17,6 +17,7 @@ from vllm.distributed.weight_transfer.base import (
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 from vllm.model_executor.model_loader.reload import finalize_layerwise_reload, initialize_layerwise_reload
 
+from verl_lite.modeling.heap import trim_heap
 from verl_lite.modeling.state import Bucket
 
 
@@ -47,6 +48,7 @@ class BucketReceiver(WeightTransferEngine[WeightTransferInitInfo, _BucketInfo]):
     def finish_weight_update(self) -> None:
         finalize_layerwise_reload(self.model, self.model_config)
         repack_for_cpu(self.model)
+        trim_heap()  # A reload leaves several freed copies of the weights behind.
 
     def shutdown(self) -> None:
         """Holds nothing."""
