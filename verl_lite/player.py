@@ -72,8 +72,13 @@ async def _local_model(config: Config, chat: Chat, work: Work, stack: contextlib
     import torch
 
     on_gpu = config.trainer.n_gpus_per_node != 0 and torch.cuda.is_available()
-    sight = {"has_images": work.dataset.has_images, "has_tower": has_tower(config.model)}
-    name, obstacle = choose_engine(config.rollout, on_gpu, installed_vllm_build(), **sight)
+    name, obstacle = choose_engine(
+        config.rollout,
+        on_gpu,
+        installed_vllm_build(),
+        has_images=work.dataset.has_images,
+        has_tower=has_tower(config.model),
+    )
     if obstacle:
         log.info("Using the torch engine: %s.", obstacle)
     engine = create_engine(name, EngineSpec(config.model, config.rollout, work.max_model_len, on_gpu))

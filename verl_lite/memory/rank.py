@@ -58,7 +58,7 @@ class Rank:
         """The layers' inputs in CPU memory. torch rounds each pinned allocation up to a power of two."""
         if not (self.settings.activation_offload and self.on_gpu):
             return 0
-        return len(self.model.layers) * 2 ** (int(self._hidden_states) - 1).bit_length()
+        return len(self.model.layers) * (1 << (int(self._hidden_states) - 1).bit_length())
 
     @cached_property
     def update_peak(self) -> float:

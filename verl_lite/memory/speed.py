@@ -17,7 +17,7 @@ def seconds_a_token(job: Job, settings: UpdateSettings, ranks: int, gpus_per_nod
     model, is_lora = job.actor, bool(job.config.model.lora_rank)
     tokens = settings.tokens_on_a_rank(job.longest)
 
-    passes = 2 if is_lora else 3  # in forward passes; a frozen weight needs no gradient
+    passes = 2.0 if is_lora else 3.0  # in forward passes; a frozen weight needs no gradient
     passes += settings.recomputes_layers + 0.7 * bool(settings.tile_tokens) + 0.4 * settings.activation_offload
     arithmetic = passes * 2 * model.active_parameters * tokens / _FLOPS
     arithmetic *= 1 + 0.1 * math.log2(settings.sequence_parallel)

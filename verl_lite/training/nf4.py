@@ -70,9 +70,9 @@ class Linear4bit(nn.Module):
         return self.dequantize(self._weight_dtype)
 
     # The compiler would notice that both passes dequantise the same codes, and keep the result between them.
-    @torch.compiler.disable
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def forward(self, inputs: Tensor) -> Tensor:
-        outputs: Tensor = _FrozenLinear.apply(inputs, self.bias, self)
+        outputs: Tensor = _FrozenLinear.apply(inputs, self.bias, self)  # type: ignore[no-untyped-call]
         return outputs
 
 

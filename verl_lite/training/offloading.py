@@ -91,12 +91,12 @@ class Offloader:
 
 
 def _pin(memory: NDArray[np.uint8]) -> None:
-    runtime = torch.cuda.cudart()  # type: ignore[no-untyped-call]
+    runtime = torch.cuda.cudart()
     torch.cuda.check_error(runtime.cudaHostRegister(memory.ctypes.data, memory.nbytes, 0))
 
 
 def _unpin(memory: NDArray[np.uint8]) -> None:
-    runtime = torch.cuda.cudart()  # type: ignore[no-untyped-call]
+    runtime = torch.cuda.cudart()
     torch.cuda.check_error(runtime.cudaHostUnregister(memory.ctypes.data))
 
 

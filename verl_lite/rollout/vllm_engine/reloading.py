@@ -3,7 +3,7 @@
 Every transport goes through that reload. It keeps a record for each layer, which it clears when the layer is whole.
 """
 
-from torch import nn
+from torch import Tensor, nn
 from vllm.model_executor.layers.attention import is_deferred_attention_layer
 from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.model_loader.reload.layerwise import get_layerwise_info
@@ -31,6 +31,7 @@ def settle_waiting_layers(model: nn.Module, *, is_quantized: bool) -> list[str]:
     missing = []
     for layer_name, layer in waiting.items():
         record = get_layerwise_info(layer)
+        assert record.kernel_tensors is not None  # It has them from the start of a reload, and is still waiting.
         parameters, buffers = record.kernel_tensors
         lacking = [name for name in parameters.keys() - SKIP_LOAD_TENSORS if parameters[name] not in arrived]
         if record.load_numel == 0:
@@ -50,9 +51,9 @@ def _is_waiting(layer: nn.Module) -> bool:
     return get_layerwise_info(layer).kernel_tensors is not None and not is_deferred_attention_layer(layer)
 
 
-def _arrived_parameters(model: nn.Module) -> set[nn.Parameter]:
+def _arrived_parameters(model: nn.Module) -> set[Tensor]:
     """Layers that are tied have the same parameter, so it has arrived for all if it has for one."""
-    arrived: set[nn.Parameter] = set()
+    arrived: set[Tensor] = set()
     for layer in model.modules():
         record = get_layerwise_info(layer)
         if record.kernel_tensors is None:

@@ -91,8 +91,11 @@ def _sleeping_bytes() -> int:
 def _fill_packed_linear_maps(model: nn.Module) -> None:
     """On a CPU, vLLM moves a linear map's weight into its kernel and leaves an empty parameter behind."""
     for layer in model.modules():
-        if isinstance(layer, LinearBase) and layer.weight.numel() == 0:
+        if not isinstance(layer, LinearBase):
+            continue
+        weight = layer.get_parameter("weight")
+        if weight.numel() == 0:
             parameters, _ = get_layerwise_info(layer).restore_metadata
-            filled = torch.full(parameters["weight"].shape, torch.nan, dtype=layer.weight.dtype)
+            filled = torch.full(parameters["weight"].shape, torch.nan, dtype=weight.dtype)
             layer.weight = nn.Parameter(filled, requires_grad=False)
             layer.quant_method.process_weights_after_loading(layer)
