@@ -75,6 +75,7 @@ class ModelProfile:
         text: Any = plain.config.get_text_config()
         self.hidden_size: int = text.hidden_size
         self.attention_heads, self.kv_heads = min(map(head_counts, layer_configs(text)))
+        self.caps_logits = bool(getattr(text, "final_logit_softcapping", None))
         self.is_packable = is_packable(plain.config)
         self.has_dense_mlps = bool(dense_mlps(plain))
         self.plain_parameters = Unit.of(plain.parameters()).parameters  # as the checkpoint and the engines have them

@@ -134,8 +134,12 @@ class Rank:
     @cached_property
     def _logits(self) -> float:
         chunk = min(self.settings.logits_chunk_mb * 2**20, self._tokens * self.model.vocabulary * FP32)
-        # The entropy bonus needs the gradient of the entropy, which saves two more copies.
-        return chunk * (_LOGIT_COPIES + (2 if self.config.actor.entropy_coeff else 0))
+        copies = _LOGIT_COPIES
+        if self.config.actor.entropy_coeff:  # The gradient of the entropy saves two more.
+            copies += 2
+        if self.model.caps_logits:  # The tanh of the cap saves its output.
+            copies += 1
+        return chunk * copies
 
     @cached_property
     def _gathered_root(self) -> float:
