@@ -71,3 +71,13 @@ def one_rank():
 
     with lone_rank():
         yield
+
+
+@pytest.fixture(scope="module")
+def gpu_rank():
+    import torch
+
+    from tests.support.ranks import lone_rank
+
+    with lone_rank(torch.device("cuda:0")):
+        yield

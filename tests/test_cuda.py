@@ -10,17 +10,13 @@ from tests.support.attention import assert_attends_like_the_definition
 from tests.support.config import make_config
 from tests.support.engines import request, running_engine, sync
 from tests.support.episodes import random_ids, row_of
-from tests.support.ranks import lone_rank
 from verl_lite.training.trainer import Trainer
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+pytestmark = [
+    pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"),
+    pytest.mark.usefixtures("gpu_rank"),
+]
 GPU = torch.device("cuda:0")
-
-
-@pytest.fixture(scope="module", autouse=True)
-def gpu_rank():
-    with lone_rank(GPU):
-        yield
 
 
 @pytest.mark.parametrize("window", [None, 6])

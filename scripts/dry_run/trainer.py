@@ -17,7 +17,6 @@ from torch import Tensor, UntypedStorage
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp._fully_shard import _fsdp_param_group
-from torch.distributed.tensor import DTensor
 from torch.distributed.tensor._sharding_prop import ShardingPropagator
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
@@ -31,6 +30,7 @@ from verl_lite.training import model as model_module
 from verl_lite.training import sharding
 from verl_lite.training.model import ShardedModel
 from verl_lite.training.objective import Objective
+from verl_lite.training.offloading import storage_of
 from verl_lite.training.policy import Policy
 from verl_lite.training.rows import Row
 from verl_lite.training.trainer import Trainer
@@ -62,7 +62,7 @@ def frozen_peak_bytes(config: Config, ranks: int, longest: int) -> int:
         with _without_weights(stack):
             model = ShardedModel(config, CPU, trainable=False)
         for tensor in (*model.lm.buffers(), *model.lm.parameters()):
-            live.count(_storage_of(tensor))
+            live.count(storage_of(tensor))
         with live, torch.no_grad():
             for _, batch in model.micro_batches(full_rows(model, config, longest, 1)):
                 model.forward(batch)
@@ -107,11 +107,7 @@ def _state_on_the_gpu(trainer: Trainer, config: Config) -> Iterator[UntypedStora
     if not config.actor.fsdp_config.offload_policy:
         tensors += trainer.lm.parameters()
         tensors += [tensor for state in trainer.optimizer_state().values() for tensor in state.values()]
-    return map(_storage_of, tensors)
-
-
-def _storage_of(tensor: Tensor) -> UntypedStorage:
-    return (tensor._local_tensor if isinstance(tensor, DTensor) else tensor).untyped_storage()
+    return map(storage_of, tensors)
 
 
 @contextlib.contextmanager
@@ -172,7 +168,7 @@ def _as_on_a_gpu(live: _GpuBytes) -> Iterator[None]:
         result = reduce(parameters, *arguments)
         for parameter in parameters:
             if parameter.offload_to_cpu:
-                live.stop_counting(parameter.sharded_param.grad._local_tensor.untyped_storage())
+                live.stop_counting(storage_of(parameter.sharded_param.grad))
         return result
 
     def save_on_host(pin_memory: bool) -> Any:

@@ -10,24 +10,20 @@ from torch.distributed.tensor import DTensor
 from tests.support.config import make_config
 from tests.support.models import save_model
 from tests.support.out_of_memory import rows_for, run_out
-from tests.support.ranks import lone_rank
 from tests.support.trainers import weights
 from verl_lite.training.outgoing import OutgoingWeights
 from verl_lite.training.peak_memory import take_peak_memory
 from verl_lite.training.trainer import Trainer
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+pytestmark = [
+    pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"),
+    pytest.mark.usefixtures("gpu_rank"),
+]
 GPU = torch.device("cuda:0")
 MIB = 2**20
 LIMIT = "actor.ppo_max_token_len_per_gpu"
 OFFLOADS = {"actor.fsdp_config.param_offload": True, "actor.fsdp_config.optimizer_offload": True}
 RECOMPUTED = {"model.enable_gradient_checkpointing": True}
-
-
-@pytest.fixture(scope="module", autouse=True)
-def gpu_rank():
-    with lone_rank(GPU):
-        yield
 
 
 @pytest.fixture(scope="module")

@@ -9,20 +9,16 @@ import torch
 from tests.support.config import make_config
 from tests.support.models import plain_logprobs
 from tests.support.nf4 import QLORA, round_to_nf4, rounded_model, rounded_peft_model
-from tests.support.ranks import lone_rank
 from tests.support.trainers import own_rows
 from verl_lite.training import nf4
 from verl_lite.training.objective import Objective
 from verl_lite.training.trainer import Trainer
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+pytestmark = [
+    pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"),
+    pytest.mark.usefixtures("gpu_rank"),
+]
 GPU = torch.device("cuda:0")
-
-
-@pytest.fixture(scope="module", autouse=True)
-def gpu_rank():
-    with lone_rank(GPU):
-        yield
 
 
 def timed(function):

@@ -89,7 +89,6 @@ class ModelProfile:
         head = lm.get_output_embeddings().weight
         self.vocabulary: int = head.shape[0]
         self.head = Unit.of([head])
-        self.is_tied = head is lm.get_input_embeddings().weight
         self.whole = Unit.of(lm.parameters())
         self.layers = [Unit.of(layer.parameters()) for layer in layers_of(lm)]
         self.largest_layer = max(self.layers, key=lambda unit: unit.parameters, default=Unit(0, 0))

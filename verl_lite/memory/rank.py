@@ -91,11 +91,11 @@ class Rank:
 
         tile = min(self.settings.tile_tokens, self._tokens)
         tile_bytes = tile * max(own.peak.per_token for own in self.model.activations) if tile else 0
-        reduce = layer.trained * (FP32 + FP32 / self._shards) - reducing
+        reduced = reducing / self._shards
         peak, kept_before = 0.0, 0.0
         for own, kept in zip(self._activations, self._kept, strict=True):
             working = (own.peak.at(self._tokens, self.longest) + tile_bytes) * self._scale
-            peak = max(peak, kept_before + max(working, reduce))
+            peak = max(peak, kept_before + max(working, reduced))
             kept_before += kept
         return fixed + peak
 

@@ -32,14 +32,14 @@ class Offloader:
         self._device = device
         changing = list(changing)
         self._tensors = [*changing, *frozen]
-        self._changing = {_storage_of(tensor) for tensor in changing}
+        self._changing = {storage_of(tensor) for tensor in changing}
         self._host_has_frozen = False
 
-        storages = list(dict.fromkeys(_storage_of(tensor) for tensor in self._tensors))
+        storages = list(dict.fromkeys(storage_of(tensor) for tensor in self._tensors))
         places = self._allocate([storage.nbytes() for storage in storages])
         self._on_host = dict(zip(storages, places, strict=True))
         # Each holds the host's view of its tensor while that is on the device, and the other way round.
-        self._twins = [_view_like(tensor, self._on_host[_storage_of(tensor)]) for tensor in self._tensors]
+        self._twins = [_view_like(tensor, self._on_host[storage_of(tensor)]) for tensor in self._tensors]
 
     def offload(self) -> None:
         if self.is_offloaded:
@@ -104,7 +104,7 @@ def _local(tensor: Tensor) -> Tensor:
     return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
 
 
-def _storage_of(tensor: Tensor) -> UntypedStorage:
+def storage_of(tensor: Tensor) -> UntypedStorage:
     return _local(tensor).untyped_storage()
 
 
