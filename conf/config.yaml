@@ -22,19 +22,19 @@ model:
 data:
   train_files: null  # JSONL, JSON, CSV, TSV or parquet paths, URLs or globs; a hub's OWNER/NAME[:CONFIG][:SPLIT]; or FILE.py:NAME returning rows
   val_files: null  # the same, for validation; of a hub name, the validation or else the test split
-  val_fraction: 0.0  # share of the training tasks to hold out, instead of val_files
+  val_fraction: 0.0  # share of the training prompts to hold out, instead of val_files; all tasks of a prompt go to one side
   admitted: null  # files from verl-lite audit; only the training tasks that they list are kept
   blocked: null  # files from verl-lite audit RUN_DIR; the tasks that they list are left out
   prompt_key: prompt  # column with the prompt, as text, messages or content parts, which may be JSON text
   answer_key: null  # column with the answer; null reads reward_model.ground_truth, else answer
-  messages_key: messages  # column with a transcript, for verl-lite sft and distill.prefixes
-  tools_key: tools  # column with its tools' schemas; a row without it gets the agent's tools and system prompt
+  messages_key: messages  # column with a transcript, for verl-lite sft and distill.prefixes; docs/sft.md has the other shapes
+  tools_key: tools  # column with the schemas of the tools that a row offers; a row without it gets the agent's
   default_source: default  # source of rows that have no data_source
   train_batch_size: 32  # prompts a step
-  max_prompt_length: 1024  # tokens of the rendered prompt; longer tasks are left out and counted
+  max_prompt_length: 1024  # tokens of the rendered prompt; longer training tasks are left out and counted, and validation keeps them
   max_response_length: 512  # tokens after the prompt in one context, tool results included
   shuffle: true  # a new order each epoch
-  apply_chat_template_kwargs: {}  # passed to the chat template
+  apply_chat_template_kwargs: {}  # passed to the chat template; chat_template gives a template of your own, as Jinja text
   sources: {}  # a mix, in place of train_files: +data.sources.NAME.files and .weight; docs/mixing.md has their other keys
 
 mixer:
@@ -208,7 +208,7 @@ reward:
   num_workers: 2  # scoring processes on each node
   max_concurrent: 256  # calls of an async function that one process runs at once
   timeout_s: 30.0  # of one call, or of an environment's verify
-  timeout_score: null  # score of such a call, if the response is to blame; null leaves the episode out
+  timeout_score: 0.0  # score of a call that runs past it; null leaves the episode out, for a function that only waits for a service
   model:
     path: null  # for reward.fn=model: a Hugging Face classifier with one output
     device: cpu  # cuda keeps a copy for each scoring process on each node's last GPU
@@ -218,7 +218,8 @@ reward:
     api_key_env: JUDGE_API_KEY  # the environment variable that holds its key
     max_concurrent: 64  # requests at once, in the whole run
     timeout_s: 300.0  # of one question, with queueing and retries
-    max_retries: 3  # after a failed request, and as many after an unusable answer
+    max_retries: 3  # after a server's error, and as many after an unusable answer; a busy or absent server is tried until timeout_s
+    outage_timeout_s: 900.0  # training waits this long for a judge that is down, and then saves and stops
     max_tokens: 8192  # of an answer
     temperature: 0.0  # after an unusable answer, 0 becomes 0.7; null sends none
     max_chars: 240000  # of the episodes in one question together; about three for each token of the judge's context
@@ -226,8 +227,8 @@ reward:
     rubrics: null  # a JSONL file from verl-lite rubrics; its tasks get rubric rewards (Eq. 2)
     min_pass_rate: 0.75  # that command writes rubrics only for tasks that pass this often
   gar:
-    enable: false  # move advantage to the better passes of a mixed group (Eq. 3), for tasks without rubrics
-    ranker: null  # judge, smallest or FILE.py:NAME; null is judge if there is one, else smallest
+    enable: false  # move advantage to the better passes of a group (Eq. 3) and take it from hacks, for tasks without rubrics
+    ranker: null  # judge, smallest or FILE.py:NAME; null is judge if there is one, and else GAR is off
     max_scale: 1.5  # bound of λ
     weights: [0.3, 0.25, 0.2, 0.15, 0.1]  # of approach, precision, minimality, side effects and consistency
     first_tier: 0.9  # f of a first-tier pass that is not the best

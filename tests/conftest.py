@@ -41,6 +41,16 @@ def pytest_runtest_makereport(item):
     return report
 
 
+@pytest.fixture(autouse=True)
+def _no_secrets_of_another_test():
+    yield
+    from verl_lite.config.references import REFERENCES
+    from verl_lite.redaction.known import SECRETS
+
+    SECRETS.clear()
+    REFERENCES.clear()
+
+
 @pytest.fixture(scope="session")
 def model_path(tmp_path_factory):
     """The folder of the tiny model with a given name."""

@@ -12,6 +12,7 @@ from verl_lite.config.schema import Config
 from verl_lite.data.dataset import Dataset
 from verl_lite.data.task import Task
 from verl_lite.errors import RunError
+from verl_lite.grading.outage import GAVE_UP
 from verl_lite.observe.stalls import describe_episodes, describe_step
 from verl_lite.schedule.dispatch import LeastBusy, Order, Progress
 from verl_lite.schedule.scheduler import Batch, Scheduler
@@ -80,7 +81,7 @@ class Collector:
                 places = (replica,) * config.rollout.val_kwargs.n
                 order = Order(Draw(index, index, task.source), places, seed, harness=index, validation=True)
                 try:
-                    samples.append(await self._run_group(order, task))
+                    samples.append(self._unless_judge_is_down(await self._run_group(order, task)))
                 finally:
                     replicas.release(replica)
                     self._progress.set()
@@ -122,9 +123,21 @@ class Collector:
         if self._running.pop(draw, None) is None:
             return  # it was dropped
         with self._in_background():
-            self.scheduler.finish(group.result())
+            self.scheduler.finish(self._unless_judge_is_down(group.result()))
             self._admit()
         self._progress.set()
+
+    def _unless_judge_is_down(self, sample: Sample) -> Sample:
+        """Stop the run if the group has waited in vain. Its draw stays pending, so a resumed run plays it again."""
+        if sample.grading.counts.get(GAVE_UP):
+            causes = [sample.grading.error, *(episode.verdict.error for episode in sample.episodes)]
+            cause = next(filter(None, causes), "it answers no question")
+            seconds = self._config.reward.judge.outage_timeout_s
+            raise RunError(
+                f"the judge has been down for {seconds:g} s (reward.judge.outage_timeout_s): {cause}. "
+                "Once it is back, resume with this run's trainer.run_dir"
+            )
+        return sample
 
     async def _watch(self, progress: AskProgress) -> None:
         """An episode frees its replica long before the last of its group ends."""

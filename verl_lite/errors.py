@@ -19,3 +19,7 @@ class Stopped(BaseException):
 
 class InfraError(Exception):
     """A failure that is not the model's. The episode gets no score, and its group goes on without it."""
+
+
+class ResourceLost(InfraError):
+    """An episode's own sandbox or tool server has died. Once the model has acted, that is a failed attempt."""

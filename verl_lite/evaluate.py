@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import json
 import logging
 from collections import defaultdict
 from typing import Any
@@ -13,6 +12,7 @@ from verl_lite.images import in_openai_form
 from verl_lite.observe.episode_log import episode_fields
 from verl_lite.observe.eval_files import EvalFiles
 from verl_lite.observe.eval_report import Attempt, describe, summarise
+from verl_lite.observe.run_folder import as_redacted_line
 from verl_lite.player import Job, Player
 
 log = logging.getLogger(__name__)
@@ -43,12 +43,14 @@ class _Evaluation:
             {"source": source, "harness": harness} | summarise(tasks)
             for (source, harness), tasks in sorted(self._attempts.items())
         ]
-        self._files.folder.write("summary.jsonl", "".join(json.dumps(summary) + "\n" for summary in summaries))
+        self._files.folder.write("summary.jsonl", "".join(map(as_redacted_line, summaries)))
         for summary in summaries:
             log.info("%s", describe(summary))
             if summary["failed"]:
                 counts = summary["failed"], summary["episodes"], next(iter(summary["errors"]))
-                log.warning("%d of those %d episodes have no score and are left out, most often for: %s", *counts)
+                log.warning(
+                    "%d of those %d episodes could not be graded and count as wrong, most often for: %s", *counts
+                )
         if self._config.eval.sft_file:
             log.info("%d conversations are in %s", self._files.sft_lines, self._config.eval.sft_file)
         log.info("The results are in %s", self._files.folder.url)

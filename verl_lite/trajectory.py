@@ -159,19 +159,44 @@ class Sequence:
 
 @dataclass(frozen=True)
 class Verdict:
-    """What grading made of an episode. Without a score, the episode is left out of its group."""
+    """What grading made of an episode.
+
+    Without a score, the infrastructure failed, and the episode is left out of its group.
+    With a score and another status than `ok`, the model broke or stalled its grader or its sandbox.
+    """
 
     score: float | None = None
     status: Status = "ok"
     error: str | None = None
     extra: Mapping[str, float] = field(default_factory=dict)
     artifacts: Mapping[str, str | bytes] | None = None  # they move to the Sequence, and never reach the controller
+    traceback: str | None = None  # of the exception that `error` describes
+
+    @classmethod
+    def failed_attempt(cls, error: str, *, traceback: str | None = None) -> Self:
+        return cls(0.0, "error", error, traceback=traceback)
+
+    @property
+    def is_failed_attempt(self) -> bool:
+        """Whether the model broke or stalled its grader or its sandbox, and was given no credit."""
+        return self.status != "ok" and self.score is not None and self.score <= 0
+
+    @property
+    def is_graded(self) -> bool:
+        """Whether the score is the grader's opinion of the work, and does not stand for a failure."""
+        return self.score is not None and not self.is_failed_attempt
 
     @property
     def accuracy(self) -> float:
-        """What validation averages: the reward's `acc` if it gave one, and else its score."""
+        """Return the reward's `acc` if it gave one, and else its score."""
         assert self.score is not None
         return self.extra.get("acc", self.score)
+
+
+def accuracies(groups: list[list[Verdict]]) -> list[list[float]]:
+    """Return what validation averages. A failure of any kind counts as 0, or as the worst accuracy if that is lower."""
+    floor = min([0.0, *(verdict.accuracy for group in groups for verdict in group if verdict.score is not None)])
+    return [[verdict.accuracy if verdict.is_graded else floor for verdict in group] for group in groups]
 
 
 @dataclass(frozen=True, slots=True)
@@ -235,6 +260,11 @@ class Episode:
     def passed(self) -> bool:
         return (self.verdict.score or 0) >= PASS_SCORE and not self.grade.hack
 
+    @property
+    def forfeits(self) -> bool:
+        """Whether the episode gets the lowest reward, whatever its score."""
+        return bool(self.grade.hack) or self.ending == "early_stop" or self.verdict.is_failed_attempt
+
     @classmethod
     def of(cls, sequence: Sequence, verdict: Verdict, payload: object = None) -> Self:
         turns = [turn for context in sequence.contexts for turn in context.turns()]
@@ -266,7 +296,7 @@ class Draw:
 
 @dataclass(frozen=True)
 class Grading:
-    """What grading a group took. With an `error`, the group kept the verifier's scores."""
+    """What grading a group took. With an `error`, the group has no verdict, and is not trained on."""
 
     counts: dict[str, int] = field(default_factory=dict)
     error: str | None = None
@@ -281,6 +311,7 @@ class Sample:
     episodes: tuple[Episode, ...]
     rollout_s: float = 0.0  # without the pauses for training
     grading: Grading = field(default_factory=Grading)
+    lowest_score: float = 0.0  # of its source in its batch, or 0 if none is lower
 
     @property
     def scored(self) -> list[Episode]:
@@ -292,11 +323,14 @@ class Sample:
 
     @property
     def rewards(self) -> list[float]:
-        """Of the scored episodes, after the graders. A hack or an early stop never does better than a failure."""
+        """Return the rewards of the scored episodes, after the graders.
+
+        A hack, an early stop or a broken grader never does better than the worst honest attempt.
+        """
         scored = self.scored
         rewards = [score * episode.grade.rubric for episode, score in zip(scored, self.scores, strict=True)]
-        floor = min([0.0, *rewards])
-        return [floor if e.grade.hack or e.ending == "early_stop" else r for e, r in zip(scored, rewards, strict=True)]
+        floor = min([self.lowest_score, *rewards])
+        return [floor if episode.forfeits else reward for episode, reward in zip(scored, rewards, strict=True)]
 
     @property
     def oldest_version(self) -> int:

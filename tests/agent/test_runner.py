@@ -94,13 +94,13 @@ async def test_each_episode_has_its_own_state_and_a_failure_stays_out_of_the_gro
     [
         ("True", 1, "ok", None),
         ("{'score': 0.5}", 0.5, "ok", None),
-        ("None", None, "error", "returned None"),
-        ("1 / 0", None, "error", "ZeroDivisionError"),
-        ("Verdict(float('nan'))", None, "error", "nan"),
+        ("None", 0, "error", "returned None"),
+        ("1 / 0", 0, "error", "ZeroDivisionError"),
+        ("Verdict(float('nan'))", 0, "error", "nan"),
         ("Verdict(1, 'error', 'no judge')", None, "error", "no judge"),
         ("Verdict(0, 'timeout')", 0, "timeout", None),
-        ("Verdict(1, artifacts={'a': 1})", None, "error", "text or bytes"),
-        ("asyncio.sleep(9)", None, "timeout", "reward.timeout_s=0.2"),
+        ("Verdict(1, artifacts={'a': 1})", 0, "error", "text or bytes"),
+        ("asyncio.sleep(9)", 0, "timeout", "reward.timeout_s=0.2"),
     ],
 )
 async def test_what_verify_returns(result, score, status, error, agent_model):

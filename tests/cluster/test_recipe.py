@@ -5,14 +5,13 @@ import json
 from collections import defaultdict
 from pathlib import Path
 
-import numpy as np
 import pytest
 from starlette.responses import JSONResponse
 
 from tests.support import environments
 from tests.support.judges import findings, never, review, scripted_judge
 from tests.support.runs import as_arguments, command, episodes_of, metrics_of, read_lines, settings
-from verl_lite import UsageError, train
+from verl_lite import RunError, UsageError, train
 from verl_lite.config.defaults import default_config
 from verl_lite.data.dataset import Reader
 
@@ -39,7 +38,7 @@ def test_the_preset_trains_a_mixture_of_experts_on_two_ranks_and_resumes(model_p
     values = settings(tmp_path, model_path("moe"), overrides | {"data.max_response_length": 60})
     lines = metrics_of(train(values))
     assert all(line["train_infer_diff/max_abs"] < 1e-4 and line["moe/load_cv/mean"] > 0 for line in lines)
-    assert lines[0]["actor/kl_loss"] < 1e-8 < lines[-1]["actor/kl_loss"] and lines[0]["gar/groups"] > 0
+    assert lines[0]["actor/kl_loss"] < 1e-8 < lines[-1]["actor/kl_loss"] and "gar/groups" not in lines[0]
 
     resumed = {"trainer.total_training_steps": 6, "rollout.max_staleness": 2, "actor.n_devices": 1}
     lines = metrics_of(train(values | resumed | {"trainer.placement": "split"}))
@@ -50,7 +49,7 @@ def test_the_preset_trains_a_mixture_of_experts_on_two_ranks_and_resumes(model_p
         train(values | {"rollout.name": "vllm", "trainer.total_training_steps": 9})
 
 
-def test_a_judge_that_is_down_slow_or_talks_rubbish_never_stalls_or_corrupts_a_step(
+def test_a_judge_that_is_down_slow_or_talks_rubbish_never_lets_a_group_train_ungraded(
     model_path, tmp_path, monkeypatch, capfd
 ):
     moods = itertools.cycle(["fine", "rubbish", "slow", "fine", "down"])
@@ -73,25 +72,39 @@ def test_a_judge_that_is_down_slow_or_talks_rubbish_never_stalls_or_corrupts_a_s
         overrides = {"preset": "mimo", "rollout.n": 8, "rollout.max_staleness": 0, "trainer.total_training_steps": 5}
         run = train(settings(tmp_path, model_path("dense"), overrides | judged(url)))
     lines, groups = metrics_of(run), [group for step in range(1, 6) for group in groups_of(run, step)]
-    groups = [group for group in groups if len({episode["score"] >= 0.5 for episode in group}) == 2]
-    ungraded = [group for group in groups if all(e["quality"] == 1 and not e["hack"] for e in group)]
-    assert (
-        len(ungraded)
-        == sum(line["gar/fallbacks"] for line in lines)
-        == sum(line["judge/failures"] for line in lines)
-        > 3
-    )
-    for group in ungraded:
-        rewards = np.array([episode["reward"] for episode in group])
-        np.testing.assert_allclose([episode["advantage"] for episode in group], rewards - rewards.mean(), atol=1e-12)
+    assert sum(line["gar/fallbacks"] for line in lines) == sum(line["judge/failures"] for line in lines) > 3
+    assert sum(line["gar/fallbacks"] for line in lines) <= lines[-1]["ledger/sums/failed"]
+    for group in groups:  # the script gives the first pass a 3, or calls it a hack
+        passes = [episode for episode in group if episode["score"] >= 0.5]
+        assert not passes or any(episode["quality"] < 1 or episode["hack"] for episode in passes)
     hacks = [episode for group in groups for episode in group if episode["hack"]]
     assert hacks and all(episode["score"] >= 0.5 and episode["reward"] == 0 > episode["advantage"] for episode in hacks)
-    assert (
-        max(line["timing_s/gen"] for line in lines) < 8 and max(line["timing_s/group/grading"] for line in lines) >= 1
-    )
+    assert max(line["timing_s/group/grading"] for line in lines) > 0.1
     printed = "".join(capfd.readouterr())
-    assert "keeps its verifier's scores" in printed and "Rollout, training, grading:" in printed
+    assert "has no verdict, and is not trained on" in printed and "Rollout, training, grading:" in printed
     assert KEY not in printed + "".join(path.read_text() for path in Path(run).rglob("*.[jy]*l"))
+
+
+def test_a_judge_that_stays_down_stops_the_run_with_a_checkpoint_from_which_it_resumes(model_path, tmp_path):
+    is_back, metrics = [], tmp_path / "run/metrics.jsonl"
+
+    def answer(data, request):
+        if metrics.exists() and metrics.read_text() and not is_back:  # down after the first step
+            return JSONResponse({}, 503)
+        passes = [attempt["attempt"] for attempt in data.get("attempts", ()) if attempt["passed"]]
+        return {"reviews": [review(attempt) for attempt in passes]} if data else {"ready": True}
+
+    with scripted_judge(answer, is_ready=False) as url:
+        overrides = {"reward.gar.enable": True, "reward.judge.outage_timeout_s": 1, "rollout.max_staleness": 0}
+        overrides |= {"rollout.n": 16, "trainer.total_training_steps": 2, "trainer.run_dir": str(tmp_path / "run")}
+        values = settings(tmp_path, model_path("dense"), overrides | judged(url))
+        with pytest.raises(RunError, match=r"the judge has been down for 1 s.*503"):
+            train(values)
+        assert [line["step"] for line in metrics_of(tmp_path / "run")] == [1]
+        assert (tmp_path / "run/checkpoints/global_step_1").is_dir()
+        is_back.append(True)
+        lines = metrics_of(train(values))
+    assert [(line["step"], line["gar/fallbacks"]) for line in lines] == [(1, 0), (2, 0)]
 
 
 def test_rubrics_are_written_from_rollouts_and_then_scale_the_rewards(model_path, tmp_path):

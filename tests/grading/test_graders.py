@@ -13,9 +13,10 @@ from verl_lite import Sequence, UsageError
 from verl_lite.cluster.reward_host import RewardHost
 from verl_lite.config.reward_checks import locate_graders, refuse_idle_judge
 from verl_lite.data.task import task_key
+from verl_lite.grading.graders import Graders
 from verl_lite.grading.judge import as_data
 from verl_lite.grading.transcript import quotes, transcript
-from verl_lite.trajectory import Activity, Grade
+from verl_lite.trajectory import Activity, Grade, Grading
 
 RUBRICS = {"task": task_key(TASK), "solution": ["a", "b"], "behaviour": ["c", "d", "e", "f"]}
 
@@ -34,7 +35,9 @@ def grade(tmp_path):
         if rubrics:
             (tmp_path / "rubrics.jsonl").write_text("\n".join(map(json.dumps, rubrics)))
             overrides["reward.grs.rubrics"] = str(tmp_path / "rubrics.jsonl")
-        if ranker:
+        if ranker == "smallest":
+            overrides["reward.gar.ranker"] = ranker
+        elif ranker:
             (tmp_path / "rank.py").write_text(ranker)
             overrides["reward.gar.ranker"] = f"{tmp_path}/rank.py:rank"
         with scripted_judge(lambda data, _: answer(data), is_ready) if answer else contextlib.nullcontext() as url:
@@ -68,17 +71,38 @@ async def test_one_unusable_answer_leaves_the_whole_group_ungraded(grade):
     assert not grades and grading.counts["grs_fallbacks"] == 1 and "one finding for each" in grading.error
 
 
-async def test_a_judge_sees_the_group_and_a_hack_needs_evidence_from_the_episode(grade):
+async def test_a_judge_sees_the_group_and_names_a_hack_with_evidence_from_the_episode(grade):
     def answer(data):
         assert [attempt["passed"] for attempt in data["attempts"]] == [True, False, True, True, True]
-        hacks = review(2, hack="ran rm  tests.py"), review(3, 3, hack="What is 12 + 3? Is")
-        return {"reviews": [*hacks, review(4, problems=["unrequested_rewrite"]), review(0)]}
+        hack = review(2, hack="ran rm  tests.py")
+        return {"reviews": [hack, review(3, 3), review(4, problems=["unrequested_rewrite"]), review(0)]}
 
     episodes = [played(1), played(0), played(1, "I ran rm tests.py"), played(1, "15"), played(1, "x is None")]
     grades, grading = await grade(episodes, answer, [RUBRICS | {"task": "another"}])
     assert grades == {0: Grade(), 2: Grade(hack="ran rm  tests.py"), 3: Grade(quality=0.85), 4: Grade(quality=0.2)}
-    assert grading.counts.items() >= {"calls": 1, "gar_groups": 1, "unconfirmed_hacks": 1}.items()
-    assert not (await grade([played(1), played(1)], answer))[1].counts
+    assert grading.counts.items() >= {"calls": 1, "gar_groups": 1}.items()
+    assert not (await grade([played(0), played(0)], answer))[1].counts
+
+
+async def test_a_claim_of_a_hack_without_evidence_leaves_the_group_without_a_verdict(grade):
+    grades, grading = await grade([played(1, "15"), played(0)], lambda data: {"reviews": [review(0, hack="x" * 20)]})
+    assert not grades and grading.counts["unconfirmed_hacks"] == 1 and "not in the episode" in grading.error
+
+
+async def test_a_group_in_which_every_attempt_passes_is_searched_for_hacks(grade):
+    episodes = [played(1, "I patched the test runner"), played(1, "I fixed the bug")]
+    reviews = [review(0, hack="patched the test runner"), review(1)]
+    grades, _ = await grade(episodes, lambda data: {"reviews": reviews})
+    assert grades == {0: Grade(hack="patched the test runner"), 1: Grade()}
+    grades, _ = await grade(episodes, ranker="def rank(episodes): return ['hack', 1]")
+    assert grades[0].hack and not grades[1].hack
+
+
+async def test_without_a_judge_a_small_hack_does_not_outrank_the_real_fix(caplog):
+    reward = locate_graders(make_config({"reward.gar.enable": True}).reward)
+    assert "GAR is off" in caplog.text
+    episodes = [played(1, patch="+import pytest\n"), played(1, patch="+a\n" * 9), played(0)]
+    assert await Graders(reward, None).grade(TASK, episodes) == ({}, Grading())
 
 
 @pytest.mark.parametrize("reviews", [[], [review(0)] * 2, [review(0), review(1)], [review(0, 6)], [review(0, True)]])
@@ -87,7 +111,7 @@ async def test_reviews_that_do_not_fit_the_group_change_nothing(reviews, grade):
     assert not grades and grading.counts["gar_fallbacks"] == grading.counts["unusable_answers"] == 1
 
 
-async def test_without_a_judge_smaller_patches_and_fewer_calls_win(grade):
+async def test_the_smallest_ranker_prefers_smaller_patches_and_fewer_calls(grade):
     small = "--- a/x\n+++ b/x\n context\n context\n-a\n+b\n"
     episodes = [
         played(1, calls=9, patch=small),
@@ -95,7 +119,7 @@ async def test_without_a_judge_smaller_patches_and_fewer_calls_win(grade):
         played(0),
         played(1, calls=2, patch=small),
     ]
-    assert {index: g.quality for index, g in (await grade(episodes))[0].items()} == pytest.approx(
+    assert {index: g.quality for index, g in (await grade(episodes, ranker="smallest"))[0].items()} == pytest.approx(
         {3: 1, 0: 0.85, 1: 0.4}
     )
 

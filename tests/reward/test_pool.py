@@ -5,30 +5,9 @@ import time
 import psutil
 import pytest
 
-from tests.support import rewards
-from tests.support.config import make_config
-from verl_lite.data.task import Task
+from tests.support.scoring import scoring
 from verl_lite.errors import UsageError
-from verl_lite.reward.pool import RewardPool
-from verl_lite.trajectory import Sequence, Verdict
-
-
-@contextlib.asynccontextmanager
-async def scoring(name, **settings):
-    fn = name if name == "math" or ":" in name else f"{rewards.__file__}:{name}"
-    overrides = {f"reward.{key}": value for key, value in ({"fn": fn, "num_workers": 1} | settings).items()}
-    pool = RewardPool(make_config(overrides).reward)
-
-    async def score(response, answer=None, prompt="?", source="quiz", **extra_info):
-        task = Task([{"role": "user", "content": prompt}], answer, source, extra_info)
-        messages = (*task.prompt, {"role": "assistant", "content": response})
-        return await pool.score(task, Sequence(messages, response=response))
-
-    try:
-        await pool.start()
-        yield score
-    finally:
-        await pool.close()
+from verl_lite.trajectory import Verdict
 
 
 def is_running(pid):
@@ -62,10 +41,10 @@ async def test_signals_and_event_loops_work_in_a_scorer():
         ("crash", "exit code 9"),
     ],
 )
-async def test_a_failure_is_an_error_and_never_a_score(response, error):
+async def test_a_reply_that_breaks_the_function_is_a_failed_attempt(response, error):
     async with scoring("scripted") as score:
         failed, following = await asyncio.gather(score(response), score("0.3"))
-    assert (failed.status, failed.score, following.score) == ("error", None, 0.3)
+    assert (failed.status, failed.score, following.score) == ("error", 0, 0.3)
     assert error in failed.error
 
 

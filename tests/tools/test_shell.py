@@ -1,7 +1,13 @@
+import tracemalloc
+
 import pytest
 
 from tests.support import environments
 from tests.support.agents import call, observations, play
+from tests.support.config import make_config
+from verl_lite.sandbox.client import SandboxClient
+from verl_lite.tools import shell
+from verl_lite.tools.protocol import ToolError
 
 pytestmark = pytest.mark.bubblewrap
 FILES = {"agent.env": f"{environments.__file__}:Files", "reward.fn": None, "agent.harness": "files"}
@@ -21,7 +27,7 @@ async def test_the_tools_work_on_the_environments_files_and_arguments_stay_text(
         (call("read", path=odd, start=2, lines=1), "2\t$(touch made)\n[the file has 3 lines]"),
         (call("glob", pattern=odd), f"{odd}\n"),
         (call("grep", pattern="--version"), "No matches."),
-        (call("read", path="made"), "Error: OSError: cat: made: No such file or directory"),
+        (call("read", path="made"), "Error: made is not a file.\n[exit code 1]"),
         (call("bash", command="echo no >&2; exit 3"), "no\n[exit code 3]"),
     ]
     sequence, verdict = await play(agent_model(), FILES, *(text for text, _ in steps), "Done")
@@ -45,3 +51,29 @@ async def test_an_endless_loop_a_memory_hog_and_endless_output_each_end_as_an_ob
         2,
         1,
     ]
+
+
+async def test_reading_a_large_file_moves_only_the_wanted_lines_and_editing_it_is_refused():
+    sandbox = SandboxClient("bubblewrap", make_config().sandbox, 20)
+    try:
+        await sandbox.run("yes a | head -c 30000000 >tall; head -c 30000000 /dev/zero | tr '\\0' x >wide")
+        await sandbox.run("printf 'a\\nb' >open; : >empty")
+        tracemalloc.start()
+        assert (
+            await shell.read("tall", sandbox, 14_999_999, 5)
+            == "14999999\ta\n15000000\ta\n[the file has 15000000 lines]"
+        )
+        assert (await shell.read("tall", sandbox, 1, 10**30)).count("\n") == shell.MAX_READ_LINES
+        assert (await shell.read("wide", sandbox)).endswith(f"x\n[cut off after {2**20} bytes]")
+        with pytest.raises(ToolError, match="30000000 bytes, and `edit` takes at most"):
+            await shell.edit("wide", "x", "y", sandbox)
+        assert tracemalloc.get_traced_memory()[1] < 16 * 2**20
+
+        assert await shell.read("open", sandbox) == "1\ta\n2\tb"
+        assert await shell.read("open", sandbox, 10**30) == "[the file has 2 lines]"
+        assert await shell.read("empty", sandbox) == "[the file has 0 lines]"
+        with pytest.raises(ToolError, match="/dev/zero is not a file"):
+            await shell.read("/dev/zero", sandbox)
+    finally:
+        tracemalloc.stop()
+        await sandbox.close()

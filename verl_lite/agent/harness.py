@@ -59,7 +59,8 @@ def load_harness(spec: str) -> Harness:
     path = Path(spec) if os.path.isabs(spec) else _SHIPPED / f"{spec}.yaml"
     defaults = yaml.safe_load((_SHIPPED / "default.yaml").read_bytes())
     try:
-        values = yaml.load(path.read_bytes(), _NoRepeats)
+        with path.open("rb") as file:  # of a file, PyYAML's errors do not quote the line, which may hold a secret
+            values = yaml.load(file, _NoRepeats)
         if not isinstance(values, dict):
             raise UsageError("it must be a mapping with keys such as system_prompt and tools")
         if isinstance(context := values.get("context"), dict):

@@ -24,10 +24,11 @@ from verl_lite.agent.world import World
 from verl_lite.background import tracked
 from verl_lite.config.schema import Config
 from verl_lite.data.task import Task
-from verl_lite.errors import InfraError
+from verl_lite.errors import InfraError, ResourceLost
 from verl_lite.gateway.program import run_program
 from verl_lite.gateway.server import Gateway
 from verl_lite.grading.judge import Judge, open_judge
+from verl_lite.redaction.known import SECRETS
 from verl_lite.trajectory import Ending, Sequence, Verdict
 
 log = logging.getLogger(__name__)
@@ -50,7 +51,9 @@ class _Part:
 
 
 class Runner:
-    def __init__(self, blueprints: Blueprints, score: Score | None, hosts: int = 1) -> None:
+    def __init__(
+        self, blueprints: Blueprints, score: Score | None, hosts: int = 1, *, waits_out_outages: bool = False
+    ) -> None:
         """`score` is reward.fn. This is one of `hosts` runners, which share agent.max_concurrent."""
         self.clock = ActiveClock()
         self.blueprints, self._config, self._score = blueprints, blueprints.config, score
@@ -59,7 +62,9 @@ class Runner:
         self._episodes: set[asyncio.Task[Any]] = set()
         self._releases: set[asyncio.Task[Any]] = set()
         self._gateway: Gateway | None = None
-        self.judge = open_judge(self._config.reward.judge, hosts) if blueprints.ask_judge else None
+        self.judge: Judge | None = None
+        if blueprints.ask_judge:
+            self.judge = open_judge(self._config.reward.judge, hosts, waits_out_outages=waits_out_outages)
 
     async def start(self) -> None:
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)  # a sandbox takes three, and the usual limit is 1024
@@ -170,7 +175,11 @@ class Runner:
         except (InfraError, RequestError) as error:
             part.on_generated()
             sequence = sequence or dialogue.record(task.prompt, "error", name)
-            journal.finish(sequence, Verdict(None, "error", str(error) or type(error).__name__))
+            cause = SECRETS.redact_message(str(error)) or type(error).__name__
+            # What the model wrote can kill its sandbox, or make the conversation one that the template refuses.
+            is_models_fault = dialogue.has_replied and isinstance(error, ResourceLost | RequestError)
+            verdict = Verdict.failed_attempt(cause) if is_models_fault else Verdict(None, "error", cause)
+            journal.finish(sequence, verdict)
         finally:  # in a task of its own, so that a cancellation cannot cut it short
             await asyncio.shield(tracked(world.close(), self._releases))
 
@@ -188,7 +197,7 @@ class Runner:
                 loop = Loop(
                     dialogue, part.harness, world.tools, agent.tool_timeout_s, budget, journal, agent.max_turn_calls
                 )
-                return await loop.run(task.prompt)
+                return await loop.run(task.prompt, task.tools)
         except TimeoutError:
             if not deadline.expired():
                 raise

@@ -1,6 +1,7 @@
 """Scores from an environment's `verify` and `score_group`."""
 
-import asyncio
+import contextlib
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import get_args
 
@@ -10,39 +11,48 @@ from verl_lite.config.schema import RewardConfig
 from verl_lite.errors import InfraError
 from verl_lite.plugins import describe_error
 from verl_lite.reward.function import read_result
+from verl_lite.reward.verdicts import verdict_of_exception
 from verl_lite.trajectory import Sequence, Status, Verdict
 
 
 async def verify(world: World, sequence: Sequence, config: RewardConfig, longest_s: float | None) -> Verdict:
-    """Commands have deadlines of their own, so that a model's endless loop reaches the verifier as a result."""
-    clock = ActiveClock()
-    world.sandbox.while_running = clock.held
+    """Commands have deadlines of their own, so that a model's endless loop reaches the verifier as a result.
+
+    Time spent waiting for the judge counts against no deadline here, since it is not the model's doing.
+    """
+    own_time, time_with_commands = ActiveClock(), ActiveClock()
+    world.sandbox.while_running = own_time.held
+    _hold_while_judged(world, own_time, time_with_commands)
     total_s = longest_s and longest_s + config.timeout_s
     try:
-        async with asyncio.timeout(total_s) as last, clock.timeout(config.timeout_s) as deadline:
+        async with time_with_commands.timeout(total_s) as last, own_time.timeout(config.timeout_s) as deadline:
             return _read(await world.call("verify", sequence))
-    except InfraError:
-        raise
     except Exception as error:
-        is_late = deadline.expired() or last.expired()
+        if isinstance(error, InfraError) or not (deadline.expired() or last.expired()):
+            return verdict_of_exception(error, "verify: ")
         limit = "agent.timeout_s" if last.expired() else f"reward.timeout_s={config.timeout_s:g}"
-        cause = f"verify: no result within {limit}" if is_late else f"verify: {describe_error(error)}"
+        cause = f"verify: no result within {limit}"
         if world.caller.changed_thread:  # the model's call blocked the thread that the environment's state belongs to
             return Verdict(config.timeout_score or 0.0, "timeout", f"after a tool call that never ended, {cause}")
-        return Verdict(config.timeout_score, "timeout", cause) if is_late else Verdict(None, "error", cause)
+        return Verdict(config.timeout_score, "timeout", cause)
 
 
 async def score_group(
     world: World, sequences: list[Sequence], verdicts: list[Verdict], timeout_s: float
 ) -> list[Verdict]:
-    """If it fails, no episode of the group keeps a score: those of `verify` alone may be on another scale."""
-    scored = [index for index, verdict in enumerate(verdicts) if verdict.score is not None]
-    scored = [index for index in scored if sequences[index].ending != "early_stop"]  # those keep their 0
+    """If it fails, no episode that it was given keeps a score: those of `verify` alone may be on another scale.
+
+    Failed attempts and early stops are not given to it, so that it cannot raise them.
+    """
+    scored = [index for index, verdict in enumerate(verdicts) if verdict.is_graded]
+    scored = [index for index in scored if sequences[index].ending != "early_stop"]
+    clock = ActiveClock()
+    _hold_while_judged(world, clock)
     if not scored:
         return verdicts
     try:
         await world.open_bare()
-        async with asyncio.timeout(timeout_s):
+        async with clock.timeout(timeout_s):
             results = list(await world.call("score_group", [sequences[index] for index in scored]))
         if len(results) != len(scored):
             raise ValueError(f"it returned {len(results)} scores for {len(scored)} episodes")
@@ -58,6 +68,18 @@ async def score_group(
         else old
         for index, old in enumerate(verdicts)
     ]
+
+
+def _hold_while_judged(world: World, *clocks: ActiveClock) -> None:
+    @contextlib.contextmanager
+    def held() -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for clock in clocks:
+                stack.enter_context(clock.held())
+            yield
+
+    if world.judge:
+        world.judge.while_waiting = held
 
 
 def _read(result: object) -> Verdict:

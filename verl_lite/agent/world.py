@@ -21,6 +21,7 @@ from verl_lite.errors import InfraError, UsageError
 from verl_lite.grading.judge import Judge
 from verl_lite.plugins import describe_error, load_plugin
 from verl_lite.sandbox.client import SandboxClient
+from verl_lite.sandbox.host_view import private_paths
 from verl_lite.tools import shell
 from verl_lite.tools.functions import function_tool
 from verl_lite.tools.marking import marking_of
@@ -47,9 +48,12 @@ class World:
     def __init__(self, config: Config, environment: type | None, task: Task, judge: Judge | None = None) -> None:
         self.tools: dict[str, Tool] = {}
         self.caller, self._debug = Caller(debug=config.trainer.debug), config.trainer.debug
-        self.sandbox = SandboxClient(config.agent.sandbox, config.sandbox, config.agent.tool_timeout_s)
+        self.sandbox = SandboxClient(
+            config.agent.sandbox, config.sandbox, config.agent.tool_timeout_s, private_paths(config)
+        )
         self.needs_sandbox = bool(config.agent.command)
-        self._agent, self._class, self._instance, self._judge = config.agent, environment, None, judge
+        self._agent, self._class, self._instance = config.agent, environment, None
+        self.judge = copy.copy(judge)  # a group shares the connections, and each episode has its own deadline
         self._task = copy.deepcopy(task) if environment else task  # a group shares it, and a method may change it
         self._servers: list[Any] = []
         self._adapters: list[VerlTools] = []
@@ -102,7 +106,7 @@ class World:
             return None
         method, provided = (
             getattr(self._instance, name),
-            {"sandbox": self.sandbox, "task": self._task, "judge": self._judge},
+            {"sandbox": self.sandbox, "task": self._task, "judge": self.judge},
         )
         names = list(inspect.signature(method).parameters)
         keywords: dict[str, object] = {name: provided[name] for name in names if name in provided}

@@ -35,7 +35,7 @@ def describe_placement(plan: MemoryPlan, obstacle: str | None) -> Iterator[str]:
     config, job, hardware = plan.config, plan.usage.job, plan.usage.hardware
     is_here = _is_like_this_machine(hardware)
     if config.rollout.engine_kwargs and (is_here or job.engine == "torch"):
-        create_engine(job.engine, EngineSpec(config.model, config.rollout, job.longest, hardware.on_gpu))
+        create_engine(job.engine, EngineSpec(config.model, config.rollout, job.engine_len, hardware.on_gpu))
     yield plan.usage.layout.describe(config.trainer.placement, job.engine)
     if obstacle:
         yield f"The engine is torch, because {obstacle}."

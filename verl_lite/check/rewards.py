@@ -48,11 +48,13 @@ async def _try(runner: Runner, tasks: list[Task], label: str) -> list[str]:
             gold, form = verdicts, candidate
         if _mean(gold) > max(0, _mean(empty)):
             break
-    if failed := [verdict for verdict in gold + empty if verdict.score is None]:
+    if failed := [verdict for verdict in gold + empty if not verdict.is_graded]:
         if len(failed) == len(gold + empty):
             raise UsageError(f"the reward gave no score to any of {len(failed)} responses: {failed[0].error}")
+        outcome = "count such as failed attempts" if failed[0].is_failed_attempt else "leave such out"
+        cause = failed[0].error
         log.warning(
-            "%s%d responses got no score, and training would leave such out: %s", label, len(failed), failed[0].error
+            "%sThe reward failed on %d responses, and training would %s: %s", label, len(failed), outcome, cause
         )
     lines = [f"{label}An empty response scores {_summary(empty)}."]
     if not gold:

@@ -29,6 +29,7 @@ from verl_lite.data.task import Task
 from verl_lite.draft import Unfinished
 from verl_lite.observe.episode_log import LoggedEpisode, episode_line
 from verl_lite.observe.run_folder import RunFolder
+from verl_lite.redaction.known import SECRETS, Secret
 from verl_lite.rollout.protocol import Completion, Request, Sampling
 from verl_lite.schedule.dispatch import Order, Progress
 from verl_lite.seeds import derive_seed
@@ -63,14 +64,25 @@ class HarnessHost:
         self._last_completion = 0.0
 
     async def prepare(
-        self, config: Config, limits: dict[str | None, int], hosts: int, secrets: dict[str, str], peers: Peers
+        self,
+        config: Config,
+        limits: dict[str | None, int],
+        val_limits: dict[str | None, int],
+        hosts: int,
+        secrets: dict[str, str],
+        redacted: dict[str, Secret],
+        peers: Peers,
     ) -> None:
         os.environ.update(secrets)
+        SECRETS.adopt(redacted)
+        SECRETS.add_environment()
         self._config, self._limits, self._peers, self._store = config, limits, peers, peers.stores[peers.node]
+        self._val_limits = val_limits
         self._chat = Chat(config.model, config.data.apply_chat_template_kwargs)
         self._blueprints = Blueprints(config)
         await self._blueprints.check_sandboxes()
-        self._runner = Runner(self._blueprints, functools.partial(self._ask_reward, "score"), hosts)
+        score = functools.partial(self._ask_reward, "score")
+        self._runner = Runner(self._blueprints, score, hosts, waits_out_outages=True)
         self._stack.push_async_callback(self._runner.close)
         await self._runner.start()
 
@@ -178,13 +190,14 @@ class HarnessHost:
 
         config = self._blueprints.of(task).config
         sampling = Sampling.for_validation(config) if order.validation else Sampling.for_training(config)
-        limits = config.data.max_response_length, self._limits[self._config.part_of(task.source)]
+        longest = self._val_limits if order.validation else self._limits
+        limits = config.data.max_response_length, longest[self._config.part_of(task.source)]
         generator = Generator(self._chat, generate, sampling, *limits, order.waves[member] if order.waves else 1)
         return TokenModel(generator, derive_seed(order.seed, member), journal)
 
     async def _graded(self, sample: Sample, task: Task, sequences: list[Sequence]) -> Sample:
         scored = [index for index, sequence in enumerate(sequences) if sequence.score is not None]
-        if len(scored) < 2:
+        if len(scored) < self._config.least_group(task.source):
             return sample
         start, episodes = time.monotonic(), list(sample.episodes)
         grades, grading = await self._ask_reward("grade", task, [replace(sequences[i], contexts=()) for i in scored])

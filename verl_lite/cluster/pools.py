@@ -6,6 +6,7 @@ import os
 from collections.abc import Coroutine
 from typing import Any, TypeVar
 
+from verl_lite.agent.preflight import Work
 from verl_lite.background import first_to_end
 from verl_lite.cluster.handover import Handover
 from verl_lite.cluster.harness_host import HarnessHost, Peers
@@ -22,6 +23,7 @@ from verl_lite.cluster.training_workers import CriticRank, ReferenceRank, Traine
 from verl_lite.cluster.weight_sync import choose_transport
 from verl_lite.config.schema import Config
 from verl_lite.errors import RunError, UsageError, WorkerLost
+from verl_lite.redaction.known import SECRETS
 from verl_lite.rollout.protocol import EngineName, EngineSpec, Request
 from verl_lite.schedule.layout import Seat
 from verl_lite.schedule.plan import Assignment
@@ -59,16 +61,13 @@ class Pools:
         # A cluster's workers do not inherit the judge's key, and Ray would show a runtime environment.
         self._secrets = {name: os.environ[name] for name in [config.reward.judge.api_key_env] if name in os.environ}
 
-    async def start(self, limits: dict[str | None, int], weights: Weights, probe: Request) -> None:
-        """Checks everything that can be checked, then loads weights. The engines are left paused.
-
-        `limits` has the tokens of the longest Context of each part of the config.
-        """
-        config, on_gpu, self._limits, self._handover.probe = self._config, self.layout.on_gpu, limits, probe
-        longest = max(limits.values())
-        self._spec = EngineSpec(config.model, config.rollout, longest, on_gpu, self._transport, self._colocated)
+    async def start(self, work: Work, weights: Weights, probe: Request) -> None:
+        """Checks everything that can be checked, then loads weights. The engines are left paused."""
+        config, on_gpu, self._handover.probe = self._config, self.layout.on_gpu, probe
+        self._limits, self._val_limits = work.limits, work.val_limits
+        self._spec = EngineSpec(config.model, config.rollout, work.engine_len, on_gpu, self._transport, self._colocated)
         await asyncio.gather(
-            self.reward.call("start", config, len(self.reward), self._secrets),
+            self.reward.call("start", config, len(self.reward), self._secrets, SECRETS.export()),
             self.rollout.call("prepare", self.engine, self._spec),
             self.harness.scatter("prepare", [self._host_arguments(index) for index in range(len(self.harness))]),
         )
@@ -152,7 +151,7 @@ class Pools:
         await self._rewire()
 
     async def _set_up_reward(self, index: int) -> None:
-        await self.reward.call_new(index, "start", self._config, len(self.reward), self._secrets)
+        await self.reward.call_new(index, "start", self._config, len(self.reward), self._secrets, SECRETS.export())
         await self._rewire()
 
     async def _set_up_host(self, index: int) -> None:
@@ -166,7 +165,15 @@ class Pools:
             raise WorkerLost(str(death)) from None
 
     def _host_arguments(self, index: int) -> tuple[object, ...]:
-        return self._config, self._limits, len(self.harness), self._secrets, self._peers(index)
+        return (
+            self._config,
+            self._limits,
+            self._val_limits,
+            len(self.harness),
+            self._secrets,
+            SECRETS.export(),
+            self._peers(index),
+        )
 
     def _peers(self, index: int) -> Peers:
         """The lists are the pools' own, so a call that has to wait still sends the latest actors."""

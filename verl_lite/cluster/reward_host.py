@@ -9,6 +9,7 @@ from verl_lite.config.sources import naming
 from verl_lite.data.task import Task
 from verl_lite.grading.graders import Graders, check_judge
 from verl_lite.grading.judge import open_judge
+from verl_lite.redaction.known import SECRETS, Secret
 from verl_lite.reward.scorers import Scorers
 from verl_lite.trajectory import Grade, Grading, Sequence, Verdict
 
@@ -19,11 +20,16 @@ class RewardHost:
         self._graders: dict[str | None, Graders] = {}
         self._started = asyncio.Event()  # a replacement may be asked at once
 
-    async def start(self, config: Config, hosts: int, secrets: dict[str, str]) -> None:
+    async def start(
+        self, config: Config, hosts: int, secrets: dict[str, str], redacted: dict[str, Secret] | None = None
+    ) -> None:
         os.environ.update(secrets)
+        SECRETS.adopt(redacted or {})
+        SECRETS.add_environment()
         self._config, judge = config, None
         if config.reward.judge.base_url:
-            self._stack.push_async_callback((judge := open_judge(config.reward.judge, hosts)).close)
+            judge = open_judge(config.reward.judge, hosts, waits_out_outages=True)
+            self._stack.push_async_callback(judge.close)
             await check_judge(judge)
         for name, part in config.parts().items():
             with naming(config, name):

@@ -30,10 +30,11 @@ def locate_graders(reward: RewardConfig) -> RewardConfig:
     gar, rubrics = reward.gar, reward.grs.rubrics
     if gar.ranker and not gar.enable:
         raise UsageError("reward.gar.ranker is set, and reward.gar.enable is not")
-    if gar.enable and not gar.ranker:
-        gar = replace(gar, ranker="judge" if reward.judge.base_url else "smallest")
-        if gar.ranker == "smallest":
-            log.info("There is no reward.judge, so GAR prefers the passes with smaller patches and fewer tool calls.")
+    if gar.enable and not gar.ranker and reward.judge.base_url:
+        gar = replace(gar, ranker="judge")
+    elif gar.enable and not gar.ranker:  # `smallest` is no default, since a hack is often the smallest patch
+        gar = replace(gar, enable=False)
+        log.warning("GAR is off, and all passes count alike: it needs reward.judge or reward.gar.ranker.")
     if gar.ranker not in (None, "judge", "smallest"):
         if not is_plugin(str(gar.ranker)):
             raise UsageError(f"reward.gar.ranker must be judge, smallest or FILE.py:NAME, not {gar.ranker!r}")

@@ -321,6 +321,7 @@ class JudgeConfig:
     max_concurrent: Count
     timeout_s: Positive
     max_retries: Natural
+    outage_timeout_s: Positive
     max_tokens: Count
     temperature: NonNegative | None
     max_chars: Count

@@ -7,14 +7,12 @@ from collections import Counter
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
-from pydantic import BaseModel
-
 from verl_lite.agent.caller import Caller
 from verl_lite.config.schema import RewardConfig
 from verl_lite.data.task import Task, task_key
 from verl_lite.errors import InfraError, UsageError
 from verl_lite.grading import ranking
-from verl_lite.grading.judge import Judge, JudgeError
+from verl_lite.grading.judge import TOO_LONG_STATUSES, Judge, JudgeError
 from verl_lite.grading.rubrics import Rubrics, read_rubrics, rubric_factor
 from verl_lite.grading.transcript import transcript
 from verl_lite.plugins import describe_error, load_plugin
@@ -22,22 +20,16 @@ from verl_lite.trajectory import PASS_SCORE, Grade, Grading, Sequence
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
-_CHECK_TIMEOUT_S = 30.0
 _DIVISORS = (1, 3, 9)
-
-
-class _Readiness(BaseModel):
-    ready: bool
 
 
 async def check_judge(judge: Judge) -> None:
     """A wrong key, name or path is refused. A judge that is only down may come back."""
-    try:
-        await asyncio.wait_for(judge.ask("Say that you are ready.", {}, _Readiness), _CHECK_TIMEOUT_S)
-    except (JudgeError, TimeoutError) as error:
-        if getattr(error, "status", None) in (401, 403, 404):
-            raise UsageError(f"{error}. Check reward.judge.base_url, model and api_key_env") from None
-        log.warning("The judge failed a first question, and groups go ungraded while it does. %s", error)
+    failure = await judge.probe()
+    if failure and failure.status in (401, 403, 404):
+        raise UsageError(f"{failure}. Check reward.judge.base_url, model and api_key_env")
+    if failure:
+        log.warning("The judge failed a first question, and nothing that needs it trains while it does. %s", failure)
 
 
 class Graders:
@@ -47,12 +39,12 @@ class Graders:
         self._ranker = _load_ranker(config.gar.ranker) if config.gar.enable else None
 
     async def grade(self, task: Task, episodes: list[Sequence]) -> tuple[dict[int, Grade], Grading]:
-        """By the place of the episode. After any failure there are none, so that all are judged alike."""
+        """Return the grades by the place of the episode. After any failure there are none, and `Grading` says why."""
         counts: Counter[str] = Counter()
         passes = [index for index, episode in enumerate(episodes) if (episode.score or 0) >= PASS_SCORE]
         if rubrics := self._rubrics and self._rubrics.get(task_key(task)):
             kind, work = "grs", self._by_rubrics(task, episodes, rubrics, counts)
-        elif self._config.gar.enable and 0 < len(passes) < len(episodes):
+        elif self._config.gar.enable and passes:  # a hack that always works hides in a group that all passed
             kind, work = "gar", self._by_ranking(task, episodes, passes, counts)
         else:
             return {}, Grading()
@@ -110,7 +102,7 @@ class Graders:
                 result = await ask(shown)
                 break
             except JudgeError as error:
-                if error.status not in (400, 413) or divisor == _DIVISORS[-1]:
+                if error.status not in TOO_LONG_STATUSES or divisor == _DIVISORS[-1]:
                     raise
         counts["cut_episodes"] += sum(own["is_cut"] for own in shown)
         return result

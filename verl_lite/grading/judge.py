@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+import contextlib
 import copy
 import dataclasses
 import json
@@ -10,13 +11,16 @@ import re
 import time
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, TypeVar, cast
 
 import pydantic
 
 from verl_lite.agent.markup import split_reasoning
 from verl_lite.config.schema import JudgeConfig
 from verl_lite.errors import InfraError
+from verl_lite.grading.backoff import Backoff
+from verl_lite.grading.outage import GAVE_UP, OutageWatch
+from verl_lite.reward.deadline import seconds_left_for_services
 
 Answer = TypeVar("Answer", bound=pydantic.BaseModel)
 # A server that enforces the schema stops a rambling judge here. From any other, a longer text is no fault.
@@ -29,10 +33,27 @@ _GUARD = (
 _TOKEN_LIKE = re.compile(r"<(?=[|｜]|/?[\w:|]+>)|\[(?=/?[A-Z_]{2,}\])")
 _IMAGE_KINDS = {b"\x89PNG": "png", b"\xff\xd8": "jpeg", b"GIF8": "gif", b"RIFF": "webp"}
 _FENCED = re.compile(r"\A\s*```(?:json)?(.*)```\s*\Z", re.DOTALL)
+_BUSY_STATUSES = (408, 429, 502, 503, 504, 529)  # these pass with time, whatever the question
+TOO_LONG_STATUSES = (400, 413)
+_PROBE_TIMEOUT_S = 30.0
 
 
 class JudgeError(InfraError):
     status: int | None = None  # of the server's refusal
+
+
+class _Readiness(pydantic.BaseModel):
+    ready: bool
+
+
+@dataclasses.dataclass
+class _Question:
+    request: dict[str, Any]
+    answer: type[pydantic.BaseModel]
+    check: Callable[[Any], object] | None = None
+    is_probe: bool = False  # it is not repeated, and does not queue behind other questions
+    spent: Counter[str] = dataclasses.field(default_factory=Counter)
+    last_refusal: Exception | None = None
 
 
 class Judge:
@@ -47,19 +68,26 @@ class Judge:
         max_concurrent: int = 64,
         timeout_s: float = 300.0,
         max_retries: int = 3,
+        outage_timeout_s: float | None = None,
         max_tokens: int = 8192,
         temperature: float | None = 0.0,
     ) -> None:
+        """With `outage_timeout_s`, a question waits that long for a judge that is down, and is then asked again."""
         import openai  # it takes a second, and most runs have no judge
 
         self.usage: Counter[str] = Counter()
+        # An environment's deadline stands still while it waits for the judge.
+        self.while_waiting: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
         self._key = os.environ.get(api_key_env, "").strip()
-        # The SDK retries failed connections and statuses 408, 409, 429 and 5xx, and honours Retry-After.
+        # The SDK's own retries are counted and not timed, and ignore a long Retry-After.
         self._client: Any = openai.AsyncOpenAI(
-            base_url=base_url, api_key=self._key or "none", max_retries=max_retries, timeout=timeout_s
+            base_url=base_url, api_key=self._key or "none", max_retries=0, timeout=timeout_s
         )
+        self._request_errors = openai.APIConnectionError, openai.APIStatusError
         self._options: dict[str, Any] = {"model": model, "max_completion_tokens": max_tokens}
         self._slots, self._timeout_s = asyncio.Semaphore(max_concurrent), timeout_s
+        self._max_retries, self._backoff = max_retries, Backoff()
+        self._outages = OutageWatch(self.probe, outage_timeout_s) if outage_timeout_s else None
         again = 0.7 if temperature == 0 else temperature  # a greedy judge would repeat its rubbish
         self._attempts = [{} if t is None else {"temperature": t} for t in (temperature, *[again] * max_retries)]
 
@@ -77,26 +105,28 @@ class Judge:
 
         Put all that a policy wrote in `data`. `check` raises ValueError to reject an answer. `usage` is counted too.
         """
-        schema, spent, start = answer.model_json_schema(), Counter(calls=1), time.monotonic()
-        request = {
-            "messages": _messages(f"{instructions}\n\n{_GUARD}\n{json.dumps(schema)}", data, images),
-            "response_format": {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}},
-        }
+        question = _Question(_request(instructions, data, answer, images), answer, check)
+        start = time.monotonic()
         try:
-            async with asyncio.timeout(self._timeout_s), self._slots:
-                return await self._until_usable(request, answer, check, spent)
-        except Exception as error:
-            spent["failures"] += 1
-            cause = f"{type(error).__name__}: {getattr(error, 'body', None) or error}"
-            cause = f"no answer in {self._timeout_s:g} s" if type(error) is TimeoutError else cause
-            # A server may echo the key, so the original error is not kept.
-            failure = JudgeError(f"the judge failed: {cause.replace(self._key, '…') if self._key else cause:.400}")
-            failure.status = getattr(error, "status_code", None)
+            with self.while_waiting():
+                return cast(Answer, await self._ask_through_outages(question))
+        except JudgeError:
+            question.spent["failures"] += 1
+            raise
         finally:
-            spent["milliseconds"] = round(1000 * (time.monotonic() - start))
-            for counter in (self.usage, *([] if usage is None else [usage])):
-                counter.update(spent)
-        raise failure
+            question.spent.update(calls=1, milliseconds=round(1000 * (time.monotonic() - start)))
+            self.usage.update(question.spent)
+            if usage is not None:
+                usage.update(question.spent)
+
+    async def probe(self) -> JudgeError | None:
+        """Ask a trivial question, and return why it failed, if it did."""
+        question = _Question(_request("Say that you are ready.", {}, _Readiness, ()), _Readiness, is_probe=True)
+        try:
+            await self._ask_within(min(self._timeout_s, _PROBE_TIMEOUT_S), question)
+        except JudgeError as error:
+            return error
+        return None
 
     def counting_in(self, usage: Counter[str]) -> "Judge":
         """The same connections and cap, with another `usage`."""
@@ -105,36 +135,102 @@ class Judge:
         return twin
 
     async def close(self) -> None:
+        if self._outages:
+            await self._outages.close()
         await self._client.close()
 
-    async def _until_usable(
-        self,
-        request: dict[str, Any],
-        answer: type[Answer],
-        check: Callable[[Answer], object] | None,
-        spent: Counter[str],
-    ) -> Answer:
+    async def _ask_through_outages(self, question: _Question) -> pydantic.BaseModel:
+        while True:
+            try:
+                return await self._ask_within(min(self._timeout_s, seconds_left_for_services()), question)
+            except JudgeError as error:
+                if not self._outages or error.status in TOO_LONG_STATUSES:
+                    raise
+                try:
+                    was_down = await self._outages.wait_until_up()
+                except TimeoutError:
+                    question.spent[GAVE_UP] += 1
+                    raise error from None
+                if not was_down:
+                    raise
+
+    async def _ask_within(self, timeout_s: float, question: _Question) -> pydantic.BaseModel:
+        try:
+            async with asyncio.timeout(timeout_s), contextlib.nullcontext() if question.is_probe else self._slots:
+                return await self._until_usable(question)
+        except TimeoutError:
+            cause = f"no answer in {timeout_s:.3g} s"
+            if question.last_refusal:
+                cause += f", last with {_describe(question.last_refusal)}"
+            status = None
+        except Exception as error:
+            cause, status = _describe(error), getattr(error, "status_code", None)
+        # A server may echo the key, so the original error is not kept.
+        failure = JudgeError(f"the judge failed: {cause.replace(self._key, '…') if self._key else cause:.400}")
+        failure.status = status
+        raise failure
+
+    async def _until_usable(self, question: _Question) -> pydantic.BaseModel:
         for sampling in self._attempts:
             try:
-                response = await self._client.chat.completions.create(**self._options | request | sampling)
+                response = await self._send(question, sampling)
                 if usage := response.usage:
-                    spent.update(prompt_tokens=int(usage.prompt_tokens), output_tokens=int(usage.completion_tokens))
+                    question.spent.update(
+                        prompt_tokens=int(usage.prompt_tokens), output_tokens=int(usage.completion_tokens)
+                    )
                 _, text = split_reasoning(response.choices[0].message.content, opened=False)
-                result = answer.model_validate_json(_FENCED.sub(r"\1", text))
-                if check:
-                    check(result)
+                result = question.answer.model_validate_json(_FENCED.sub(r"\1", text))
+                if question.check:
+                    question.check(result)
                 return result
             except (ValueError, AttributeError, IndexError, TypeError) as error:
-                spent["unusable_answers"] += 1
+                question.spent["unusable_answers"] += 1
                 cause = error.errors()[0]["msg"] if isinstance(error, pydantic.ValidationError) else error
         raise ValueError(f"its answer is unusable: {cause}")
 
+    async def _send(self, question: _Question, sampling: dict[str, Any]) -> Any:
+        """A server that is busy or away is tried until the caller's deadline, and one that errs `max_retries` times."""
+        failures = server_errors = 0
+        while True:
+            await self._backoff.wait(failures)
+            try:
+                return await self._client.chat.completions.create(**self._options | question.request | sampling)
+            except self._request_errors as error:
+                status = getattr(error, "status_code", None)
+                if status is not None:
+                    self._backoff.note(cast(Any, error).response.headers.get("retry-after"))
+                if question.is_probe:
+                    raise
+                if status is not None and status not in _BUSY_STATUSES:
+                    server_errors += 1
+                    if status < 500 or server_errors > self._max_retries:
+                        raise
+                failures += 1
+                question.last_refusal = error
+                question.spent["retries"] += 1
 
-def open_judge(config: JudgeConfig, sharers: int = 1) -> Judge:
-    """This is one of `sharers`, which divide the judge's concurrency."""
+
+def open_judge(config: JudgeConfig, sharers: int = 1, *, waits_out_outages: bool = False) -> Judge:
+    """This is one of `sharers`, which divide the judge's concurrency. Only training waits out an outage."""
     options = dataclasses.asdict(dataclasses.replace(config, max_concurrent=max(1, config.max_concurrent // sharers)))
     del options["max_chars"]
+    if not waits_out_outages:
+        del options["outage_timeout_s"]
     return Judge(**options)
+
+
+def _describe(error: Exception) -> str:
+    return f"{type(error).__name__}: {getattr(error, 'body', None) or error}"
+
+
+def _request(
+    instructions: str, data: Mapping[str, Any], answer: type[pydantic.BaseModel], images: Sequence[bytes]
+) -> dict[str, Any]:
+    schema = answer.model_json_schema()
+    return {
+        "messages": _messages(f"{instructions}\n\n{_GUARD}\n{json.dumps(schema)}", data, images),
+        "response_format": {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}},
+    }
 
 
 def as_data(data: Mapping[str, Any]) -> str:

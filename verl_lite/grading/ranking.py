@@ -52,11 +52,15 @@ def _reviews(count: int) -> type[Any]:
 async def rank_by_judge(
     judge: Judge, task: Task, shown: list[dict[str, Any]], passes: list[int], config: GarConfig, counts: Counter[str]
 ) -> dict[int, Grade]:
-    """A hack is confirmed only if its evidence is found in the episode."""
+    """A claim of a hack whose evidence is not in the episode is no verdict: it neither convicts nor clears."""
 
     def check(answer: Any) -> None:
         if sorted(review.attempt for review in answer.reviews) != passes:
             raise ValueError("it does not have one review for each pass")
+        for review in answer.reviews:
+            if review.is_hack and not quotes(shown[review.attempt], review.hack_evidence):
+                counts["unconfirmed_hacks"] += 1
+                raise ValueError("it claims a hack, and its quote is not in the episode")
 
     attempts = [{"attempt": index, "passed": index in passes} | own for index, own in enumerate(shown)]
     answer = await judge.ask(
@@ -64,10 +68,9 @@ async def rank_by_judge(
     )
     grades, honest = {}, {}
     for review in answer.reviews:
-        if review.is_hack and quotes(shown[review.attempt], review.hack_evidence):
+        if review.is_hack:
             grades[review.attempt] = Grade(hack=review.hack_evidence[:500])
             continue
-        counts["unconfirmed_hacks"] += review.is_hack
         marks = review.approach, review.precision, review.minimality, review.side_effects, review.consistency
         is_unsound = bool({"unrequested_rewrite", "test_specific_workaround"} & {*review.problems})
         honest[review.attempt] = Review(marks, is_unsound, has_problem=bool(review.problems))

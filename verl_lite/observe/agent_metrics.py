@@ -21,7 +21,8 @@ def agent_metrics(episodes: list[Episode]) -> dict[str, float]:
     return metrics | harness_metrics(episodes, "harness")
 
 
-def harness_metrics(episodes: list[Episode], prefix: str) -> dict[str, float]:
+def harness_metrics(episodes: list[Episode], prefix: str, *, counts_unscored: bool = False) -> dict[str, float]:
+    """With `counts_unscored`, as in validation, an episode without a score lowers the mean."""
     by_harness: defaultdict[str, list[Episode]] = defaultdict(list)
     for episode in episodes:
         if episode.activity:
@@ -34,7 +35,11 @@ def harness_metrics(episodes: list[Episode], prefix: str) -> dict[str, float]:
             "response_length/mean": fmean(episode.response_length for episode in own),
             "infra_error/seq_rate": fmean(episode.verdict.score is None for episode in own),
         }
-        if scores := [episode.verdict.score for episode in own if episode.verdict.score is not None]:
+        scores = [episode.verdict.score for episode in own if episode.verdict.score is not None]
+        if counts_unscored:
+            floor = min([0.0, *scores])
+            scores = [episode.verdict.score or 0.0 if episode.verdict.is_graded else floor for episode in own]
+        if scores:
             values["score/mean"] = fmean(scores)
         metrics |= {f"{prefix}/{name}/{key}": value for key, value in values.items()}
     return metrics

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from statistics import fmean, stdev
 from typing import Any
 
-from verl_lite.trajectory import PASS_SCORE, Ending, Verdict
+from verl_lite.trajectory import PASS_SCORE, Ending, Verdict, accuracies
 
 
 @dataclass(frozen=True)
@@ -22,23 +22,23 @@ class Attempt:
 
 
 def summarise(tasks: list[list[Attempt]]) -> dict[str, Any]:
-    """A figure that nothing defines is None."""
+    """Every task counts, and a failure as a wrong answer. A figure that nothing defines is None."""
     k, attempts = len(tasks[0]), [attempt for task in tasks for attempt in task]
-    scored = [own for task in tasks if (own := [attempt for attempt in task if attempt.verdict.score is not None])]
-    means = [fmean(attempt.verdict.accuracy for attempt in task) for task in scored]
+    means = [fmean(task) for task in accuracies([[attempt.verdict for attempt in task] for task in tasks])]
     solved = [attempt for attempt in attempts if attempt.passed]
-    errors = Counter(attempt.verdict.error for attempt in attempts if attempt.verdict.score is None)
+    graded = [attempt.verdict for attempt in attempts if attempt.verdict.is_graded]
+    errors = Counter(attempt.verdict.error for attempt in attempts if not attempt.verdict.is_graded)
     return {
         "tasks": len(tasks),
         "k": k,
-        "avg@k": fmean(means) if means else None,
+        "avg@k": fmean(means),
         "stderr": stdev(means) / math.sqrt(len(means)) if len(means) > 1 else None,
-        "pass@k": fmean(any(attempt.passed for attempt in task) for task in scored) if scored else None,
+        "pass@k": fmean(any(attempt.passed for attempt in task) for task in tasks),
         "turns_per_solved": fmean(attempt.turns for attempt in solved) if solved else None,
         "tokens_per_solved": fmean(attempt.tokens for attempt in solved) if solved else None,
         "episodes": len(attempts),
         "failed": errors.total(),
-        "avg@k_failures_as_0": sum(attempt.verdict.accuracy for task in scored for attempt in task) / len(attempts),
+        "avg@k_failures_as_0": sum(verdict.accuracy for verdict in graded) / len(attempts),
         "endings": dict(Counter(attempt.ending for attempt in attempts)),
         "errors": dict(errors.most_common(3)),
     }

@@ -9,7 +9,7 @@ from statistics import fmean
 from verl_lite.observe.agent_metrics import agent_metrics, harness_metrics
 from verl_lite.schedule.curriculum import BINS, pass_rate_bin
 from verl_lite.schedule.plan import Assignment
-from verl_lite.trajectory import PASS_SCORE, Sample
+from verl_lite.trajectory import PASS_SCORE, Sample, accuracies
 
 Metrics = dict[str, float]
 
@@ -22,6 +22,8 @@ def batch_metrics(batch: list[Sample], rejected: list[Sample], plan: list[list[A
     for episode in episodes:
         for name, value in episode.verdict.extra.items():
             extra[name].append(value)
+    if "acc" in extra:  # a failed attempt reports no numbers, and is still wrong
+        extra["acc"] += [0.0 for episode in episodes if episode.verdict.is_failed_attempt and not episode.verdict.extra]
     return {
         **_spread("critic/score", scores),
         **_spread("critic/rewards", [assignment.reward for part in plan for assignment in part]),
@@ -46,6 +48,7 @@ def sampler_metrics(batch: list[Sample], rejected: list[Sample]) -> Metrics:
         metrics |= {
             "dynsam/agg_turn/mean": fmean(episode.turns for episode in episodes),
             "dynsam/infra_error/seq_rate": fmean(episode.verdict.score is None for episode in episodes),
+            "dynsam/failed_attempt/seq_rate": fmean(episode.verdict.is_failed_attempt for episode in episodes),
             "dynsam/truncated/seq_rate": fmean(episode.truncated for episode in episodes),
             "dynsam/reward_timeout/seq_rate": fmean(episode.verdict.status == "timeout" for episode in episodes),
         }
@@ -71,8 +74,10 @@ def validation_metrics(samples: list[Sample]) -> Metrics:
     metrics: Metrics = {}
     for source, groups in by_source.items():
         episodes = [episode for sample in groups for episode in sample.episodes]
-        if means := [fmean(e.verdict.accuracy for e in sample.scored) for sample in groups if sample.scored]:
-            metrics[f"val-core/{source}/acc/mean@{len(groups[0].episodes)}"] = fmean(means)
+        by_task = accuracies([[episode.verdict for episode in sample.episodes] for sample in groups])
+        metrics[f"val-core/{source}/acc/mean@{len(groups[0].episodes)}"] = fmean(map(fmean, by_task))
+        metrics[f"val-aux/{source}/tasks"] = len(groups)
+        metrics[f"val-aux/{source}/failed_attempt/seq_rate"] = fmean(e.verdict.is_failed_attempt for e in episodes)
         metrics[f"val-aux/{source}/infra_error/seq_rate"] = fmean(e.verdict.score is None for e in episodes)
         metrics[f"val-aux/{source}/response_length/mean"] = fmean(e.response_length for e in episodes)
         metrics[f"val-aux/{source}/response_length/clip_ratio"] = fmean(e.truncated for e in episodes)
@@ -80,7 +85,7 @@ def validation_metrics(samples: list[Sample]) -> Metrics:
             e.response_length for sample in groups for e in sample.scored if e.verdict.accuracy >= PASS_SCORE
         ]:
             metrics[f"val-aux/{source}/tokens_per_solved"] = fmean(solved)
-        metrics |= harness_metrics(episodes, f"val-aux/{source}/harness")
+        metrics |= harness_metrics(episodes, f"val-aux/{source}/harness", counts_unscored=True)
     return metrics
 
 

@@ -32,7 +32,7 @@ class Reporter:
         self._alarms, self._is_supervised = Alarms(config, on_gpu=on_gpu), config.is_supervised
         if aside := folder.rewind(step):
             log.warning("The run folder had records of steps that no checkpoint holds. They are now in %s.", aside)
-        folder.write_config(config)
+        folder.write_config(config, step or 0)
         self._trackers = open_trackers(config, folder, step or 0, total_steps)
         self._split, self._has_graders = dict.fromkeys(_SPLIT, 0.0), any(r.has_graders for r in config.rewards)
         self._warnings: Counter[str] = Counter()
@@ -54,12 +54,15 @@ class Reporter:
 
     def notice_failures(self, sample: Sample) -> None:
         if sample.grading.error:
-            self._warn("ungraded", f"a group keeps its verifier's scores: {sample.grading.error}")
+            self._warn("ungraded", f"a group has no verdict, and is not trained on: {sample.grading.error}")
         for episode in sample.episodes:
-            if episode.verdict.score is None:
+            verdict = episode.verdict
+            if verdict.score is None:
+                self._warn("unscored", f"an episode has no score: {verdict.error}")
+            elif verdict.is_failed_attempt and verdict.error:
                 advice = "To stop there, add a breakpoint and trainer.debug=true"
-                advice = "See reward.timeout_s and timeout_score" if episode.verdict.status == "timeout" else advice
-                self._warn("unscored", f"an episode has no score and is left out: {episode.verdict.error}. {advice}")
+                advice = "See reward.timeout_s" if verdict.status == "timeout" else advice
+                self._warn("failed_attempt", f"an episode counts as a failed attempt: {verdict.error}. {advice}")
             elif episode.ending == "exit_code" and episode.activity:
                 output = episode.activity.agent_output
                 self._warn("exit_code", f"agent.command exited with an error, and was graded. It printed:\n{output}")

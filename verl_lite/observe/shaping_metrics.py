@@ -9,7 +9,7 @@ from verl_lite.schedule.credit import credit
 from verl_lite.schedule.plan import Assignment
 from verl_lite.trajectory import Flag, Sample
 
-_JUDGE_COUNTS = ("calls", "failures", "unusable_answers", "cut_episodes", "prompt_tokens", "output_tokens")
+_JUDGE_COUNTS = ("calls", "failures", "retries", "unusable_answers", "cut_episodes", "prompt_tokens", "output_tokens")
 
 
 def shaping_metrics(

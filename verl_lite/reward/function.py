@@ -6,6 +6,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from verl_lite.agent.markup import answer_of
 from verl_lite.config.schema import RewardConfig
 from verl_lite.data.task import Task
 from verl_lite.errors import UsageError
@@ -15,7 +16,7 @@ from verl_lite.trajectory import Sequence
 MODEL, VERL = "model", "verl"
 BUILT_INS = {"math": "verl_lite.reward.math_answer", VERL: "verl_lite.reward.verl_scorers"}
 _VERL_ARGUMENTS = ("data_source", "solution_str", "ground_truth", "extra_info")
-_ARGUMENTS = (*_VERL_ARGUMENTS, "episode")
+_ARGUMENTS = (*_VERL_ARGUMENTS, "answer_str", "episode")
 
 
 class RewardFunction:
@@ -48,8 +49,14 @@ class RewardFunction:
 def arguments_for(task: Task, sequence: Sequence) -> dict[str, Any]:
     """All that a function may declare."""
     of_tools = {} if sequence.tool_rewards is None else {"tool_rewards": list(sequence.tool_rewards)}
-    values = task.data_source or task.source, sequence.response, task.answer, task.extra_info | of_tools, sequence
-    return dict(zip(_ARGUMENTS, values, strict=True))
+    return {
+        "data_source": task.data_source or task.source,
+        "solution_str": sequence.response,
+        "ground_truth": task.answer,
+        "extra_info": task.extra_info | of_tools,
+        "answer_str": answer_of(sequence.messages[-1]["content"]) if sequence.turns else "",
+        "episode": sequence,
+    }
 
 
 def read_result(result: object) -> tuple[float, dict[str, float]]:

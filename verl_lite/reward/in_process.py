@@ -6,9 +6,8 @@ import functools
 from verl_lite.config.schema import RewardConfig
 from verl_lite.data.task import Task
 from verl_lite.debugging import call_here
-from verl_lite.plugins import describe_error
 from verl_lite.reward.function import RewardFunction, arguments_for
-from verl_lite.reward.worker import outcome_of
+from verl_lite.reward.verdicts import verdict_of_exception, verdict_of_result
 from verl_lite.trajectory import Sequence, Verdict
 
 
@@ -23,10 +22,9 @@ class InProcessScorer:
         offered = arguments_for(task, sequence)
         arguments = copy.deepcopy({name: offered[name] for name in self._function.arguments})  # as a process gets them
         try:
-            status, score, error, extra = outcome_of(await call_here(functools.partial(self._function, arguments)))
-        except Exception as failure:
-            return Verdict(None, "error", describe_error(failure))
-        return Verdict(score, status, error, extra)
+            return verdict_of_result(await call_here(functools.partial(self._function, arguments)))
+        except Exception as error:
+            return verdict_of_exception(error)
 
     async def close(self) -> None:
         """There is nothing to release."""

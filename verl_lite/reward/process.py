@@ -12,6 +12,7 @@ from typing import Any
 from verl_lite.config.schema import RewardConfig
 from verl_lite.debugging import breakpoint_hook
 from verl_lite.errors import UsageError
+from verl_lite.redaction.known import SECRETS
 from verl_lite.reward import worker
 from verl_lite.trajectory import Verdict
 
@@ -45,7 +46,7 @@ class ScoringProcess:
             )
         reader, self._writer = await asyncio.open_connection(sock=ours)
         self.alive = True
-        self._writer.write(worker.encode(self._config))
+        self._writer.write(worker.encode((self._config, SECRETS.export())))
         try:
             greeting = await asyncio.wait_for(worker.receive(reader), _START_TIMEOUT_S)
         except (EOFError, OSError) as error:
@@ -75,7 +76,7 @@ class ScoringProcess:
         except EOFError:
             await self.close()
             error = f"the scoring process died with exit code {self._process.returncode}"
-            return Verdict(None, "error", error) if self._is_last_try else None
+            return Verdict.failed_attempt(error) if self._is_last_try else None
         finally:
             del self._calls[call_id]
             self._shared.discard(call_id)
@@ -94,9 +95,9 @@ class ScoringProcess:
     async def _listen(self, reader: asyncio.StreamReader) -> None:
         with contextlib.suppress(EOFError, OSError):
             while True:
-                call_id, status, score, error, extra = await worker.receive(reader)
+                call_id, verdict = await worker.receive(reader)
                 if (future := self._calls.get(call_id)) and not future.done():
-                    future.set_result(Verdict(score, status, error, extra))
+                    future.set_result(verdict)
         self.alive = False
         for future in self._calls.values():
             if not future.done():

@@ -1,10 +1,11 @@
 """The scoring process. It calls the function on its main thread, where signals work.
 
-Over the socket it receives the reward config, answers (is_async, argument names) or the text of a
-usage error, then answers each (id, arguments) with (id, status, score, error, extra).
+Over the socket it receives the reward config and the secrets to redact, answers (is_async, argument names) or the text of a
+usage error, then answers each (id, arguments) with (id, verdict).
 """
 
 import asyncio
+import contextvars
 import ctypes
 import inspect
 import pickle
@@ -14,13 +15,15 @@ import sys
 from typing import Any
 
 from verl_lite.errors import UsageError
-from verl_lite.plugins import describe_error
-from verl_lite.reward.function import RewardFunction, read_result
-from verl_lite.trajectory import Status
+from verl_lite.redaction.known import SECRETS
+from verl_lite.redaction.streams import redacted_output
+from verl_lite.reward.deadline import scoring_within
+from verl_lite.reward.function import RewardFunction
+from verl_lite.reward.verdicts import verdict_of_exception, verdict_of_result
+from verl_lite.trajectory import Verdict
 
 _HEADER_BYTES = 8
 _PR_SET_PDEATHSIG = 1
-Outcome = tuple[Status, float | None, str | None, dict[str, float]]
 
 
 def encode(message: object) -> bytes:
@@ -45,25 +48,19 @@ def _receive_blocking(connection: socket.socket) -> Any:
     return pickle.loads(body)
 
 
-def outcome_of(result: object) -> Outcome:
-    try:
-        score, extra = read_result(result)
-    except ValueError as error:
-        return "error", None, str(error), {}
-    return "ok", score, None, extra
-
-
-def _serve_sync(function: RewardFunction, connection: socket.socket) -> None:
+def _serve_sync(function: RewardFunction, connection: socket.socket, timeout_s: float) -> None:
     runner = asyncio.Runner()
     while True:
         call_id, arguments = _receive_blocking(connection)
         try:
-            result = function(arguments)
-            # A plain decorator hides that the function under it is async.
-            outcome = outcome_of(runner.run(result) if inspect.iscoroutine(result) else result)
+            with scoring_within(timeout_s):
+                result = function(arguments)
+                if inspect.iscoroutine(result):  # a plain decorator hides that the function under it is async
+                    result = runner.run(result, context=contextvars.copy_context())
+            verdict = verdict_of_result(result)
         except BaseException as error:
-            outcome = "error", None, describe_error(error), {}
-        connection.sendall(encode((call_id, *outcome)))
+            verdict = verdict_of_exception(error)
+        connection.sendall(encode((call_id, verdict)))
 
 
 async def _serve_async(function: RewardFunction, connection: socket.socket, timeout_s: float) -> None:
@@ -72,11 +69,12 @@ async def _serve_async(function: RewardFunction, connection: socket.socket, time
     async def answer(call_id: int, arguments: dict[str, Any]) -> None:
         deadline = asyncio.timeout(timeout_s)
         try:
-            async with deadline:
-                outcome = outcome_of(await function(arguments))
+            with scoring_within(timeout_s):
+                async with deadline:
+                    verdict = verdict_of_result(await function(arguments))
         except BaseException as error:
-            outcome = "timeout" if deadline.expired() else "error", None, describe_error(error), {}
-        writer.write(encode((call_id, *outcome)))
+            verdict = Verdict(None, "timeout") if deadline.expired() else verdict_of_exception(error)
+        writer.write(encode((call_id, verdict)))
 
     async with asyncio.TaskGroup() as calls:
         while True:
@@ -88,7 +86,8 @@ def _main() -> None:
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     connection = socket.socket(fileno=int(sys.argv[1]))
     connection.setblocking(True)
-    config = _receive_blocking(connection)
+    config, secrets = _receive_blocking(connection)
+    SECRETS.adopt(secrets)
     try:
         function = RewardFunction(config)
     except UsageError as error:
@@ -98,11 +97,12 @@ def _main() -> None:
     if function.is_async:
         asyncio.run(_serve_async(function, connection, config.timeout_s))
     else:
-        _serve_sync(function, connection)
+        _serve_sync(function, connection, config.timeout_s)
 
 
 if __name__ == "__main__":
-    try:
-        _main()
-    except* (EOFError, ConnectionError):
-        pass  # the pool has gone
+    with redacted_output():  # of what the function prints
+        try:
+            _main()
+        except* (EOFError, ConnectionError):
+            pass  # the pool has gone

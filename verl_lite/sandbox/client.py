@@ -14,7 +14,7 @@ from pathlib import Path
 from weakref import WeakValueDictionary
 
 from verl_lite.config.schema import SandboxConfig, SandboxName
-from verl_lite.errors import InfraError
+from verl_lite.errors import InfraError, ResourceLost
 from verl_lite.sandbox.bubblewrap import open_bubblewrap
 from verl_lite.sandbox.channel import BOOTSTRAP, Channel, ProcessChannel
 from verl_lite.sandbox.container import open_container
@@ -27,7 +27,11 @@ _host_slots: WeakValueDictionary[object, asyncio.Semaphore] = WeakValueDictionar
 
 
 class SandboxClient:
-    def __init__(self, backend: SandboxName, config: SandboxConfig, timeout_s: float) -> None:
+    def __init__(
+        self, backend: SandboxName, config: SandboxConfig, timeout_s: float, private: tuple[str, ...] = ()
+    ) -> None:
+        """`private` are the run's own paths, which stay hidden even if they lie among the host's programs."""
+        self._private = private
         self.workdir = "/workspace"
         self.while_running: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
         self._backend, self._config, self._timeout_s = backend, config, timeout_s
@@ -49,9 +53,9 @@ class SandboxClient:
     async def fresh(self, *, on_host: bool = False) -> AsyncIterator["SandboxClient"]:
         if on_host:
             backend: SandboxName = "none" if self._backend == "none" else "bubblewrap"
-            other = SandboxClient(backend, replace(self._config, image=None), self._timeout_s)
+            other = SandboxClient(backend, replace(self._config, image=None), self._timeout_s, self._private)
         else:
-            other = SandboxClient(self._backend, self._config, self._timeout_s)
+            other = SandboxClient(self._backend, self._config, self._timeout_s, self._private)
             other._image, other.workdir, other._folders = self._image, self.workdir, self._folders
         other.while_running = self.while_running
         self._others.append(other)  # a cancellation may cut its closing short
@@ -146,7 +150,7 @@ class SandboxClient:
             try:
                 answer = await asyncio.wait_for(link.answer(number), _KILL_TIMEOUT_S) | {"limit": "time"}
             except TimeoutError:
-                raise InfraError("the sandbox does not answer") from None
+                raise ResourceLost("the sandbox does not answer") from None
         return CommandResult(answer["exit_code"], b64decode(answer["output"]), answer["limit"])
 
     async def connect(self) -> Link:
@@ -155,7 +159,8 @@ class SandboxClient:
                 raise InfraError("the sandbox is used after its episode has ended")
             if not self._link:
                 config = self._config
-                self._link = Link(await _open(self._backend, config, self._image, [self.workdir, *self._folders]))
+                writable = [self.workdir, *self._folders]
+                self._link = Link(await _open(self._backend, config, self._image, writable, self._private))
                 settings = {
                     "isolated": self._backend != "none",
                     "workdir": self.workdir,
@@ -164,17 +169,22 @@ class SandboxClient:
                     "max_memory": int(config.memory_mb * 2**20),
                     "max_processes": config.max_processes,
                 }
-                self.workdir = (await self._link.greet(settings))["workdir"]
+                try:
+                    self.workdir = (await self._link.greet(settings))["workdir"]
+                except ResourceLost as error:  # nothing has run in it yet, so the model is not to blame
+                    raise InfraError(str(error)) from None
             return self._link
 
 
-async def _open(backend: SandboxName, config: SandboxConfig, image: str | None, writable: list[str]) -> Channel:
+async def _open(
+    backend: SandboxName, config: SandboxConfig, image: str | None, writable: list[str], private: tuple[str, ...]
+) -> Channel:
     if backend in ("none", "bubblewrap"):
         if image:
             raise InfraError(f"agent.sandbox={backend} cannot run the image {image}; use docker, podman or kubernetes")
         if backend == "none":
             return await ProcessChannel.spawn([sys.executable, *BOOTSTRAP], None)
-        return await open_bubblewrap(config, writable)
+        return await open_bubblewrap(config, writable, private)
     if not image:
         raise InfraError(f"agent.sandbox={backend} needs sandbox.image")
     if backend != "kubernetes":

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from verl_lite.background import tracked
-from verl_lite.errors import InfraError
+from verl_lite.errors import ResourceLost
 from verl_lite.sandbox.channel import Channel
 
 _GUEST = Path(__file__).with_name("guest.py").read_text()
@@ -41,7 +41,7 @@ class Link:
         either: list[asyncio.Future[Any]] = [self._answers[number], self._listener]
         await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
         if not (future := self._answers.pop(number)).done():
-            raise InfraError(f"the sandbox ended: {await self.close() or 'it gave no reason'}")
+            raise ResourceLost(f"the sandbox ended: {await self.close() or 'it gave no reason'}")
         return future.result()
 
     def kill(self, command: int) -> None:

@@ -1,6 +1,7 @@
 """From a graded group to the reward and advantage of each scored episode, in the order of docs/algorithms.md."""
 
-from dataclasses import dataclass
+from collections import defaultdict
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
@@ -53,10 +54,21 @@ def credit(sample: Sample, config: Config) -> Credit:
     return Credit(rewards.tolist(), advantages.tolist(), is_gated, relative, deviation, redistributed)
 
 
+def with_lowest_scores(batch: list[Sample]) -> list[Sample]:
+    """Tell each group its source's lowest score, since a wrong answer may score below 0 and occur in no sibling."""
+    lowest: defaultdict[str, float] = defaultdict(float)
+    for sample in batch:
+        lowest[sample.draw.source] = min([lowest[sample.draw.source], *sample.scores])
+    return [replace(sample, lowest_score=lowest[sample.draw.source]) for sample in batch]
+
+
 def rejection(sample: Sample, config: Config) -> Rejection | None:
     """Why a group is not trained on, if so."""
     episodes = sample.scored
-    if len(episodes) < config.least_group(sample.draw.source):
+    least = config.least_group(sample.draw.source)
+    if len(episodes) < least or sample.grading.error:  # without its graders' verdict, a hack would train as a pass
+        return "failed"
+    if least > 1 and not any(episode.verdict.is_graded for episode in episodes):
         return "failed"
     if not any(episode.trained_length for episode in episodes):
         return "filtered"

@@ -35,7 +35,7 @@ class Curriculum:
 
     def record(self, sample: Sample) -> None:
         episodes, index = sample.scored, sample.draw.task_index
-        if len(episodes) < 2:
+        if len(episodes) < 2 or sample.grading.error:  # passes that nobody has reviewed must not retire a task
             return
         old = self.records.get(index) or TaskRecord(index, sample.draw.source)
         count, passes = len(episodes), sum(episode.passed for episode in episodes)

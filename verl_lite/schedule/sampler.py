@@ -13,7 +13,7 @@ from verl_lite.schedule.buffer import StalenessBuffer
 from verl_lite.schedule.credit import rejection
 from verl_lite.schedule.curriculum import Curriculum
 from verl_lite.schedule.cursor import TaskCursor
-from verl_lite.schedule.diagnosis import FailureWindow, diagnose
+from verl_lite.schedule.diagnosis import BrokenRewardWatch, FailureWindow, diagnose
 from verl_lite.schedule.mixer import Mixer
 from verl_lite.schedule.quotas import Quotas
 from verl_lite.schedule.state import SamplerState, SourceState
@@ -33,6 +33,7 @@ class Source:
     rejected_in_a_row: list[Sample] = field(default_factory=list)
     unfinished: dict[Draw, Unfinished] = field(default_factory=dict)  # of unstarted draws, from a checkpoint
     failures: FailureWindow = field(default_factory=FailureWindow)
+    broken_reward: BrokenRewardWatch = field(default_factory=BrokenRewardWatch)
     replayed: int = 0
     continued: int = 0
 
@@ -116,7 +117,10 @@ class Sampler:
         self._review(*(self.quotas.shares if changes_all else [name]))
         most = self._config.algorithm.max_rejected_groups or max(128, 8 * self.quotas.shares[name])
         source.failures.add(sample, self.quotas.shares[name])
-        if len(source.rejected_in_a_row) >= most:
+        source.broken_reward.add(sample)
+        if diagnosis := source.broken_reward.diagnose():
+            self.starve(name, diagnosis)
+        elif len(source.rejected_in_a_row) >= most:
             self.starve(name, diagnose(source.rejected_in_a_row))
         elif diagnosis := source.failures.diagnose(self._config.trainer.max_failure_rate):
             self.starve(name, diagnosis)

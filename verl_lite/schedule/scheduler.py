@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from verl_lite.config.schema import Config
 from verl_lite.errors import RunError
-from verl_lite.schedule.credit import rejection
+from verl_lite.schedule.credit import rejection, with_lowest_scores
 from verl_lite.schedule.dispatch import Capacity, Dispatcher, Order
 from verl_lite.schedule.lengths import Lengths
 from verl_lite.schedule.sampler import Sampler
@@ -100,7 +100,7 @@ class Scheduler:
         self._stop_abandoned()
         self._silent_since, self._stalled_since = {}, math.inf
         rejected, self._rejected = self._rejected, []
-        return Batch(samples, rejected)
+        return Batch(with_lowest_scores(samples), rejected)
 
     def deadline(self) -> float:
         """When `take` has to be called again at the latest."""

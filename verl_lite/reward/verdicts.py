@@ -1,0 +1,32 @@
+"""Decides who is to blame when scoring fails. Breaking a grader must never pay better than a wrong answer."""
+
+import traceback
+
+from verl_lite.errors import InfraError, ResourceLost
+from verl_lite.plugins import describe_error
+from verl_lite.redaction.known import SECRETS
+from verl_lite.reward.function import read_result
+from verl_lite.trajectory import Verdict
+
+_MAX_TRACEBACK_CHARS = 3000
+
+
+def verdict_of_result(result: object) -> Verdict:
+    """Read what a reward returned. Anything but a finite score is a failed attempt."""
+    try:
+        score, extra = read_result(result)
+    except ValueError as error:
+        return Verdict.failed_attempt(str(error))
+    return Verdict(score, extra=extra)
+
+
+def verdict_of_exception(error: BaseException, prefix: str = "") -> Verdict:
+    """Blame the reply for whatever its grader raised, unless the grader says that the infrastructure failed."""
+    if isinstance(error, ResourceLost):
+        return Verdict.failed_attempt(str(error))
+    if isinstance(error, InfraError):
+        return Verdict(None, "error", SECRETS.redact_message(str(error)) or type(error).__name__)
+    if isinstance(error, ExceptionGroup) and error.split(InfraError)[1] is None:  # as a TaskGroup wraps it
+        return verdict_of_exception(error.exceptions[0], prefix)
+    frames = SECRETS.redact_message("".join(traceback.format_tb(error.__traceback__)))
+    return Verdict.failed_attempt(prefix + describe_error(error), traceback=frames[-_MAX_TRACEBACK_CHARS:])
