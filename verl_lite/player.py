@@ -37,7 +37,7 @@ class Job(NamedTuple):
 
 class Player:
     def __init__(self, config: Config, *, training: bool = False) -> None:
-        """`training` says whether the harnesses of training will be played too."""
+        """`training` says whether the harnesses of training will be played too, on the tasks that training keeps."""
         self.blueprints, self._config = Blueprints(config), config
         self._chat = None if config.eval.base_url else Chat(config.model, config.data.apply_chat_template_kwargs)
         self._work = load_work(self.blueprints, self._chat, training=training)
@@ -81,14 +81,14 @@ async def _local_model(config: Config, chat: Chat, work: Work, stack: contextlib
     )
     if obstacle:
         log.info("Using the torch engine: %s.", obstacle)
-    engine = create_engine(name, EngineSpec(config.model, config.rollout, work.max_model_len, on_gpu))
+    engine = create_engine(name, EngineSpec(config.model, config.rollout, work.engine_len, on_gpu))
     stack.push_async_callback(engine.close)
     await engine.start()
     await engine.resume(0)
     sampling = Sampling.for_validation(config)
     generators = {
         name: Generator(chat, engine.generate, sampling, config.parts()[name].data.max_response_length, limit)
-        for name, limit in work.limits.items()
+        for name, limit in work.val_limits.items()
     }
     return lambda task, seed: TokenModel(generators[config.part_of(task.source)], seed)
 

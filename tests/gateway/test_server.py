@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import json
 
 import anthropic
 import openai
@@ -15,6 +16,9 @@ from verl_lite.agent.penalties import Rules
 from verl_lite.gateway.server import Gateway
 
 HELLO = [{"role": "user", "content": "Hello"}]
+DEEP = '{"a": ' * 600 + "1" + "}" * 600
+DEEP_CALL = {"role": "assistant", "tool_calls": [{"function": {"name": "add", "arguments": DEEP}}]}
+DEEP_TOOL = {"name": "add", "input_schema": json.loads('{"a": ' * 100 + "1" + "}" * 100)}
 
 
 class Served:
@@ -151,6 +155,15 @@ async def test_a_full_context_is_reported_as_the_makers_do_and_an_agent_may_reco
         ("chat/completions", {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "image_url"),
         ("responses", {"input": "?", "tools": [{"type": "web_search"}]}, "web_search"),
         ("messages", {"messages": [*HELLO, {"role": "assistant", "content": "{"}]}, "prefilled"),
+        ("chat/completions", {"messages": HELLO, "continue_final_message": True}, "prefilled"),
+        (
+            "chat/completions",
+            {"messages": [*HELLO, {"role": "assistant", "function_call": {"name": "a"}}]},
+            "use tool_",
+        ),
+        ("chat/completions", {"messages": [*HELLO, DEEP_CALL]}, "limit of 56 levels"),
+        ("messages", {"messages": HELLO, "tools": [DEEP_TOOL]}, "limit of 64 levels"),
+        ("responses", {"input": "a" * 5_000_000}, "limit of 4 MiB"),
     ],
 )
 async def test_a_request_that_cannot_be_served_is_refused_with_its_cause(path, body, message, serve):

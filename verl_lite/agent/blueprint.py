@@ -61,7 +61,7 @@ class Blueprint:
                 adapt = self.environment(**copy.deepcopy(self.config.agent.env_kwargs)).read_task
             except Exception as error:
                 raise UsageError(f"agent.env cannot be constructed: {describe_error(error)}") from error
-        return Reader(data, self.config.reward.fn in BUILT_INS, source, adapt)
+        return Reader(data, self.config.reward.fn in BUILT_INS, source, adapt, has_environment=bool(self.environment))
 
     async def check_sandbox(self) -> None:
         """Starts one, if the run's code asks for any. Where each task brings its image, there is none to try."""

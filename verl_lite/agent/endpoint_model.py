@@ -6,8 +6,9 @@ from typing import Any
 
 import openai
 
-from verl_lite.agent.markup import Call, check_arguments, parse_calls, split_reasoning
+from verl_lite.agent.markup import Call, answer_of, check_arguments, parse_calls, split_prefilled, without_tool_roles
 from verl_lite.agent.model import Ask, ContextFull, Reply
+from verl_lite.data.templated import FORMAT_FIELD
 from verl_lite.errors import InfraError, UsageError
 from verl_lite.images import in_openai_form, joined
 from verl_lite.rollout.protocol import Sampling
@@ -51,16 +52,21 @@ class EndpointModel:
         return ()
 
     async def _post(self, ask: Ask, max_tokens: int) -> Any:
+        messages = _outgoing(ask.messages)
+        extra_body: dict[str, Any] = {"top_k": self.sampling.top_k} if self.sampling.top_k else {}
+        if ask.prefill:  # These are the fields of vLLM. OpenAI's own API has no prefill.
+            messages.append({"role": "assistant", "content": ask.prefill})
+            extra_body |= {"continue_final_message": True, "add_generation_prompt": False}
         optional: dict[str, Any] = {
             "tools": ask.tools,
             "tool_choice": "none" if ask.tools and not ask.reads_calls else None,
             "stop": list(ask.stop),
-            "extra_body": {"top_k": self.sampling.top_k} if self.sampling.top_k else None,
+            "extra_body": extra_body,
         }
         try:
             return await self.client.chat.completions.create(
                 model=self.name,
-                messages=_outgoing(ask.messages),
+                messages=messages,
                 max_completion_tokens=max_tokens,
                 temperature=self.sampling.temperature,
                 top_p=self.sampling.top_p,
@@ -83,6 +89,7 @@ def _outgoing(messages: list[Message]) -> list[Any]:
     outgoing: list[Message] = []
     unanswered: list[Message] = []
     for message in messages:
+        message = {name: value for name, value in message.items() if name != FORMAT_FIELD}
         if message["role"] != "tool":
             outgoing, unanswered = outgoing + unanswered, []
         elif "tool_call_id" not in message:
@@ -101,15 +108,23 @@ def _outgoing(messages: list[Message]) -> list[Any]:
 def _read(response: Any, ask: Ask, turn: int) -> Reply:
     choice, usage = response.choices[0], response.usage
     text = choice.message.content or ""
-    reasoning, content = split_reasoning(text, opened=False)
+    apart = getattr(choice.message, "reasoning_content", None) or getattr(choice.message, "reasoning", None)
+    # A server that returns the reasoning apart has also ended that which the prefill opened.
+    prefill = ask.prefill + "</think>" if apart and not answer_of(ask.prefill) and ask.prefill else ask.prefill
+    is_opened = "</think>" in text and "<think>" not in text.partition("</think>")[0]  # by the server's template
+    reasoning, content = split_prefilled(prefill, text, opened=is_opened)
     calls: list[Call] = []
     if ask.tools and ask.reads_calls:  # a server with no parser of its own leaves them in the text
         content, calls = parse_calls(content, ask.tools, f"call_{turn}")
+    in_text = len(calls)
     for entry in choice.message.tool_calls or ():
         try:
             calls.append(Call(entry.id, entry.function.name, check_arguments(entry.function.arguments)))
         except ValueError as error:
             calls.append(Call(entry.id, error=str(error)))
-    apart = getattr(choice.message, "reasoning_content", None) or getattr(choice.message, "reasoning", None)
+    parsed = [call.as_entry() for call in calls[in_text:] if not call.error]
+    # The reward reads the reply's text, so the calls that the server took out of it are written back.
+    [whole] = without_tool_roles([{"role": "assistant", "content": prefill + text, "tool_calls": parsed}])
     tokens = int(usage.prompt_tokens), int(usage.completion_tokens)
-    return Reply(text, content, reasoning or apart, calls, *tokens, truncated=choice.finish_reason == "length")
+    truncated = choice.finish_reason == "length"
+    return Reply(whole["content"], content, apart or reasoning, calls, *tokens, truncated=truncated)

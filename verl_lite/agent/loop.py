@@ -2,18 +2,21 @@
 
 import asyncio
 from dataclasses import dataclass, replace
+from typing import TypeVar
 
 from verl_lite.agent.dialogue import Dialogue
 from verl_lite.agent.harness import Harness
 from verl_lite.agent.journal import Journal
 from verl_lite.agent.markup import Call
-from verl_lite.agent.model import Ask, ContextFull, Reply
+from verl_lite.agent.model import Ask, ContextFull, Reply, RequestError
+from verl_lite.data.messages import split_prefill
 from verl_lite.draft import Observation
 from verl_lite.errors import InfraError
 from verl_lite.images import Image
 from verl_lite.tools.protocol import BadArguments, Tool, ToolError, ToolTimeout
-from verl_lite.trajectory import Ending, Message
+from verl_lite.trajectory import Ending, Message, ToolSchema
 
+T = TypeVar("T")
 _SHORTEST_CUT = 16
 
 
@@ -27,32 +30,44 @@ class Loop:
     journal: Journal
     max_turn_calls: int | None = None
 
-    async def run(self, prompt: list[Message]) -> Ending:
-        context, schemas = self.harness.context, [tool.schema for tool in self.tools.values()]
+    async def run(self, prompt: list[Message], offered: list[ToolSchema] | None = None) -> Ending:
+        """Play the episode. `offered` has the schemas of a row's own tools, which are shown in place of the agent's.
+
+        An agent that has no tools cannot run them, so its first reply ends the episode.
+        """
+        context, schemas = self.harness.context, offered or [tool.schema for tool in self.tools.values()]
+        if offered and self.tools:
+            self.tools = chosen_tools(self.tools, offered)
         reserve = int((1 - context.compact_at) * self.budget) if context.policy == "compact" else 0
-        messages = opening = self.harness.opening(prompt)
+        opening, prefill = split_prefill(self.harness.opening(prompt))
+        messages = opening
         results: list[Message] = []
         while self.dialogue.turns_left and not self.dialogue.is_stopped:
+            ask = Ask(messages + results, schemas, reserve=reserve if results else 0, prefill=prefill)
+            prefill = ""  # Only the first reply has one.
             try:
-                reply = await self.dialogue.reply(Ask(messages + results, schemas, reserve=reserve if results else 0))
+                reply = await self.dialogue.reply(ask)
             except ContextFull:
                 if not self.dialogue.has_replied:
                     raise
-                if not (reserve and results and (notes := await self._summarise(messages, results, reserve // 2))):
+                notes = await self._summarise(messages, results, schemas, reserve // 2) if reserve and results else None
+                if not notes:
                     return "length"
                 messages, results = _with_note(opening, f"{context.resume_prompt}\n{notes}"), []
                 continue
-            if not reply.calls:
+            if not reply.calls or (offered and not self.tools):
                 return "length" if reply.truncated else "finished"
             messages = [*messages, *results, reply.message]
             calls = reply.calls[: self.max_turn_calls]
             results = [await self._observe(call, reply) for call in calls if not self.dialogue.is_stopped]
         return "max_turns"
 
-    async def _summarise(self, messages: list[Message], results: list[Message], room: int) -> str | None:
+    async def _summarise(
+        self, messages: list[Message], results: list[Message], schemas: list[ToolSchema], room: int
+    ) -> str | None:
         """The summary is a turn of the context that it ends. The last results shrink until it has `room`."""
         request = {"role": "user", "content": self.harness.context.summary_prompt}
-        schemas, size = [tool.schema for tool in self.tools.values()], self.harness.context.max_observation_chars
+        size = self.harness.context.max_observation_chars
         while True:
             shortened = [own | {"content": cut(own["content"], size, own.get("images", ()))} for own in results]
             reserve = room if size > _SHORTEST_CUT else 0
@@ -102,6 +117,15 @@ class Loop:
                 return Observation(f"Error: {call.name} gave no result in {seconds:g} s.", "tool_timeouts")
             text = str(error) if isinstance(error, ToolError) else f"Error: {type(error).__name__}: {error}"
             return Observation(text, "tool_timeouts" if isinstance(error, ToolTimeout) else "tool_errors")
+
+
+def chosen_tools(tools: dict[str, T], offered: list[ToolSchema]) -> dict[str, T]:
+    """Return those of an agent's tools that a row offers. Raise RequestError if the row offers one that it lacks."""
+    names = [schema["function"]["name"] for schema in offered]
+    for name in names:
+        if name not in tools:
+            raise RequestError(f"a row offers the tool {name!r}, and the agent can only run {', '.join(tools)}")
+    return {name: tools[name] for name in names}
 
 
 def cut(text: str, size: int, images: tuple[Image, ...] = ()) -> str:

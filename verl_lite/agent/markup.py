@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from verl_lite.agent.limits import MAX_ARGUMENT_DEPTH, is_deeper
 from verl_lite.trajectory import Message, ToolSchema
 
 TAGS = ("<think>", "</think>", "<tool_call>", "</tool_call>")
@@ -17,6 +18,7 @@ _PARAMETER = re.compile(r"(\s*)<parameter=([^>\n]+)>(.*?)</parameter>(?=\s*(?:<p
 _FUNCTION_END = re.compile(r"\s*</function>")
 _NEXT_CALL = re.compile(r"</function>\s*</tool_call>.*<tool_call>", re.DOTALL)
 _JSON = json.JSONDecoder(strict=False)  # models write line breaks inside strings
+_TOO_DEEP = f"its arguments are nested deeper than the limit of {MAX_ARGUMENT_DEPTH} levels"
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
 
 
@@ -41,6 +43,23 @@ def split_reasoning(text: str, *, opened: bool) -> tuple[str | None, str]:
     return reasoning.strip(), rest.lstrip()
 
 
+def split_prefilled(prefill: str, text: str, *, opened: bool) -> tuple[str | None, str]:
+    """Return the reasoning and the rest of a reply that began with `prefill`, which may open reasoning anywhere."""
+    lead, tag, inside = prefill.partition("<think>")
+    if not tag:
+        return split_reasoning(prefill + text, opened=opened)
+    reasoning, rest = split_reasoning(inside + text, opened=True)
+    return reasoning, lead.lstrip() + rest if "</think>" in inside + text else ""
+
+
+def answer_of(content: str) -> str:
+    """Return what follows the last reasoning in a reply's content. A reply that ends inside reasoning has no answer."""
+    _, closing, answer = content.rpartition("</think>")
+    if "<think>" in answer:
+        return ""
+    return answer.lstrip() if closing else answer
+
+
 def parse_calls(text: str, tools: Sequence[ToolSchema], id_prefix: str) -> tuple[str, list[Call]]:
     """The text without the calls that could be read, and all calls in order. Those inside <think> are drafts."""
     kept, calls, position = [], list[Call](), 0
@@ -54,8 +73,10 @@ def parse_calls(text: str, tools: Sequence[ToolSchema], id_prefix: str) -> tuple
                 name, arguments, end = _read_call(text, opening.end(), tools)
                 calls.append(Call(call_id, name, arguments))
                 keep_until = opening.start()
-            except (ValueError, RecursionError) as error:
+            except ValueError as error:
                 calls.append(Call(call_id, error=str(error)))
+            except RecursionError:
+                calls.append(Call(call_id, error=_TOO_DEEP))
         kept.append(text[position:keep_until])
         position = end
     content = "".join([*kept, text[position:]])
@@ -63,11 +84,15 @@ def parse_calls(text: str, tools: Sequence[ToolSchema], id_prefix: str) -> tuple
 
 
 def check_arguments(arguments: object) -> dict[str, Any]:
-    """Raises ValueError unless they are a JSON object, or the text of one."""
-    if isinstance(arguments, str):
-        arguments = _JSON.decode(arguments or "{}")
+    """Raises ValueError unless they are a JSON object within the limit of nesting, or the text of one."""
+    try:
+        arguments = _JSON.decode(arguments or "{}") if isinstance(arguments, str) else arguments
+    except RecursionError:
+        raise ValueError(_TOO_DEEP) from None
     if not isinstance(arguments, dict):
         raise ValueError("its arguments must be a JSON object")
+    if is_deeper(arguments, MAX_ARGUMENT_DEPTH):
+        raise ValueError(_TOO_DEEP)
     json.dumps(arguments, allow_nan=False)
     return arguments
 

@@ -17,7 +17,10 @@ class ContextFull(RequestError):
 
 @dataclass(frozen=True)
 class Ask:
-    """ContextFull is raised unless the context has more than `reserve` tokens left. `stop` texts end the reply."""
+    """ContextFull is raised unless the context has more than `reserve` tokens left. `stop` texts end the reply.
+
+    The reply begins with `prefill`, which is part of the prompt and is not trained.
+    """
 
     messages: list[Message]
     tools: list[ToolSchema] = field(default_factory=list)
@@ -25,11 +28,12 @@ class Ask:
     stop: tuple[str, ...] = ()
     reads_calls: bool = True
     reserve: int = 0
+    prefill: str = ""
 
 
 @dataclass(frozen=True)
 class Reply:
-    """`text` is all that the model wrote. `content` lacks the reasoning and the calls that could be read."""
+    """`text` is the prefill and all that the model wrote. `content` lacks the reasoning and the readable calls."""
 
     text: str
     content: str

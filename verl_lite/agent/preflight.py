@@ -11,9 +11,11 @@ from verl_lite.agent.blueprint import Blueprint, Blueprints
 from verl_lite.agent.chat import Chat
 from verl_lite.agent.harness import Harness
 from verl_lite.agent.image_checks import check_images
+from verl_lite.agent.prompt_checks import check_prompts
 from verl_lite.config.schema import Config
 from verl_lite.config.sources import naming
 from verl_lite.data.dataset import Dataset, Reader, Render
+from verl_lite.data.joining import Part, joined
 from verl_lite.data.task import Task, is_blank
 from verl_lite.errors import UsageError
 from verl_lite.reward.function import VERL
@@ -25,39 +27,67 @@ log = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class Work:
     dataset: Dataset
-    limits: dict[str | None, int]  # tokens of the longest Context, for each part of the config
+    limits: dict[str | None, int]  # tokens of the longest Context in training, for each part of the config
+    val_limits: dict[str | None, int]  # the same in validation, whose prompts may be longer
     show: Callable[[Task], str]  # the text of a task's prompt, as it was measured
 
     @property
     def max_model_len(self) -> int:
+        """The tokens of the longest Context that is trained on."""
         return max(self.limits.values())
+
+    @property
+    def engine_len(self) -> int:
+        """The tokens of the longest Context that is played, in training or in validation."""
+        return max(self.val_limits.values())
 
 
 def load_work(blueprints: Blueprints, chat: Chat | None, *, training: bool) -> Work:
     """Prompts are measured with the harness that makes them longest, tools included. Without `chat` they are not."""
-    datasets, limits, renders = [], {}, {}
+    config = blueprints.config
+    has_validation = any(part.data.val_files or part.data.val_fraction for part in config.parts().values())
+    evaluates_train = not (training or has_validation)
+    parts, limits, val_limits, renders = [], {}, {}, {}
     for name, blueprint in blueprints.parts.items():
         if not (blueprint.config.data.train_files or blueprint.config.data.val_files):
             continue
-        with naming(blueprints.config, name):
+        with naming(config, name):
             harnesses = blueprint.training * training + blueprint.validation
-            dataset, limits[name], renders[name] = _load_part(name, blueprint, harnesses, chat)
+            reader = blueprint.reader(name)
+            dataset, renders[name] = _load_part(reader, blueprint, harnesses, chat, evaluates_train)
+            limits[name], val_limits[name] = _limits(blueprint.config, dataset, chat.max_positions) if chat else (0, 0)
             has_images = check_images(blueprint, harnesses, dataset, chat, training=training)
-        datasets.append(replace(dataset, has_images=has_images))
+        parts.append(Part(reader, replace(dataset, has_images=has_images)))
     if None in limits:
-        for name in sorted({task.source for task in datasets[-1].validation} & blueprints.parts.keys()):
-            _require_top_level_keys(blueprints.config, name)
-            limits[name] = max(limits.get(name, 0), limits[None])
-    train, validation = [t for own in datasets for t in own.train], [t for own in datasets for t in own.validation]
-    longest, has_images = max(own.longest_prompt for own in datasets), any(own.has_images for own in datasets)
-    lengths = {key: value for own in datasets for key, value in own.prompt_lengths.items()}
-    too_long = {key: value for own in datasets for key, value in own.too_long.items()}
+        for name in sorted({task.source for task in parts[-1].dataset.validation} & blueprints.parts.keys()):
+            _require_top_level_keys(config, name)
+            limits.setdefault(name, limits[None])
+            val_limits[name] = max(val_limits.get(name, 0), val_limits[None])
 
     def show(task: Task) -> str:
         assert chat
-        return chat.show(renders[blueprints.config.part_of(task.source)](task))
+        return chat.show(renders[config.part_of(task.source)](task))
 
-    return Work(Dataset(train, validation, longest, has_images, lengths, too_long), limits, show)
+    return Work(joined(parts, config, training=training), limits, val_limits, show)
+
+
+def _limits(config: Config, dataset: Dataset, positions: int | None) -> tuple[int, int]:
+    """Return the tokens of a part's longest Context in training and in validation."""
+    data = config.data
+    response = 0 if config.is_supervised else data.max_response_length
+    # Where nothing is trained, at least one task must have room for a whole response.
+    prompt = dataset.longest_prompt or min(map(min, dataset.prompt_lengths.values()))
+    if positions and prompt + response > positions:
+        raise UsageError(
+            f"data.max_response_length={data.max_response_length} and the "
+            f"{'longest' if dataset.longest_prompt else 'shortest'} prompt's {prompt} tokens exceed the model's "
+            f"{positions} positions"
+        )
+    # An agent also writes prompts of its own, and a program puts the task inside one of them.
+    limit = prompt + response if config.agent.is_plain else data.max_prompt_length + data.max_response_length
+    is_wrapped = config.agent.command and dataset.longest_validation > data.max_prompt_length
+    val_limit = max(limit, dataset.longest_validation + response + (data.max_prompt_length if is_wrapped else 0))
+    return min(limit, positions or limit), min(val_limit, positions or val_limit)
 
 
 def _require_top_level_keys(config: Config, source: str) -> None:
@@ -71,16 +101,16 @@ def _require_top_level_keys(config: Config, source: str) -> None:
 
 
 def _load_part(
-    name: str | None, blueprint: Blueprint, harnesses: list[Harness], chat: Chat | None
-) -> tuple[Dataset, int, Render]:
-    config, data = blueprint.config, blueprint.config.data
-    reader = blueprint.reader(name)
+    reader: Reader, blueprint: Blueprint, harnesses: list[Harness], chat: Chat | None, evaluates_train: bool
+) -> tuple[Dataset, Render]:
+    config = blueprint.config
     offers: list[tuple[Harness, list[ToolSchema]]] = [(harnesses[0], [])]
     if not config.agent.is_plain:  # a lone reply has nothing to try, and the first task may be slow to read
         offers = asyncio.run(_survey(blueprint, harnesses, reader))
     if chat is None:
         unmeasured = replace(reader.load(lambda _: [], config.trainer.seed), prompt_lengths={})
-        return _scorable(config, unmeasured), 0, lambda _: []
+        check_prompts(blueprint, unmeasured, offers, None)
+        return _scorable(config, unmeasured), lambda _: []
     _check_template(blueprint, chat, has_tools=any(tools for _, tools in offers))
 
     def length(offer: tuple[Harness, list[ToolSchema]]) -> int:
@@ -92,9 +122,9 @@ def _load_part(
     harness, tools = offers[0] if config.agent.is_plain else max(offers, key=length)
 
     def render(task: Task) -> list[int]:
-        if task.tools is None:
-            return chat.render(harness.opening(task.prompt), tools)
-        return (chat.longest_context if config.is_supervised else chat.render)(task.prompt, task.tools)
+        if not reader.transcripts:
+            return chat.render_task(harness.opening(task.prompt), task.tools or tools)
+        return (chat.longest_context if config.is_supervised else chat.render)(task.prompt, task.tools or [])
 
     def count(tasks: list[Task]) -> list[int]:
         if any(task.tools is not None for task in tasks):
@@ -103,17 +133,12 @@ def _load_part(
 
     if reader.transcripts and not config.agent.is_plain:
         reader = replace(reader, transcripts=replace(reader.transcripts, offer=offers[0]))
-    dataset = _scorable(config, reader.load(render, config.trainer.seed, count))
+    seed, positions = config.trainer.seed, chat.max_positions
+    dataset = _scorable(config, reader.load(render, seed, count, positions=positions, evaluates_train=evaluates_train))
+    check_prompts(blueprint, dataset, offers, chat)
     if config.reward.fn:
         _mention_answers(dataset.train or dataset.validation)
-    needed = dataset.longest_prompt + (0 if config.is_supervised else data.max_response_length)
-    if chat.max_positions and needed > chat.max_positions:
-        raise UsageError(
-            f"data.max_response_length={data.max_response_length} and the longest prompt's {dataset.longest_prompt} "
-            f"tokens exceed the model's {chat.max_positions} positions"
-        )
-    allowed = data.max_prompt_length + data.max_response_length  # an agent also writes prompts of its own
-    return dataset, needed if config.agent.is_plain else min(allowed, chat.max_positions or allowed), render
+    return dataset, render
 
 
 def _scorable(config: Config, dataset: Dataset) -> Dataset:

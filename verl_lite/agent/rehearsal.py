@@ -4,10 +4,11 @@ import numpy as np
 
 from verl_lite.agent.chat import Chat
 from verl_lite.agent.dialogue import Dialogue
-from verl_lite.agent.model import Ask
+from verl_lite.agent.limits import TextTooLong
+from verl_lite.agent.model import Ask, ContextFull
 from verl_lite.agent.token_model import Generator, TokenModel, on_text_thread
 from verl_lite.data.task import Task
-from verl_lite.data.transcripts import model_turns
+from verl_lite.data.transcripts import trained_turns
 from verl_lite.rollout.protocol import Completion, Request, Sampling
 from verl_lite.trajectory import Ending, Sampled
 
@@ -16,10 +17,18 @@ _NO_LIMIT = 2**30  # transcripts were measured when they were read
 
 def reciting(chat: Chat, task: Task, version: int) -> TokenModel:
     """A model that says the transcript's turns. Nothing sampled them, so they have no log-probs."""
-    turns = iter(model_turns(task.prompt))
+    turns = iter(trained_turns(task.prompt))
 
-    def extend(_: Request) -> Completion:
-        ids = np.array(chat.spell(task.prompt[: next(turns) + 1], task.tools or []), np.int32)
+    def extend(request: Request) -> Completion:
+        try:
+            ids = np.array(chat.spell(task.prompt[: next(turns) + 1], task.tools or []), np.int32)
+        except TextTooLong as error:
+            raise ContextFull(str(error)) from error
+        length = len(request.token_ids) + len(ids)
+        if chat.max_positions and length > chat.max_positions:  # Validation keeps such a transcript.
+            raise ContextFull(
+                f"the transcript reaches {length} tokens, and the model has {chat.max_positions} positions"
+            )
         return Completion(ids, Sampled(np.full(len(ids), np.nan, np.float32), np.full_like(ids, version)), "stop")
 
     async def generate(request: Request) -> Completion:
@@ -29,7 +38,7 @@ def reciting(chat: Chat, task: Task, version: int) -> TokenModel:
 
 
 async def rehearse(dialogue: Dialogue, task: Task, *, is_prefix: bool) -> Ending:
-    """Asks for each model turn of a transcript, or for the one after a prefix. No tool is run."""
-    for end in [len(task.prompt)] if is_prefix else model_turns(task.prompt):
+    """Asks for each trained turn of a transcript, or for the one after a prefix. No tool is run."""
+    for end in [len(task.prompt)] if is_prefix else trained_turns(task.prompt):
         reply = await dialogue.reply(Ask(task.prompt[:end], task.tools or []))
     return "length" if reply.truncated else "finished"

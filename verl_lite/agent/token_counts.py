@@ -6,6 +6,7 @@ from typing import Any
 
 from transformers import TokenizersBackend
 
+from verl_lite.agent.limits import MAX_TEXT_BYTES, require_tokenisable
 from verl_lite.agent.vocabulary import BREAK
 
 
@@ -15,6 +16,19 @@ class TokenCounter:
 
     def count(self, texts: Iterable[str]) -> list[int]:
         """As `Vocabulary.encode` would give. What the texts share, such as tool schemas, is encoded once."""
+        counts: list[int] = []
+        batch: list[str] = []
+        size = 0
+        for text in texts:
+            require_tokenisable(text)
+            batch.append(text)
+            size += len(text)
+            if size > MAX_TEXT_BYTES // 4:  # A batch's tokens are all in memory, and a character has up to 4 bytes.
+                counts += self._count_batch(batch)
+                batch, size = [], 0
+        return counts + self._count_batch(batch)
+
+    def _count_batch(self, texts: list[str]) -> list[int]:
         tokenizer, cut = self._tokenizer, self._cuts.split
         pieced = [[piece for part in text.split(BREAK) for piece in cut(part) if piece] for text in texts]
         distinct = list({piece for pieces in pieced for piece in pieces})

@@ -11,9 +11,10 @@ from typing import TypeVar
 
 import numpy as np
 
-from verl_lite.agent.chat import Chat, opens_reasoning
+from verl_lite.agent.chat import Chat
 from verl_lite.agent.journal import Journal
-from verl_lite.agent.markup import parse_calls, split_reasoning
+from verl_lite.agent.limits import TextTooLong
+from verl_lite.agent.markup import parse_calls, split_prefilled
 from verl_lite.agent.model import Ask, ContextFull, Reply, RequestError
 from verl_lite.images import images_of
 from verl_lite.rollout.protocol import Completion, Request, Sampling
@@ -25,6 +26,7 @@ T = TypeVar("T")
 Generate = Callable[[Request], Awaitable[Completion]]
 # Off the event loop, since a long history takes a while; one thread, since tokenizers are not safe on several.
 _TEXT_THREAD = ThreadPoolExecutor(1, "tokenizer")
+_LENGTH_KEYS = "data.max_prompt_length and data.max_response_length"
 
 
 @dataclass(frozen=True)
@@ -71,9 +73,10 @@ class TokenModel:
         segments = [*(segment for segment, _ in branch.record.turns), added]
         prompt, images = np.concatenate([segment.token_ids for segment in segments]), images_in(segments)
         if (room := branch.limit - len(prompt)) <= ask.reserve:
+            is_models = branch.limit == self._chat.max_positions
+            cause = "the model has no more positions" if is_models else f"see {_LENGTH_KEYS}"
             raise ContextFull(
-                f"the maximum context length is {branch.limit} tokens, and the messages have {len(prompt)} "
-                "(see data.max_prompt_length and data.max_response_length)"
+                f"the maximum context length is {branch.limit} tokens, and the messages have {len(prompt)} ({cause})"
             )
 
         if not earlier and room < generator.max_response_length:
@@ -108,18 +111,20 @@ class TokenModel:
         try:
             new = chat.adapt(ask.messages[earlier.seen if earlier else 0 :])
             adapted = [*(earlier.adapted if earlier else ()), *new]
-            text = chat.text(adapted, ask.tools)
+            text, prefill = chat.prefilled(chat.text(adapted, ask.tools), ask.prefill)
         except Exception as error:  # a template raises what its author chose
             raise RequestError(f"the chat template cannot render the messages: {error}") from error
         try:
             last_id = int(earlier.record.turns[-1][0].token_ids[-1]) if earlier else 0
-            added = chat.continuation(earlier.text, last_id, text, images) if earlier else None
+            added = chat.continuation(earlier.text, last_id, text + prefill, images) if earlier else None
             record = earlier.record if earlier and added else _Record()
             if not added and chat.has_template:
-                added = chat.segment(text, images)
+                added = chat.segment(text + prefill, images)
+            added = added or Segment(np.array(chat.render(ask.messages, prefill=ask.prefill), np.int32))
+        except TextTooLong as error:
+            raise ContextFull(str(error)) from error
         except ValueError as error:
             raise RequestError(f"the model's processor refuses an image: {error}") from error
-        added = added or Segment(np.array(chat.render(ask.messages), np.int32))
         # A Context that the template started by rewriting history goes on with the budget of the one before.
         allowed = len(added.token_ids) + generator.max_response_length
         limit = earlier.limit if earlier else min(allowed, generator.max_model_len)
@@ -128,20 +133,27 @@ class TokenModel:
     def _read(
         self, completion: Completion, ask: Ask, branch: _Branch, prompt_tokens: int, turn: int
     ) -> tuple[Segment, Reply, _Branch]:
-        ids = completion.token_ids.tolist()
-        shown = text = self._chat.decode(ids)
-        stop = min((stop for stop in ask.stop if stop in text), key=lambda s: text.find(s) + len(s), default=None)
-        if stop:  # the turn ends with the token that completes it
-            ids = ids[: bisect.bisect_left(range(len(ids)), True, key=lambda n: stop in self._chat.decode(ids[:n]))]
-            shown, text = text.partition(stop)[0], self._chat.decode(ids)
-        reasoning, content = split_reasoning(shown, opened=bool(opens_reasoning(branch.text)))
+        chat, ids = self._chat, completion.token_ids.tolist()
+        shown = text = chat.decode(ids)
+        marker = chat.end_marker  # No engine can stop at it, since it takes several tokens.
+        stops = (*ask.stop, marker) if marker else ask.stop
+        stop = min((stop for stop in stops if stop in text), key=lambda s: text.find(s) + len(s), default=None)
+        if stop:
+            shown, _, after = text.partition(stop)
+            has_ended_itself = stop == marker and completion.reason == "stop" and not after.strip()
+            if not has_ended_itself:  # The turn ends with the token that completes the stop text.
+                ids = ids[: bisect.bisect_left(range(len(ids)), True, key=lambda n: stop in chat.decode(ids[:n]))]
+                text = chat.decode(ids)
+        reasoning, content = split_prefilled(ask.prefill, shown, opened=bool(chat.opens_reasoning(branch.text)))
         reads_calls = ask.tools and ask.reads_calls
         content, calls = parse_calls(content, ask.tools, f"call_{turn}") if reads_calls else (content, [])
         truncated = completion.reason == "length" and not stop
-        message, so_far = self._chat.adapt_reply(branch.text, text)
+        message, so_far = chat.adapt_reply(branch.text, ask.prefill + text)
+        if stop and stop == marker:  # The template writes it after the message.
+            message, stop = chat.adapt_reply(branch.text, ask.prefill + shown)[0], None
         segment = Segment(completion.token_ids[: len(ids)], completion.sampled.head(len(ids)), request=turn)
-        reply = Reply(shown, content, reasoning, calls, prompt_tokens, len(ids), truncated, stop)
-        reply = replace(reply, token_ids=segment.token_ids, has_stray_ids=self._chat.has_stray_ids(ids))
+        reply = Reply(ask.prefill + shown, content, reasoning, calls, prompt_tokens, len(ids), truncated, stop)
+        reply = replace(reply, token_ids=segment.token_ids, has_stray_ids=chat.has_stray_ids(ids))
         return segment, reply, replace(branch, adapted=[*branch.adapted, message], text=so_far, seen=branch.seen + 1)
 
 
@@ -152,7 +164,7 @@ async def on_text_thread(function: Callable[..., T], *arguments: object) -> T:
 @functools.cache
 def _warn_of_long_prompts(limit: int) -> None:
     log.warning(
-        f"An agent's own prompt leaves less than data.max_response_length of a context's {limit} tokens. "
+        f"A prompt leaves less than data.max_response_length of a context's {limit} tokens. "
         "Raise data.max_prompt_length, if the model has the positions."
     )
 

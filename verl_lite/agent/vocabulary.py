@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from verl_lite.agent.image_tokens import unmarked
+from verl_lite.agent.limits import require_tokenisable
 from verl_lite.agent.markup import TAGS
 
 # A Unicode noncharacter, which is reserved for a program's own use. It marks a place that no token may span.
@@ -34,7 +35,12 @@ class Vocabulary:
         return (self._special_or_tag if tags_too else self._special).sub(lambda m: m[0][0] + BREAK + m[0][1:], text)
 
     def encode(self, text: str) -> list[int]:
+        """Raises TextTooLong for a text that is too large for a tokenizer."""
+        require_tokenisable(text)
         return [i for piece in text.split(BREAK) for i in self._tokenizer.encode(piece, add_special_tokens=False)]
+
+    def is_control(self, token_id: int) -> bool:
+        return token_id in self._silent_ids
 
     def has_text(self, token_ids: list[int]) -> bool:
         return self._silent_ids.isdisjoint(token_ids) and max(token_ids, default=0) < self._size

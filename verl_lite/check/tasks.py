@@ -36,17 +36,13 @@ def describe_tasks(run: Run) -> Iterator[str]:
         least, median, p90, p99, most = np.percentile(lengths, [0, 50, 90, 99, 100], method="higher")
         yield f"{key}: {len(lengths):,} tasks, and {dataset.too_long.get(key, 0):,} more that are too long."
         yield f"  Tokens: least {least:,}, median {median:,}, 90% {p90:,}, 99% {p99:,}, most {most:,}."
-    prompts = set(map(_prompt_of, train))
-    repeats = len(train) - len(prompts)
+    repeats = len(train) - len(set(map(_prompt_of, train)))
     yield f"Training: {len(train):,} tasks, of which {repeats:,} repeat the prompt of another."
     if not dataset.validation:
         yield "Validation: none. Set data.val_files or data.val_fraction."
         return
-    shared = [task for task in dataset.validation if _prompt_of(task) in prompts]
-    yield f"Validation: {len(dataset.validation):,} tasks, of which {len(shared):,} have the prompt of a training task."
-    if shared:
-        example = shared[0].prompt[-1]["content"]
-        log.warning("%d validation prompts are also trained on, such as %.100r.", len(shared), example)
+    count, shared = len(dataset.validation), dataset.shared_prompts
+    yield f"Validation: {count:,} tasks, of which {shared:,} have the prompt of a training task."
 
 
 def describe_batches(run: Run) -> Iterator[str]:

@@ -7,9 +7,12 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
+from verl_lite.agent.limits import is_deeper
 from verl_lite.config.schema import DataConfig
 from verl_lite.data.files import folder_of
-from verl_lite.data.task import Row, Task, as_messages, parse_task
+from verl_lite.data.messages import as_messages
+from verl_lite.data.task import Row, Task, parse_task
+from verl_lite.data.values import MAX_DEPTH, TOO_DEEP
 from verl_lite.errors import UsageError
 from verl_lite.plugins import describe_error
 
@@ -24,6 +27,10 @@ def adapted_task(row: Row, place: str, config: DataConfig, adapt: Adapt) -> Task
         task.extra_info.update(json.loads(packed) if isinstance(packed, str) else packed)
     except (ValueError, TypeError) as error:
         raise UsageError(f"{place}: the field instance_json is not a JSON object: {error}") from None
+    except RecursionError:
+        raise UsageError(f"{place}: {TOO_DEEP}") from None
+    if is_deeper(task.extra_info, MAX_DEPTH):
+        raise UsageError(f"{place}: {TOO_DEEP}")
     try:  # parquet gives each row every other's fields, as nulls
         task = adapt(
             replace(task, extra_info={k: v for k, v in task.extra_info.items() if v is not None}), folder_of(place)

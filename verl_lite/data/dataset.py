@@ -5,35 +5,45 @@ import hashlib
 import itertools
 import json
 import logging
-import random
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field, replace
 
+from verl_lite.agent.limits import TEXT_LIMIT, TextTooLong, is_deeper
 from verl_lite.config.schema import DataConfig
 from verl_lite.data.adapting import Adapt, adapted_task
+from verl_lite.data.chat_columns import offered_tools, with_system_column
 from verl_lite.data.columns import Columns
 from verl_lite.data.files import read_rows
-from verl_lite.data.task import Row, Task, parse_task, task_key
+from verl_lite.data.messages import require_continuable
+from verl_lite.data.split import hold_out, prompt_of
+from verl_lite.data.task import Row, Task, beside_keys, parse_task, task_key
 from verl_lite.data.transcripts import Transcripts
+from verl_lite.data.values import MAX_DEPTH, TOO_DEEP
 from verl_lite.errors import UsageError
-from verl_lite.seeds import derive_seed
+from verl_lite.plugins import is_plugin
 
 log = logging.getLogger(__name__)
 Render = Callable[[Task], list[int]]
 Count = Callable[[list[Task]], list[int]]  # the lengths of what Render gives, found faster
+_Measured = tuple[str, Task, int]  # a task with its place and its length in tokens
 
 _BATCH = 512
+_OVERSIZED = 2**62  # stands for the length of a text that is too large to be tokenised
 
 
 @dataclass(frozen=True)
 class Dataset:
     train: list[Task]
     validation: list[Task]
-    longest_prompt: int
+    longest_prompt: int  # tokens, of the tasks from the training files
     has_images: bool = False  # in a prompt, or as a tool declares
     # By the key that the tasks were read from, such as "data.train_files", which includes those of val_fraction.
-    prompt_lengths: dict[str, list[int]] = field(default_factory=dict)  # tokens of each task that was kept
-    too_long: dict[str, int] = field(default_factory=dict)  # tasks left out
+    prompt_lengths: dict[str, list[int]] = field(default_factory=dict)  # tokens of each task that can be played
+    too_long: dict[str, int] = field(default_factory=dict)  # training leaves these out, and validation fails them
+    longest_validation: int = 0  # tokens, of the tasks that data.max_prompt_length does not limit
+    held_out: frozenset[Hashable] = frozenset()  # the prompts that val_fraction took
+    shared_prompts: int = 0  # validation tasks whose prompt is also trained on
 
     def fingerprint(self) -> str:
         """Changes when a position in `train` no longer means the same task."""
@@ -52,28 +62,64 @@ class Reader:
     source: str | None = None
     adapt: Adapt | None = None
     transcripts: Transcripts | None = None
+    has_environment: bool = False
 
-    def load(self, render: Render, seed: int, count: Count | None = None) -> Dataset:
+    def load(
+        self,
+        render: Render,
+        seed: int,
+        count: Count | None = None,
+        *,
+        positions: int | None = None,
+        evaluates_train: bool = False,
+    ) -> Dataset:
+        """Read and measure the tasks. Training leaves out those that are too long, and validation keeps all.
+
+        `positions` is the model's context length. With `evaluates_train`, the training files are only evaluated.
+        """
         config, lengths, too_long = self.config, {}, {}
         tasks: dict[bool, list[Task]] = {False: [], True: []}
+        longest_prompt = longest_validation = 0
         for is_validation, files in ((False, config.train_files), (True, config.val_files)):
-            if files:
-                key = self._key(is_validation)
-                tasks[is_validation], lengths[key], too_long[key] = self._measure(render, count, is_validation)
+            if not files:
+                continue
+            key, measured = self._key(is_validation), self._measured(render, count, is_validation)
+            if is_validation or evaluates_train:
+                tasks[is_validation], lengths[key], too_long[key] = self._keep_all(measured, key, positions)
+                longest_validation = max(longest_validation, *lengths[key])
+            else:
+                tasks[is_validation], lengths[key], too_long[key] = self._keep_short(measured, key)
+                longest_prompt = max(lengths[key])
         train, validation = tasks.values()
+        held_out: frozenset[Hashable] = frozenset()
         if config.val_fraction and not config.val_files:
-            train, validation = _hold_out(train, config.val_fraction, seed)
-        longest = max(map(max, lengths.values()), default=0)
-        return Dataset(train, validation, longest, prompt_lengths=lengths, too_long=too_long)
+            train, validation, held_out = hold_out(
+                train, config.val_fraction, seed, self.prompt_of, has_environment=self.has_environment
+            )
+        return Dataset(train, validation, longest_prompt, False, lengths, too_long, longest_validation, held_out)
+
+    def prompt_of(self, task: Task) -> Hashable:
+        """Return what makes two tasks the same question."""
+        return prompt_of(task, is_transcript=bool(self.transcripts))
 
     def tasks(self) -> Iterator[Task]:
         """Read as they are asked for: those of training, or else of validation."""
         return (task for _, task in self._kept(validation=not self.config.train_files))
 
     def parse(self, row: Row, place: str, *, needs_prompt: bool = True) -> Task:
+        config = self.config
         if self.adapt:
-            return adapted_task(row, place, self.config, self.adapt)
-        return parse_task(row, place, self.config, needs_answer=self.needs_answer, needs_prompt=needs_prompt)
+            task = adapted_task(row, place, config, self.adapt)
+        else:
+            task = parse_task(row, place, config, needs_answer=self.needs_answer, needs_prompt=needs_prompt)
+        if not task.prompt:
+            return task
+        others = beside_keys(row, config)
+        prompt = with_system_column(task.prompt, others, place)
+        require_continuable(prompt, f"{place}: the field {config.prompt_key}")
+        # An environment may read something else than schemas from the column, such as the names of its tools.
+        tools = task.tools or offered_tools(others, place, config.tools_key, strict=not self.has_environment) or None
+        return task if prompt is task.prompt and tools is task.tools else replace(task, prompt=prompt, tools=tools)
 
     def _key(self, validation: bool) -> str:
         if self.source:
@@ -86,7 +132,10 @@ class Reader:
         if self.transcripts:
             columns = Columns.of([config], config.messages_key, others=[config.tools_key])
         for spec in specs:
+            is_function = is_plugin(spec)  # The readers of files check the depth themselves.
             for place, row in read_rows(spec, self._key(validation), columns, validation=validation):
+                if is_function and is_deeper(row, MAX_DEPTH):
+                    raise UsageError(f"{place}: {TOO_DEEP}")
                 for task in self.transcripts.tasks(row, place) if self.transcripts else [self.parse(row, place)]:
                     is_renamed = self.source and self.source != task.source
                     yield place, replace(task, source=str(self.source), data_source=task.source) if is_renamed else task
@@ -110,30 +159,60 @@ class Reader:
             )
         log.info("%s: data.admitted and data.blocked leave %d of %d tasks.", key, kept, count)
 
-    def _measure(self, render: Render, count: Count | None, validation: bool) -> tuple[list[Task], list[int], int]:
-        """The tasks that fit, their lengths, and how many do not."""
-        config, tasks, lengths, too_long = self.config, [], [], []
-        what, keys, limit = "prompts", "data.max_prompt_length", config.max_prompt_length
-        if self.transcripts and not self.transcripts.as_prefixes:
-            what, keys, limit = "transcripts", f"{keys} + data.max_response_length", limit + config.max_response_length
+    def _measured(self, render: Render, count: Count | None, validation: bool) -> Iterator[_Measured]:
         kept = self._kept(validation=validation)
         while batch := list(itertools.islice(kept, _BATCH)):
             for (place, task), length in zip(batch, self._lengths(batch, render, count), strict=True):
-                if length > limit:
-                    too_long.append((length, place))
-                else:
-                    tasks.append(task)
-                    lengths.append(length)
-        if too_long:
-            length, place = max(too_long)
-            report = (
-                f"{self._key(validation)}: {len(too_long)} of {len(too_long) + len(tasks)} {what} are longer than "
-                f"{keys}={limit}; the longest has {length} tokens ({place})"
-            )
-            if not tasks:
-                raise UsageError(report)
-            log.warning("%s. They are left out.", report)
+                yield place, task, length
+
+    @property
+    def _is_recited(self) -> bool:
+        """Whether a task is a whole transcript, to which the model adds nothing."""
+        return bool(self.transcripts and not self.transcripts.as_prefixes)
+
+    def _keep_short(self, measured: Iterator[_Measured], key: str) -> tuple[list[Task], list[int], int]:
+        """Return the tasks that fit the config's limit, their lengths, and how many do not."""
+        config, tasks, lengths, too_long = self.config, [], [], []
+        keys, limit = "data.max_prompt_length", config.max_prompt_length
+        if self._is_recited:
+            keys, limit = f"{keys} + data.max_response_length", limit + config.max_response_length
+        for place, task, length in measured:
+            if length > limit:
+                too_long.append((length, place))
+            else:
+                tasks.append(task)
+                lengths.append(length)
+        self._report(key, too_long, len(lengths), f"are longer than {keys}={limit}", "They are left out")
         return tasks, lengths, len(too_long)
+
+    def _keep_all(
+        self, measured: Iterator[_Measured], key: str, positions: int | None
+    ) -> tuple[list[Task], list[int], int]:
+        """Return all tasks, the lengths of those that the model can take, and how many it cannot."""
+        tasks, lengths, too_long = [], [], []
+        limit = positions or math.inf
+        for place, task, length in measured:
+            tasks.append(task)
+            needed = length if self._is_recited else length + 1  # A reply has at least one token.
+            if needed > limit or length == _OVERSIZED:
+                too_long.append((length, place))
+            else:
+                lengths.append(length)
+        fault = f"do not fit the model's {positions} positions" if positions else "are too large"
+        self._report(key, too_long, len(lengths), fault, "They cannot be played, and count as failed")
+        return tasks, lengths, len(too_long)
+
+    def _report(self, key: str, too_long: list[tuple[int, str]], others: int, fault: str, consequence: str) -> None:
+        """Say how many tasks are too long, and refuse the files if all are."""
+        if not too_long:
+            return
+        length, place = max(too_long)
+        what = "transcripts" if self._is_recited else "prompts"
+        size = f"is larger than {TEXT_LIMIT}" if length == _OVERSIZED else f"has {length} tokens"
+        report = f"{key}: {len(too_long)} of {len(too_long) + others} {what} {fault}; the longest {size} ({place})"
+        if not others:
+            raise UsageError(report)
+        log.warning("%s. %s.", report, consequence)
 
     def _lengths(self, batch: list[tuple[str, Task]], render: Render, count: Count | None) -> list[int]:
         if count:
@@ -143,6 +222,8 @@ class Reader:
         for place, task in batch:
             try:
                 lengths.append(len(render(task)))
+            except TextTooLong:
+                lengths.append(_OVERSIZED)
             except Exception as error:  # a template raises what its author chose
                 column = self.config.messages_key if self.transcripts else self.config.prompt_key
                 raise UsageError(f"{place}: the chat template cannot render {column}: {error}") from error
@@ -156,11 +237,3 @@ def _listed(specs: list[str], key: str) -> set[str]:
             raise UsageError(f"{place}: the field task is missing or is not text; `verl-lite audit` writes it")
         keys.add(row["task"])
     return keys
-
-
-def _hold_out(tasks: list[Task], fraction: float, seed: int) -> tuple[list[Task], list[Task]]:
-    count = max(1, round(fraction * len(tasks)))
-    if count >= len(tasks):
-        raise UsageError(f"data.val_fraction={fraction} leaves none of the {len(tasks)} tasks for training")
-    held_out = set(random.Random(derive_seed(seed, "hold out")).sample(range(len(tasks)), count))
-    return [task for i, task in enumerate(tasks) if i not in held_out], [tasks[i] for i in sorted(held_out)]

@@ -1,24 +1,21 @@
 """A task, and how a row becomes one."""
 
-import functools
 import hashlib
 import json
-import logging
 import re
 from dataclasses import dataclass
 from typing import Any
 
 from verl_lite.config.schema import DataConfig
+from verl_lite.data.chat_columns import with_input_column
 from verl_lite.data.columns import Row as Row
 from verl_lite.data.columns import answer_keys, folded, is_nan
-from verl_lite.data.content import flattened, is_part, with_column
+from verl_lite.data.content import is_part, with_column
+from verl_lite.data.messages import as_messages, is_message, with_roles
 from verl_lite.data.values import decoded
 from verl_lite.errors import UsageError
 from verl_lite.trajectory import Message, ToolSchema
 
-log = logging.getLogger(__name__)
-
-ROLES = ("system", "user", "assistant", "tool")
 _ABSENT = object()
 _ENCODED = re.compile(r"""\s*(\[\s*)?\{\s*["']""")
 _ENCODED_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']""")
@@ -31,7 +28,7 @@ class Task:
     source: str  # its name in data.sources, or else the row's data_source
     extra_info: dict[str, Any]
     data_source: str | None = None  # the row's, where a mix gives `source` another name
-    tools: list[ToolSchema] | None = None  # of a transcript; they are offered to the model, and never run
+    tools: list[ToolSchema] | None = None  # the row's own, which the model is offered in place of the agent's
     key: str | None = None  # of the task as it was read, where its paths now lead to a node's copies
 
 
@@ -44,8 +41,11 @@ def task_key(task: Task) -> str:
 
 def parse_task(row: Row, place: str, config: DataConfig, *, needs_answer: bool, needs_prompt: bool = True) -> Task:
     what = f"{place}: the field {config.prompt_key}"
-    if (prompt := _prompt(_field(row, config.prompt_key, place), what)) is _ABSENT and needs_prompt:
+    prompt = with_roles(decoded_prompt(_field(row, config.prompt_key, place), what), what)
+    if prompt is _ABSENT and needs_prompt:
         raise _missing(place, config.prompt_key, "data.prompt_key", row)
+    if needs_prompt and folded(config.prompt_key) == "instruction":
+        prompt = with_input_column(prompt, beside_keys(row, config), place)
     answer_key, answer = _answer(row, place, config, needs_answer)
 
     extra_info = unpacked(row.get("extra_info"), f"{place}: the field extra_info") or {}
@@ -66,6 +66,11 @@ def parse_task(row: Row, place: str, config: DataConfig, *, needs_answer: bool, 
     )
 
 
+def beside_keys(row: Row, config: DataConfig) -> Row:
+    """Return the row without the columns that the config names as its prompt and its answer."""
+    return {name: value for name, value in row.items() if name not in (config.prompt_key, config.answer_key)}
+
+
 def unpacked(value: Any, what: str, *, as_typed: bool = False) -> Any:
     """A field that should hold a list or an object, which a table holds as text."""
     if not (isinstance(value, str) and value.lstrip().startswith(("[", "{"))):
@@ -76,7 +81,7 @@ def unpacked(value: Any, what: str, *, as_typed: bool = False) -> Any:
         raise UsageError(f"{what} cannot be read: {error}") from None
 
 
-def _prompt(value: Any, what: str) -> Any:
+def decoded_prompt(value: Any, what: str) -> Any:
     """Text stays text unless all of it spells messages or content parts."""
     own = value
     if isinstance(value, str) and _ENCODED.match(value):
@@ -88,11 +93,11 @@ def _prompt(value: Any, what: str) -> Any:
                     f"{what} starts as encoded messages do, and {error}. If it is meant as text, make it the content "
                     "of a message"
                 ) from None
-    if isinstance(own, dict) and {"role", "content"} <= own.keys():
+    if is_message(own):
         return [own]
     if isinstance(own, list) and own and all(map(is_part, own)):
         return [{"role": "user", "content": own}]
-    is_messages = isinstance(own, list) and any(isinstance(m, dict) and {"role", "content"} <= m.keys() for m in own)
+    is_messages = isinstance(own, list) and any(map(is_message, own))
     return own if is_messages else value
 
 
@@ -126,29 +131,3 @@ def _field(row: Row, key: str, place: str, *, as_typed: bool = False) -> Any:
 def _missing(place: str, field: str, key: str, row: Row) -> UsageError:
     present = ", ".join(str(name) for name, value in row.items() if value is not None) or "no fields"
     return UsageError(f"{place}: the field {field} is missing or null. The row has {present}; set {key}")
-
-
-def as_messages(prompt: object, what: str) -> list[Message]:
-    messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-    if not isinstance(messages, list):
-        raise UsageError(f"{what} must be text or a list of messages, not {type(prompt).__name__}")
-    for number, message in enumerate(messages, 1):
-        fields = message if isinstance(message, dict) else {}
-        if not (isinstance(fields.get("role"), str) and isinstance(fields.get("content"), str | list)):
-            raise UsageError(f"{what}: message {number} needs a role and a content, which is text or a list of parts")
-    messages = [flattened(message, f"{what}: message {number}") for number, message in enumerate(messages, 1)]
-    if not any(message["content"].strip() for message in messages):
-        raise UsageError(f"{what} is empty")
-    # Parquet gives every message each key that any message has, filled with nulls.
-    return [
-        {name: _role(value) if name == "role" else value for name, value in message.items() if value is not None}
-        for message in messages
-    ]
-
-
-@functools.lru_cache(256)  # so that each is mentioned once
-def _role(typed: str) -> str:
-    if (role := typed.strip().lower()) in ROLES:
-        return role
-    log.warning("The role %r is none of %s. A chat template may leave its messages out.", typed, ", ".join(ROLES))
-    return typed

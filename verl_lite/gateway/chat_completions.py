@@ -13,13 +13,18 @@ def read(body: Json, history: History) -> Ask:
         raise RequestError("n must be 1")
     if body.get("functions"):
         raise RequestError("functions is not supported; use tools")
+    if body.get("continue_final_message") or any(given.get("prefix") for given in body["messages"]):
+        raise RequestError("a reply cannot be prefilled")
     messages = []
     for given in body["messages"]:
+        if given.get("function_call"):
+            raise RequestError("function_call is not supported; use tool_calls")
         if given["role"] == "tool":
             messages.append(wire.result_of(given.get("tool_call_id"), given.get("content")))
             continue
         messages.append(message := wire.message_of(given["role"], given.get("content")))
-        if isinstance(reasoning := given.get("reasoning_content"), str) and reasoning:
+        reasoning = given.get("reasoning_content") or given.get("reasoning")
+        if isinstance(reasoning, str) and reasoning:
             message["reasoning_content"] = reasoning
         for call in given.get("tool_calls") or ():
             wire.add_call(message, call.get("id"), call["function"]["name"], call["function"]["arguments"])

@@ -6,6 +6,7 @@ from verl_lite.agent.dialogue import Dialogue
 from verl_lite.data.task import Task
 from verl_lite.errors import InfraError
 from verl_lite.gateway.server import Gateway
+from verl_lite.redaction.known import SECRETS
 from verl_lite.sandbox.client import SandboxClient
 from verl_lite.trajectory import Ending
 
@@ -34,9 +35,14 @@ async def run_program(gateway: Gateway, command: str, task: Task, dialogue: Dial
     result = None if program.cancelled() else program.result()
     if not dialogue.has_replied:
         causes = [f"the gateway refused it: {session.refusal}"] if session.refusal else []
-        causes += [f"it exited with {result.exit_code} and printed:\n{result.output[-500:]}"] if result else []
+        causes += [f"it exited with {result.exit_code} and printed:\n{_end_of(result.output)}"] if result else []
         raise InfraError(f"agent.command got no reply from the model: {'; '.join(causes)}")
     if result and result.exit_code and session.ending == "finished":
-        dialogue.agent_output = result.output[-500:]
+        dialogue.agent_output = _end_of(result.output)
         return "exit_code"
     return session.ending
+
+
+def _end_of(output: str) -> str:
+    """It is redacted first, since a secret that the cut has halved would not be recognised."""
+    return SECRETS.redact_message(output)[-500:]

@@ -16,6 +16,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from verl_lite.agent.dialogue import Dialogue
+from verl_lite.agent.limits import is_deeper
 from verl_lite.agent.model import ContextFull, RequestError
 from verl_lite.gateway import chat_completions, messages, responses
 from verl_lite.gateway.session import Session
@@ -24,6 +25,7 @@ from verl_lite.gateway.wire import Api, Event, Json, unenforced
 log = logging.getLogger(__name__)
 _APIS = {"/v1/chat/completions": chat_completions.API, "/v1/responses": responses.API, "/v1/messages": messages.API}
 _MAX_BODY_BYTES = 64 * 2**20
+_MAX_BODY_DEPTH = 64  # It has room for the deepest arguments that the model may write.
 
 
 class _Server(uvicorn.Server):
@@ -114,8 +116,15 @@ async def _body_of(request: Request) -> Json:
         data += chunk
         if len(data) > _MAX_BODY_BYTES:
             raise RequestError(f"the request is larger than {_MAX_BODY_BYTES} bytes")
-    if not isinstance(body := json.loads(data), dict):
+    too_deep = RequestError(f"the request is nested deeper than the limit of {_MAX_BODY_DEPTH} levels")
+    try:
+        body = json.loads(data)
+    except RecursionError:
+        raise too_deep from None
+    if not isinstance(body, dict):
         raise RequestError("the request must be a JSON object")
+    if is_deeper(body, _MAX_BODY_DEPTH):
+        raise too_deep
     return body
 
 

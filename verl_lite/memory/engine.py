@@ -36,7 +36,7 @@ class EngineMemory:
         model, is_vllm = self.job.actor, self.job.engine == "vllm"
         tokens = self._option("max_num_batched_tokens") or _PREFILL_TOKENS[self.job.engine]
         if not is_vllm:  # The torch engine never cuts a prompt, and after an update it reads each episode again.
-            tokens = max(tokens, self.job.longest)
+            tokens = max(tokens, self.job.engine_len)
         prefill = tokens * model.widest_layer_bytes / 2
         sampler = _SAMPLER_COPIES * self.job.config.rollout.max_num_seqs * model.vocabulary * FP32
         return max(prefill, sampler) + (_CUDA_GRAPH_BYTES if is_vllm else 0)
@@ -44,7 +44,7 @@ class EngineMemory:
     @property
     def least(self) -> float:
         """The cache must hold the longest context. For a hybrid model, vLLM also wants a block for each sequence."""
-        cache = max(self.job.longest * self.cache_bytes_a_token, self.users_cache_bytes)
+        cache = max(self.job.engine_len * self.cache_bytes_a_token, self.users_cache_bytes)
         if self.job.engine == "vllm":
             blocks = self.job.config.rollout.max_num_seqs * self.job.actor.hybrid_block_bytes
             cache = max(cache, blocks / self.tensor_parallel)

@@ -37,6 +37,7 @@ class Job:
     limits: dict[str | None, int]
     engine: EngineName
     profiles: Profiles
+    longest_validation: int = 0  # tokens of the longest context in validation
 
     def rank(self, model: ModelProfile, config: Config, settings: UpdateSettings, ranks: int, *, on_gpu: bool) -> Rank:
         """Return one rank's part of one of the job's models. A search asks for the same one many times."""
@@ -51,7 +52,13 @@ class Job:
 
     @functools.cached_property
     def longest(self) -> int:
-        return max(self.limits.values())
+        """The tokens of the trainer's longest row. Under SFT it is the trainer that reads the validation tasks."""
+        return self.engine_len if self.config.is_supervised else max(self.limits.values())
+
+    @functools.cached_property
+    def engine_len(self) -> int:
+        """The tokens of the longest context that is played, in training or in validation."""
+        return max(self.longest_validation, *self.limits.values())
 
     @functools.cached_property
     def actor(self) -> ModelProfile:

@@ -66,6 +66,11 @@ class MemoryPlan:
             return
         lines = [f"the run does not fit {self._hardware_name()}. With the settings that come closest:"]
         lines += [f"  {shortage}" for shortage in self.usage.shortages]
+        job = self.usage.job
+        if job.engine_len > max(job.limits.values()):
+            lines.append(
+                f"The longest validation task needs {job.engine_len:,} tokens, which is more than training does."
+            )
         remedies = [" ".join(map(_as_override, own.items())) for own in remedies_for(self.usage)]
         if remedies:
             lines += ["It fits with any one of these lines:", *(f"  {remedy}" for remedy in remedies)]
@@ -83,6 +88,8 @@ class MemoryPlan:
             f"For {self._hardware_name()}, {model.plain_parameters:,} parameters ({model.whole.trained:,} trained) "
             f"and rows of up to {usage.job.longest:,} tokens:"
         )
+        if usage.job.engine_len > usage.job.longest:
+            yield f"  The engines take {usage.job.engine_len:,} tokens, for the longest validation prompt."
         for key, value in self.values.items():
             reason = reason_for(key, usage) if key in self.chosen else "you set it"
             yield f"  {_as_override((key, value))}: {reason}."

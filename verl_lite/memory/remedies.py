@@ -114,7 +114,14 @@ def _cut_to(start: _Variant, length: int) -> _Variant | None:
             return None
         overrides[f"++data.sources.{name}.max_response_length" if name else "data.max_response_length"] = response
     limits = {name: min(limit, length) for name, limit in start.job.limits.items()}
-    return _Variant(replace(start.job, limits=limits), start.hardware, start.overrides | overrides)
+    # Validation's prompts stay as long as they are, so its longest context is only sure to lose what all parts do.
+    longest_validation = start.job.longest_validation
+    if longest_validation <= max(start.job.limits.values()):
+        longest_validation = 0
+    elif not config.is_supervised:
+        longest_validation -= min(limit - limits[name] for name, limit in start.job.limits.items())
+    job = replace(start.job, limits=limits, longest_validation=longest_validation)
+    return _Variant(job, start.hardware, start.overrides | overrides)
 
 
 def _adapters(start: _Variant) -> _Variant | None:

@@ -1,0 +1,58 @@
+"""Reads rows as a run does, and plays their tasks through the real runner on an engine that follows a script."""
+
+import asyncio
+import json
+
+from tests.support.agents import Script, Stage, agent_config
+from verl_lite.agent.blueprint import Blueprints
+from verl_lite.agent.chat import Chat
+from verl_lite.agent.preflight import load_work
+from verl_lite.agent.rehearsal import reciting
+from verl_lite.agent.token_model import Generator, TokenModel
+from verl_lite.rollout.protocol import Sampling
+
+SFT = {"actor.policy_loss.loss_mode": "sft", "reward.fn": None}
+
+
+def user(content, **fields):
+    return {"role": "user", "content": content, **fields}
+
+
+def assistant(content, **fields):
+    return {"role": "assistant", "content": content, **fields}
+
+
+def jsonl(file, rows):
+    file.write_text("\n".join(json.dumps(row) for row in rows))
+    return str(file)
+
+
+class Loaded:
+    def __init__(self, model, overrides, training=True):
+        self.config = agent_config(model, {"data.max_response_length": 500} | overrides)
+        self.chat = Chat(self.config.model, self.config.data.apply_chat_template_kwargs)
+        self.work = load_work(Blueprints(self.config), self.chat, training=training)
+        self.dataset, self.requests = self.work.dataset, []
+
+    def play(self, *replies, task=None, limit=None):
+        """Return the sequence and the verdict of an episode. Under SFT, the task recites its own turns."""
+        task, script = task or self.dataset.train[0], Script(self.chat, replies)
+        self.requests, budget = script.requests, self.config.data.max_response_length
+        model = TokenModel(Generator(self.chat, script.generate, Sampling(), budget, limit or 16384), 0)
+        if self.config.is_supervised:
+            model = reciting(self.chat, task, 0)
+        stage = Stage(self.config)
+        return asyncio.run(stage.runner.run_group(task, stage.blueprint.training[0], [model], training=True))[0]
+
+    @property
+    def prompt(self):
+        """The text of the first request of the last episode."""
+        return self.chat.show(self.requests[0].token_ids.tolist())
+
+    def segments(self, task=None):
+        """Return the text of each segment of a transcript, with whether it is trained."""
+        sequence, _ = self.play(task=task)
+        return [(self.chat.show(s.token_ids.tolist()), s.is_trained) for c in sequence.contexts for s in c.segments]
+
+    def trained(self):
+        return [text for text, is_trained in self.segments() if is_trained]

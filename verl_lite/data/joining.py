@@ -1,0 +1,75 @@
+"""Joins the tasks of a run's sources, and keeps the prompts of validation apart from those of training."""
+
+import logging
+from collections.abc import Hashable
+from dataclasses import dataclass, replace
+
+from verl_lite.config.schema import Config
+from verl_lite.data.dataset import Dataset, Reader
+from verl_lite.data.task import Task
+from verl_lite.errors import UsageError
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Part:
+    """The tasks of one source or of the top-level files, with the reader that they came from."""
+
+    reader: Reader
+    dataset: Dataset
+
+
+def joined(parts: list[Part], config: Config, *, training: bool) -> Dataset:
+    held_out = frozenset().union(*(part.dataset.held_out for part in parts))
+    if held_out and len(parts) > 1:
+        parts = [_without(held_out, part, training=training) for part in parts]
+    datasets = [part.dataset for part in parts]
+    return Dataset(
+        train=[task for dataset in datasets for task in dataset.train],
+        validation=[task for dataset in datasets for task in dataset.validation],
+        longest_prompt=max(dataset.longest_prompt for dataset in datasets),
+        has_images=any(dataset.has_images for dataset in datasets),
+        prompt_lengths={key: value for dataset in datasets for key, value in dataset.prompt_lengths.items()},
+        too_long={key: value for dataset in datasets for key, value in dataset.too_long.items()},
+        longest_validation=max(dataset.longest_validation for dataset in datasets),
+        shared_prompts=_report_overlap(parts, config) if training else 0,
+    )
+
+
+def _without(held_out: frozenset[Hashable], part: Part, *, training: bool) -> Part:
+    """Take the prompts that other sources hold out from the part's training tasks."""
+    dataset, source = part.dataset, part.reader.source
+    train: list[Task] = []
+    taken: list[Task] = []
+    for task in dataset.train:
+        (taken if part.reader.prompt_of(task) in held_out else train).append(task)
+    if not taken:
+        return part
+    if training and not train:
+        raise UsageError(f"data.sources.{source}: val_fraction holds out all of its prompts, here or in other sources")
+    log.info("%d tasks of %s are not trained on, since another source holds out their prompts.", len(taken), source)
+    validation = dataset.validation + taken if dataset.held_out else dataset.validation
+    return replace(part, dataset=replace(dataset, train=train, validation=validation))
+
+
+def _report_overlap(parts: list[Part], config: Config) -> int:
+    """Return how many validation tasks have a prompt that is trained on, and warn of them."""
+    validation = [(part.reader.prompt_of(task), task) for part in parts for task in part.dataset.validation]
+    if not validation:
+        return 0
+    weights = config.weights
+    unseen = {prompt for prompt, _ in validation}
+    for part in parts:
+        drawn = (task for task in part.dataset.train if config.mixed_as(task.source) in weights)
+        unseen.difference_update(map(part.reader.prompt_of, drawn))
+    shared = [task for prompt, task in validation if prompt not in unseen]
+    if shared:
+        asked = [message["content"] for message in shared[0].prompt if message["role"] == "user"]
+        log.warning(
+            "%d validation prompts are also trained on, of %d, so the validation score is too high. One is %.100r.",
+            len(shared),
+            len(validation),
+            asked[-1] if asked else shared[0].prompt[-1]["content"],
+        )
+    return len(shared)

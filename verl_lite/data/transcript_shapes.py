@@ -1,0 +1,104 @@
+"""Finds the conversation in a row: a list of messages, ShareGPT, Alpaca, or a prompt with its completion."""
+
+from typing import Any
+
+from verl_lite.config.schema import DataConfig
+from verl_lite.data.chat_columns import filled_columns, with_input_column
+from verl_lite.data.columns import Row, folded
+from verl_lite.data.messages import REASONING_FIELDS, split_prefill, with_roles
+from verl_lite.data.task import decoded_prompt, unpacked
+from verl_lite.data.templated import FORMAT_FIELD, FORMATS
+from verl_lite.errors import UsageError
+
+_COMPLETIONS = ("completion", "response", "output")
+
+
+def conversation_of(row: Row, place: str, config: DataConfig) -> tuple[str, list[Any]]:
+    """Return the name of the column with the row's conversation or its prompt, and all its messages, unchecked."""
+    key = config.messages_key
+    # A key that the user has set is the only place to look.
+    transcripts = [key] if row.get(key) not in (None, "") else []
+    if key == "messages":
+        transcripts += filled_columns(row, "conversations")
+    prompts = filled_columns(row, config.prompt_key, "instruction") if key == "messages" else []
+    completions = filled_columns(row, *_COMPLETIONS)
+
+    if transcripts:
+        column = transcripts[0]
+        what = f"{place}: the field {column}"
+        messages = with_roles(unpacked(row[column], what), what)
+        if not isinstance(messages, list):
+            raise UsageError(f"{what} must be a list of messages, not {type(messages).__name__}")
+        if not completions or any(map(_is_assistants, messages)):
+            return column, messages
+    elif prompts and completions:
+        column = prompts[0]
+        messages = _history(row, place) + _prompt(row, column, place)
+    else:
+        raise UsageError(
+            f"{place}: the field {key} is missing or null. The row has {', '.join(row)}; set data.messages_key. "
+            f"A row may instead have conversations, or a {config.prompt_key} or an instruction with a "
+            f"{' or '.join(_COMPLETIONS)} that is not empty"
+        )
+    if len(completions) > 1:
+        raise UsageError(f"{place}: both {completions[0]} and {completions[1]} could be the reply; keep one of them")
+    return column, _completed(messages, _completion(row, completions[0], place))
+
+
+def _prompt(row: Row, column: str, place: str) -> list[Any]:
+    """Return the prompt's messages. Only the completion is trained, so the assistant's turns among them are not."""
+    what = f"{place}: the field {column}"
+    value = with_input_column(row[column], row, place) if folded(column) == "instruction" else row[column]
+    prompt = with_roles(decoded_prompt(value, what), what)
+    if not isinstance(prompt, list):
+        return [{"role": "user", "content": prompt}]
+    return [_unweighted(message) if _is_assistants(message) else message for message in prompt]
+
+
+def _unweighted(message: dict[str, Any]) -> dict[str, Any]:
+    return message if message.get("weight") is not None else message | {"weight": 0}
+
+
+def _history(row: Row, place: str) -> list[Any]:
+    """Return the earlier exchanges that LLaMA-Factory's Alpaca rows hold as pairs. It trains them too."""
+    messages = []
+    for column in filled_columns(row, "history"):
+        pairs = unpacked(row[column], f"{place}: the field {column}")
+        if not (isinstance(pairs, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in pairs)):
+            raise UsageError(f"{place}: the field {column} must be a list of pairs, each a prompt and its reply")
+        for prompt, reply in pairs:
+            messages += [{"role": "user", "content": prompt}, {"role": "assistant", "content": reply}]
+    return messages
+
+
+def _completion(row: Row, column: str, place: str) -> list[Any]:
+    what, value = f"{place}: the field {column}", row[column]
+    if isinstance(value, int | float) and not isinstance(value, bool):
+        value = str(value)
+    decoded = decoded_prompt(value, what)
+    replies = with_roles(decoded, what) if isinstance(decoded, list) else [{"role": "assistant", "content": value}]
+    if not _is_assistants(replies[0]):  # It is a list of content parts, or text that only looks like messages.
+        replies = [{"role": "assistant", "content": value}]
+    reasoning = {folded(name): row[name] for name in filled_columns(row, *REASONING_FIELDS)}
+    fields = {name: reasoning[folded(name)] for name in REASONING_FIELDS if folded(name) in reasoning}
+    has_its_own = "</think>" in str(replies[0].get("content")) or any(map(replies[0].get, REASONING_FIELDS))
+    if fields and has_its_own:
+        raise UsageError(f"{what} has reasoning, and so has the field {next(iter(fields))}; keep one of them")
+    return [replies[0] | fields, *replies[1:]]
+
+
+def _completed(prompt: list[Any], completion: list[Any]) -> list[Any]:
+    """Join the two. Where the prompt ends inside the assistant's turn, the completion goes on with that turn."""
+    last, first = prompt[-1] if prompt else {}, completion[0]
+    markup = FORMATS.get(str(prompt[0].get(FORMAT_FIELD))) if prompt and isinstance(prompt[0], dict) else None
+    if markup and isinstance(first.get("content"), str):  # The completion of a templated prompt may end its own turn.
+        first = first | {"content": first["content"].removesuffix(markup.end).removesuffix(markup.end.strip())}
+    is_open = _is_assistants(last) and not (last.get("tool_calls") or last.get("function_call"))
+    if not (is_open and isinstance(last.get("content"), str) and isinstance(first.get("content"), str)):
+        return [*prompt, first, *completion[1:]]
+    _, prefill = split_prefill([last])
+    return [*prompt[:-1], first | {"content": prefill + first["content"]}, *completion[1:]]
+
+
+def _is_assistants(message: object) -> bool:
+    return isinstance(message, dict) and str(message.get("role")).strip().lower() == "assistant"
