@@ -14,6 +14,8 @@ from types import ModuleType
 from typing import Any, cast
 
 from verl_lite.errors import UsageError
+from verl_lite.redaction.known import SECRETS
+from verl_lite.redaction.shapes import hide_command
 from verl_lite.seeds import derive_seed
 
 # An unquoted word that ends like a script or starts with ./ and is not the target of a redirection.
@@ -41,7 +43,7 @@ def locate_scripts(command: str, key: str, folder: Path) -> tuple[str, list[str]
         if not shlex.split(command):
             raise ValueError("it is empty")
     except ValueError as error:
-        raise UsageError(f"{key}: cannot read the command {command!r}: {error}") from None
+        raise UsageError(f"{key}: cannot read the command {hide_command(command)!r}: {error}") from None
     scripts = []
 
     def locate(word: re.Match[str]) -> str:
@@ -67,13 +69,13 @@ def load_plugin(spec: str, key: str) -> Callable[..., Any]:
 
 
 def describe_error(error: BaseException) -> str:
-    """One line with the error and the place that raised it."""
+    """One line with the error and the place that raised it, and without the secrets that it may quote."""
     if isinstance(error, bdb.BdbQuit):
         return "a breakpoint, which needs trainer.debug=true"
     frames = traceback.extract_tb(error.__traceback__)
     known = frames and not isinstance(error, SyntaxError)  # a syntax error names its own place
     place = f" ({frames[-1].filename}, line {frames[-1].lineno})" if known else ""
-    return f"{type(error).__name__}: {error}{place}"
+    return SECRETS.redact_message(f"{type(error).__name__}: {error}{place}")
 
 
 @functools.cache

@@ -16,8 +16,8 @@ from verl_lite.agent.preflight import load_work
 from verl_lite.checkpoint.identity import fingerprints
 from verl_lite.config.checks import evaluation_config, training_config
 from verl_lite.config.compose import compose
+from verl_lite.config.hiding import without_secrets
 from verl_lite.errors import UsageError
-from verl_lite.observe.run_folder import without_secrets
 
 MIX = ["reward.fn=math", "+data.sources.b.files=b.jsonl", "+data.sources.a.files=a.jsonl", "+data.sources.a.weight=3"]
 

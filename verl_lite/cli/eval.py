@@ -3,17 +3,19 @@
 import argparse
 import json
 
+from verl_lite.cli.arguments import read_overrides
 from verl_lite.cli.streams import stdout_to_stderr
 from verl_lite.config.checks import evaluation_config
 from verl_lite.config.compose import compose
 from verl_lite.config.schema import SAMPLING_KEYS
 from verl_lite.errors import RunError
+from verl_lite.redaction.known import SECRETS
 
 
 def run(arguments: list[str]) -> None:
     parser = argparse.ArgumentParser(prog="verl-lite eval", description="Prints a JSON line a source and harness.")
     parser.add_argument("overrides", metavar="KEY=VALUE", nargs="*", help="as for train, and the eval.* keys")
-    overrides = parser.parse_args(arguments).overrides
+    overrides = read_overrides(parser, arguments)
 
     values, given = compose(overrides), {override.partition("=")[0].lstrip("+") for override in overrides}
     for name in SAMPLING_KEYS:  # nothing else here would read rollout.n and the like
@@ -26,6 +28,6 @@ def run(arguments: list[str]) -> None:
     with stdout_to_stderr():
         summaries = evaluate(config)
     for summary in summaries:
-        print(json.dumps(summary))
+        print(json.dumps(SECRETS.redact_record(summary)))
     if all(summary["failed"] == summary["episodes"] for summary in summaries):
         raise RunError("no episode got a score")

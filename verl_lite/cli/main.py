@@ -5,6 +5,8 @@ import importlib
 import sys
 
 from verl_lite.cli.exits import exit_on_error
+from verl_lite.redaction.known import SECRETS
+from verl_lite.redaction.streams import redacted_output
 
 COMMANDS = {
     "train": "[recipe=NAME] KEY=VALUE…  train, or resume if the run folder has a checkpoint",
@@ -34,5 +36,7 @@ def main(argv: list[str] | None = None) -> None:
     from verl_lite.observe.console import show_messages
 
     show_messages()
-    with exit_on_error():
+    for argument in argv:
+        SECRETS.add_urls(argument)
+    with redacted_output(), exit_on_error():
         importlib.import_module(f"verl_lite.cli.{command}").run(argv[1:])

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 import fsspec
 
+from verl_lite.cli.arguments import read_overrides
 from verl_lite.config.checks import evaluation_config
 from verl_lite.config.compose import compose
 from verl_lite.config.reward_checks import require_judge
@@ -29,7 +30,7 @@ log = logging.getLogger(__name__)
 def run(arguments: list[str]) -> None:
     parser = argparse.ArgumentParser(prog="verl-lite rubrics", description="Adds the tasks that the file lacks.")
     parser.add_argument("overrides", metavar="KEY=VALUE", nargs="*", help="as for train, with reward.grs.rubrics=FILE")
-    values = compose(parser.parse_args(arguments).overrides)
+    values = compose(read_overrides(parser, arguments))
     # The tasks, the sampling and the harnesses are those of training.
     values["rollout"]["val_kwargs"] = {name: values["rollout"][name] for name in SAMPLING_KEYS}
     values["data"] |= {"val_files": None, "val_fraction": 0.0}
@@ -53,7 +54,7 @@ def run(arguments: list[str]) -> None:
         finally:
             await writer.judge.close()
 
-    asyncio.run(write(Player(config)))
+    asyncio.run(write(Player(config, training=True)))
     log.info(f"{url} has {writer.written} new tasks. {writer.too_hard} are below reward.grs.min_pass_rate.")
     if writer.failures:
         raise RunError(

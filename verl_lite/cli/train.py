@@ -1,51 +1,105 @@
 """`verl-lite train`: a Hydra app, so that --cfg, --multirun and --config-dir work."""
 
 import argparse
+import contextlib
+import io
 import os
 import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
 
 import hydra
+from hydra._internal.utils import get_args_parser
 from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
+from verl_lite.cli.arguments import refuse_unknown_flags
 from verl_lite.cli.exits import exit_on_error
 from verl_lite.config.checks import training_config
 from verl_lite.config.compose import compose, hydra_errors, register_recipes, resolve
 from verl_lite.config.defaults import CONF_DIR
+from verl_lite.config.hiding import hide, redact_overrides
 from verl_lite.config.keys import is_foreign, key_of
+from verl_lite.config.references import REFERENCES
 from verl_lite.config.verl_arguments import PRESET, for_hydra
 
 
 def run(arguments: list[str]) -> None:
     arguments = for_hydra(arguments)
-    if overrides := _verl_line_to_show(arguments):
-        print(OmegaConf.to_yaml(compose(overrides)), end="")
-        return
+    sys.argv = ["verl-lite train"]
+    options, unknown = get_args_parser().parse_known_intermixed_args(arguments)
+    refuse_unknown_flags(unknown)
+    flags = [argument for argument in arguments if argument not in options.overrides]
+    if options.cfg:
+        _show_config(options, flags)
+    elif options.help or options.info:
+        print(redact_overrides(_printed_by_hydra([*options.overrides, *flags]), options.overrides), end="")
+    elif options.shell_completion:
+        _run_hydra(arguments)
+    else:
+        with _without_hydras_files() as settings:
+            _run_hydra([*options.overrides, *settings, *flags])
+
+
+def _show_config(options: argparse.Namespace, flags: list[str]) -> None:
+    """Print it as a run would store it."""
+    overrides = options.overrides
+    is_verl = PRESET in overrides or any(is_foreign(key_of(override)) for override in overrides)
+    if is_verl and options.cfg == "job" and not (options.package or options.config_dir or options.config_name):
+        values = compose(overrides)  # Hydra would print verl's keys beside ours, untranslated
+    else:
+        REFERENCES.clear()
+        printed = _printed_by_hydra([*overrides, *flags])
+        # Under --package it may be a lone value, which is no YAML document for OmegaConf.
+        indented = "".join(f"  {line}" for line in printed.splitlines(keepends=True))
+        document: Any = OmegaConf.to_container(OmegaConf.create(f"shown:\n{indented}"))
+        values = document["shown"]
+    key = "" if options.package in (None, "_global_") else options.package
+    shown = hide(REFERENCES.restore(values, key), key)
+    print(OmegaConf.to_yaml(shown).rstrip() if isinstance(shown, dict | list) else shown)
+
+
+def _printed_by_hydra(arguments: list[str]) -> str:
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        try:
+            _run_hydra(arguments)
+        except SystemExit as stop:
+            if stop.code:
+                raise
+    return printed.getvalue()
+
+
+@contextlib.contextmanager
+def _without_hydras_files() -> Iterator[list[str]]:
+    """Yield the overrides under which Hydra keeps no copy of the config, which would have every secret in it.
+
+    No setting turns multirun.yaml off, so it is a link to the null device.
+    """
+    with tempfile.TemporaryDirectory(prefix="verl-lite-sweep-") as folder:
+        Path(folder, "multirun.yaml").symlink_to(os.devnull)
+        yield ["hydra.output_subdir=null", f"hydra.sweep.dir='{folder}'"]
+
+
+def _run_hydra(arguments: list[str]) -> None:
     register_recipes()
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then lets errors through, instead of printing a traceback
     sys.argv = ["verl-lite train", *arguments]
-    with hydra_errors():
+    with hydra_errors(arguments):
         hydra.main(str(CONF_DIR), "config", version_base="1.3")(_job)()
 
 
-def _verl_line_to_show(arguments: list[str]) -> list[str]:
-    """The overrides, if `--cfg job` is asked of them. Hydra would print verl's keys beside ours, untranslated."""
-    parser = argparse.ArgumentParser(prog="verl-lite train", add_help=False, allow_abbrev=False)
-    parser.add_argument("--cfg", "-c")
-    parser.add_argument("--resolve", action="store_true")
-    if not (PRESET in arguments or any(is_foreign(key_of(argument)) for argument in arguments)):
-        return []
-    options, rest = parser.parse_known_args(arguments)
-    return rest if options.cfg == "job" and not any(argument.startswith("-") for argument in rest) else []
-
-
-@exit_on_error()  # before Hydra sees the error and echoes the overrides, which may hold secrets
+@exit_on_error()  # before Hydra sees the error and echoes the overrides
 def _job(values: DictConfig) -> None:
     hydra_config = HydraConfig.get()
     job = hydra_config.job.num if hydra_config.mode == RunMode.MULTIRUN else None
-    with hydra_errors():
-        config = training_config(resolve(values, hydra_config.overrides.task), job)
+    overrides = OmegaConf.to_container(hydra_config.overrides.task)  # as they were typed, and not resolved
+    assert isinstance(overrides, list)
+    REFERENCES.clear()
+    with hydra_errors(overrides):
+        config = training_config(resolve(values, overrides), job)
 
     from verl_lite.launch import launch  # after the checks, because it takes seconds
 

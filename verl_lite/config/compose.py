@@ -17,12 +17,16 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from verl_lite.config.defaults import CONF_DIR, RECIPES_DIR, default_values
-from verl_lite.config.keys import GROUPS, advice, describe_unknown, is_own, leaves, refuse_unknown
+from verl_lite.config.environment import note_references, watch_environment
+from verl_lite.config.hiding import protect, redact_overrides, refuse_hidden
+from verl_lite.config.keys import GROUPS, advice, describe_unknown, is_own, key_of, leaves, refuse_unknown
+from verl_lite.config.references import REFERENCES
 from verl_lite.config.schema import SOURCE_DATA_KEYS
 from verl_lite.config.sources import RUN_WIDE, merged
 from verl_lite.config.verl_arguments import for_hydra
 from verl_lite.config.verl_translation import take_foreign, translate
 from verl_lite.errors import UsageError
+from verl_lite.redaction.shapes import looks_random
 
 log = logging.getLogger(__name__)
 
@@ -30,6 +34,7 @@ log = logging.getLogger(__name__)
 @functools.cache
 def register_recipes() -> None:
     """Makes each recipes/NAME/config.yaml the option NAME of the `recipe` group."""
+    watch_environment()
     OmegaConf.register_new_resolver("recipe_dir", lambda name: str(RECIPES_DIR / name))
     OmegaConf.register_new_resolver("if_hub", lambda files, value: value if str(files).startswith("hf://") else None)
     for file in sorted(RECIPES_DIR.glob("*/config.yaml")):
@@ -38,17 +43,18 @@ def register_recipes() -> None:
 
 def compose(overrides: Sequence[str] | Mapping[str, Any]) -> dict[str, Any]:
     """The resolved values, from KEY=VALUE strings or from a mapping with nested or dotted keys."""
+    register_recipes()
+    REFERENCES.clear()
     values: Mapping[str, Any] = {}
     if isinstance(overrides, Mapping):
         values = _plain(overrides) if isinstance(overrides, DictConfig) else overrides
         overrides = [f"{group}={values[group]}" for group in GROUPS if values.get(group)]
     keys = [key for key, _ in leaves(values) if key not in GROUPS]
     overrides = _without_flags(for_hydra(overrides, keys))
-    register_recipes()
     outer = GlobalHydra.instance().hydra  # the caller may be a Hydra app too
     GlobalHydra.instance().clear()
     try:
-        with hydra_errors(), hydra.initialize_config_dir(str(CONF_DIR), version_base="1.3"):
+        with hydra_errors(overrides), hydra.initialize_config_dir(str(CONF_DIR), version_base="1.3"):
             config = hydra.compose("config", overrides)
             OmegaConf.set_struct(config, False)  # `resolve` names unknown keys, with a suggestion
             for key, value in values.items():
@@ -65,7 +71,7 @@ def _without_flags(arguments: list[str]) -> list[str]:
     parser.add_argument("--config-dir", "-cd", dest="folder")
     options, rest = parser.parse_known_args(arguments)
     if flags := [argument for argument in rest if argument.startswith("-")]:
-        raise UsageError(f"{flags[0]} is not a flag of this command. Of Hydra's, it takes --config-dir")
+        raise UsageError(f"{key_of(flags[0])} is not a flag of this command. Of Hydra's, it takes --config-dir")
     return [*rest, f"hydra.searchpath=['file://{os.path.abspath(options.folder)}']"] if options.folder else rest
 
 
@@ -73,14 +79,20 @@ def resolve(config: DictConfig, overrides: Sequence[str]) -> dict[str, Any]:
     """`overrides` are those that `config` was composed with. The result has our keys alone."""
     values = _plain(config)
     foreign = take_foreign(values)
+    protect(values)
     _expand_recipes(values)
     refuse_unknown(values)  # first, since what a misspelt key left unset may look like another mistake
     translate(values, foreign, overrides)
+    refuse_hidden(values)
+    protect(values)  # again, for what verl's keys have added
     return values
 
 
 def _plain(config: DictConfig) -> dict[str, Any]:
-    return cast(dict[str, Any], OmegaConf.to_container(config, resolve=True, throw_on_missing=True))
+    written = cast(dict[str, Any], OmegaConf.to_container(config))
+    resolved = cast(dict[str, Any], OmegaConf.to_container(config, resolve=True, throw_on_missing=True))
+    note_references(written, resolved)
+    return resolved
 
 
 def _expand_recipes(values: dict[str, Any]) -> None:
@@ -126,17 +138,24 @@ def _as_source(recipe: str, key: str) -> dict[str, Any]:
 
 
 @contextlib.contextmanager
-def hydra_errors() -> Iterator[None]:
-    """Turns Hydra's complaints about the user's overrides into usage errors."""
+def hydra_errors(overrides: Sequence[str]) -> Iterator[None]:
+    """Turns Hydra's complaints about the user's overrides into usage errors, which do not quote a value."""
     try:
         yield
     except OverrideParseException as error:
         raise UsageError(
-            f"cannot read the override {error.override!r}. Write KEY=VALUE, "
+            f"cannot read {_name_override(error.override)}. Write KEY=VALUE, "
             "and quote a value with unusual characters: \"KEY='VALUE'\""
-        ) from error
+        ) from None
     except (HydraException, OmegaConfBaseException) as error:
-        raise UsageError(_reworded(error)) from error
+        raise UsageError(redact_overrides(_reworded(error), overrides)) from None
+
+
+def _name_override(override: str) -> str:
+    """A word that is not like a key may be a part of a command or a password that the shell has split."""
+    key = key_of(override)
+    is_like_a_key = re.fullmatch(r"[\w/]+(\.[\w/-]+)+", key) and not looks_random(key)
+    return f"the override of {key}" if is_like_a_key or key in GROUPS else "one of the arguments"
 
 
 def _reworded(error: Exception) -> str:

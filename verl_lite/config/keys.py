@@ -31,10 +31,14 @@ def leaves(values: Mapping[str, Any], section: str = "") -> Iterator[tuple[str, 
 
 def is_own(key: str) -> bool:
     """Whether it is one of our keys or sections, or an entry of a free-form mapping."""
-    parts = key.split(".")
-    parts = [*_SOURCE.split("."), *parts[3:]] if key.startswith("data.sources.") else parts
+    parts = _generic_parts(key)
     below = (".".join([*parts[:length], "*"]) for length in range(1, len(parts)))
     return ".".join(parts) in _own_names() or any(name in _own_keys() for name in below)
+
+
+def is_typed(key: str) -> bool:
+    """Whether the schema gives its type, as it does not for an entry of a free-form mapping."""
+    return ".".join(_generic_parts(key)) in _own_keys() and not key.endswith("*")
 
 
 def is_foreign(key: str) -> bool:
@@ -72,6 +76,12 @@ def describe_unknown(key: str) -> str:
 
 def advice(name: str, names: Iterable[str], prefix: str = "") -> str:
     return "".join(f"; did you mean {prefix}{close}?" for close in difflib.get_close_matches(name, list(names), n=1))
+
+
+def _generic_parts(key: str) -> list[str]:
+    """With NAME in the place of a source's name."""
+    parts = key.split(".")
+    return [*_SOURCE.split("."), *parts[3:]] if key.startswith("data.sources.") else parts
 
 
 def _likeness(key: str, known: str) -> tuple[float, str]:

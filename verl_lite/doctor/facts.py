@@ -13,12 +13,17 @@ import psutil
 
 from verl_lite.cluster.survey import memory
 from verl_lite.doctor.nvidia_smi import DriverError, read_driver
-from verl_lite.doctor.redaction import HIDDEN, is_secret_name
+from verl_lite.doctor.redaction import is_secret_name
+from verl_lite.redaction.shapes import HIDDEN
 
 _GIB = 2**30
-_SHOWN_VARIABLES = ("CUDA_", "NCCL_", "GLOO_", "TORCH", "PYTORCH_", "OMP_", "NVIDIA_VISIBLE_", "LD_", "PYTHONPATH")
-# These hold addresses, headers and whole job configs, so only a plain number or switch among them is shown.
-_GUARDED_VARIABLES = ("RAY_", "VLLM_", "HF_")
+_LISTED_VARIABLE = re.compile(r"(CUDA|NCCL|GLOO|PYTORCH|OMP|NVIDIA_VISIBLE|LD|RAY|VLLM|HF)_|TORCH|PYTHONPATH")
+# The others may hold addresses, headers and whole job configs, so only a plain number or switch among them is shown.
+_SAFE_VARIABLE = re.compile(
+    r"(CUDA|NVIDIA)_VISIBLE_DEVICES|CUDA_(HOME|PATH|VERSION|DEVICE_ORDER|MODULE_LOADING)|TORCH_CUDA_ARCH_LIST"
+    r"|(NCCL|GLOO)_SOCKET_IFNAME|NCCL_(IB_HCA|ALGO|PROTO|NET|VERSION|DEBUG_SUBSYS|\w+_LEVEL)|PYTORCH_\w*ALLOC_CONF"
+    r"|OMP_(WAIT_POLICY|PROC_BIND|PLACES)|LD_(LIBRARY_PATH|PRELOAD)|PYTHONPATH"
+)
 _SWITCH = re.compile(r"\d{0,6}|true|false|debug|info|warning|error", re.IGNORECASE)
 
 
@@ -85,9 +90,9 @@ def _describe_shared_memory() -> str:
 def _describe_environment() -> list[str]:
     lines = []
     for name, value in sorted(os.environ.items()):
-        if not name.startswith(_SHOWN_VARIABLES + _GUARDED_VARIABLES):
+        if not _LISTED_VARIABLE.match(name):
             continue
-        is_harmless = name.startswith(_SHOWN_VARIABLES) or _SWITCH.fullmatch(value)
+        is_harmless = _SAFE_VARIABLE.fullmatch(name) or _SWITCH.fullmatch(value)
         shown = value if is_harmless and not is_secret_name(name) else HIDDEN
         note = " (ignored: the doctor checks this machine alone)" if name == "RAY_ADDRESS" else ""
         lines.append(f"{name}={shown}{note}")

@@ -3,11 +3,11 @@
 import os
 import re
 
+from verl_lite.redaction.known import SHORTEST
+from verl_lite.redaction.shapes import HIDDEN, hide_urls, looks_random
+
+# This is broader than for a run's messages, since a report has no text that must stay as it is.
 _SECRET_NAME = re.compile(r"KEY|TOKEN|SECRET|PASS|CREDENTIAL|AUTH|COOKIE|HEADERS", re.IGNORECASE)
-_URL_USER = re.compile(r"(?<=://)[^/\s]+@")
-_URL_QUERY = re.compile(r"(://[^\s?]+\?)\S+")
-_SHORTEST_SECRET = 6  # hiding every "1" or "false" would make the report unreadable
-HIDDEN = "<hidden>"
 
 
 def is_secret_name(name: str) -> bool:
@@ -15,9 +15,13 @@ def is_secret_name(name: str) -> bool:
 
 
 def redact(text: str) -> str:
-    """Hide the values of secret environment variables, and the credentials and queries of URLs."""
-    secrets = [value for name, value in os.environ.items() if is_secret_name(name) and len(value) >= _SHORTEST_SECRET]
+    """Hide the values of variables that are named like secrets or look like them, and the credentials of URLs."""
+    secrets = [value for name, value in os.environ.items() if len(value) >= SHORTEST and _is_secret(name, value)]
     for secret in sorted(secrets, key=len, reverse=True):  # one secret may contain another
         text = text.replace(secret, HIDDEN)
-    text = _URL_USER.sub(f"{HIDDEN}@", text)
-    return _URL_QUERY.sub(rf"\1{HIDDEN}", text)
+    return hide_urls(text)
+
+
+def _is_secret(name: str, value: str) -> bool:
+    is_search_path = any(os.path.exists(path) for path in value.split(os.pathsep))
+    return is_secret_name(name) or (looks_random(value) and not is_search_path)

@@ -10,6 +10,7 @@ from verl_lite.data.task import Task, task_key
 from verl_lite.observe.credit_log import credit_stages
 from verl_lite.observe.run_folder import ALL_PASSED, EPISODES
 from verl_lite.observe.turn_log import model_turns, other_conversations
+from verl_lite.redaction.known import SECRETS
 from verl_lite.schedule.plan import Assignment
 from verl_lite.schedule.scheduler import Batch
 from verl_lite.trajectory import Draw, Episode, Sample, Sequence, Verdict
@@ -100,8 +101,12 @@ def episode_fields(sequence: Sequence, verdict: Verdict) -> dict[str, Any]:
         "counts": activity.counts,
         "agent_output": activity.agent_output,
         "other_conversations": [conversation.messages for conversation in other_conversations(sequence)],
-        "artifacts": {
-            name: artifact[:_MAX_ARTIFACT_CHARS] if isinstance(artifact, str) else f"[{len(artifact)} bytes]"
-            for name, artifact in sequence.artifacts.items()
-        },
+        "artifacts": {name: _start_of(artifact) for name, artifact in sequence.artifacts.items()},
     }
+
+
+def _start_of(artifact: str | bytes) -> str:
+    """It is redacted first, since a secret that the cut has halved would not be recognised."""
+    if not isinstance(artifact, str):
+        return f"[{len(artifact)} bytes]"
+    return SECRETS.redact_result(artifact)[:_MAX_ARTIFACT_CHARS]

@@ -2,13 +2,17 @@
 
 import contextlib
 import json
+import logging
 from typing import IO, Any
 
 import fsspec
 
 from verl_lite.config.schema import Config
 from verl_lite.errors import UsageError
-from verl_lite.observe.run_folder import RunFolder
+from verl_lite.observe.run_folder import RunFolder, as_redacted_line
+from verl_lite.redaction.known import SECRETS
+
+log = logging.getLogger(__name__)
 
 
 class EvalFiles:
@@ -17,21 +21,33 @@ class EvalFiles:
         run = RunFolder(config.trainer.run_dir)
         self.folder, self.sft_lines = RunFolder(f"{run.url}/{run.next_numbered('eval')}"), 0
         self._sft = stack.enter_context(_create(config.eval.sft_file)) if config.eval.sft_file else None
+        self._left_out = 0
+        stack.callback(self._report_left_out)
         self.folder.create()
         self.folder.write_config(config)
         self._episodes = stack.enter_context(self.folder.fs.open(self.folder.path("episodes.jsonl"), "wb"))
 
     def add_episode(self, line: dict[str, Any]) -> None:
-        self._add(self._episodes, line)
+        self._add(self._episodes, as_redacted_line(line))
 
     def add_sft(self, line: dict[str, Any]) -> None:
-        if self._sft:
-            self._add(self._sft, line)
+        """A conversation that holds a secret is left out. With a placeholder in it, it would teach that."""
+        if not self._sft:
+            return
+        text = json.dumps(line, default=str) + "\n"
+        if SECRETS.redact_result(text) == text:
+            self._add(self._sft, text)
             self.sft_lines += 1
+        else:
+            self._left_out += 1
 
-    def _add(self, file: IO[bytes], line: dict[str, Any]) -> None:
+    def _report_left_out(self) -> None:
+        if self._left_out:
+            log.warning("%d conversations hold a secret, and are left out of eval.sft_file.", self._left_out)
+
+    def _add(self, file: IO[bytes], text: str) -> None:
         with self.folder.writing("its results"):
-            file.write(json.dumps(line, default=str).encode() + b"\n")
+            file.write(text.encode())
             file.flush()
 
 

@@ -1,7 +1,6 @@
 """The files of a run, on any fsspec file system."""
 
 import contextlib
-import dataclasses
 import errno
 import itertools
 import json
@@ -15,14 +14,12 @@ import fsspec
 import yaml
 from fsspec.implementations.local import LocalFileSystem
 
-from verl_lite.config.parse import key_types
+from verl_lite.config.hiding import without_secrets
 from verl_lite.config.schema import Config
 from verl_lite.errors import RunError, UsageError
+from verl_lite.redaction.known import SECRETS
 
 EPISODES, ALL_PASSED = "episodes", "all_passed"
-_SECRET_NAME = re.compile(r"(^|[_-])(key|apikey|token|secret|password|credentials?|authorization)$", re.IGNORECASE)
-_URL_SECRETS = re.compile(r"(?<=://)[^/@\s]*:[^/@\s]*@|(?<=\?)\S*=\S*$")
-_FREE_FORM = ("kwargs", "engine_kwargs", "apply_chat_template_kwargs", "env_kwargs", "variables")
 
 
 class RunFolder:
@@ -94,8 +91,16 @@ class RunFolder:
         with self._accessing("delete", name), contextlib.suppress(FileNotFoundError):
             self.fs.rm(self.path(name), recursive=True)
 
-    def write_config(self, config: Config) -> None:
-        self.write("config.yaml", yaml.safe_dump(without_secrets(config), sort_keys=False, allow_unicode=True))
+    def write_config(self, config: Config, step: int = 0) -> None:
+        """The run goes on with `config` after `step`. Another config that the folder had is kept in configs/."""
+        text = yaml.safe_dump(without_secrets(config), sort_keys=False, allow_unicode=True)
+        before = self.read("config.yaml")
+        if before is not None and before != text:
+            numbers = [int(match[0]) for name in self.names("configs") if (match := re.match(r"\d+", name))]
+            kept = f"configs/{max(numbers, default=0) + 1}_until_step_{step}.yaml"
+            with self.writing(kept):
+                self.write(kept, self.fs.cat_file(self.path("config.yaml")))
+        self.write("config.yaml", text)
 
     def append_metrics(self, step: int, metrics: Mapping[str, float]) -> None:
         self._append("metrics.jsonl", json.dumps({"step": step} | _finite(metrics)) + "\n")
@@ -111,7 +116,7 @@ class RunFolder:
         self.write("metrics.jsonl", "".join(earlier) + json.dumps(json.loads(last) | _finite(metrics)) + "\n")
 
     def write_episodes(self, step: int, lines: list[dict[str, Any]], log: str = EPISODES) -> None:
-        self.write(f"{log}/step_{step}.jsonl", "".join(json.dumps(line, default=str) + "\n" for line in lines))
+        self.write(f"{log}/step_{step}.jsonl", "".join(map(as_redacted_line, lines)))
 
     def episode_logs(self) -> list[tuple[int, str]]:
         """The step and the name of each, in order."""
@@ -169,28 +174,13 @@ class RunFolder:
             os.close(descriptor)
 
 
+def as_redacted_line(record: Mapping[str, Any]) -> str:
+    return json.dumps(SECRETS.redact_record(record), default=lambda value: SECRETS.redact_result(str(value))) + "\n"
+
+
 def _finite(metrics: Mapping[str, float]) -> dict[str, float | None]:
     return {name: value if math.isfinite(value) else None for name, value in metrics.items()}
 
 
 def _describe(error: Exception) -> str:
     return str(error) if isinstance(error, OSError) and error.strerror else f"{type(error).__name__}: {error}"
-
-
-def without_secrets(config: Config) -> dict[str, Any]:
-    """The config for files and trackers, less passwords in URLs and free-form entries named like secrets."""
-
-    def clean(value: Any, free_form: bool) -> Any:
-        if isinstance(value, dict):
-            return {
-                name: clean(item, free_form or name in _FREE_FORM)
-                for name, item in value.items()
-                if not (free_form and _SECRET_NAME.search(str(name)))
-            }
-        if isinstance(value, list):
-            return [clean(item, free_form) for item in value]
-        return _URL_SECRETS.sub("", value) if isinstance(value, str) and "://" in value else value
-
-    sections = {name: dataclasses.asdict(getattr(config, name)) for name in key_types(Config)}
-    cleaned: dict[str, Any] = clean(sections, False)
-    return cleaned

@@ -4,10 +4,11 @@ import importlib.util
 from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
+from verl_lite.config.hiding import without_secrets
 from verl_lite.config.schema import Config
 from verl_lite.errors import UsageError
 from verl_lite.observe.console import ConsoleTracker
-from verl_lite.observe.run_folder import RunFolder, without_secrets
+from verl_lite.observe.run_folder import RunFolder
 from verl_lite.seeds import derive_seed
 
 
@@ -29,7 +30,8 @@ class WandbTracker:
                 resume="allow",
                 dir=None if "://" in folder.url else folder.url,
                 config=without_secrets(config),
-                settings=wandb.Settings(x_disable_meta=True),  # the command line may hold secrets
+                # The command line, a remote's URL and the console, which it reads before we redact, may hold secrets.
+                settings=wandb.Settings(x_disable_meta=True, disable_git=True, console="off"),
             )
         except wandb.Error as error:
             raise UsageError(f"trainer.logger: wandb cannot start: {error}") from error

@@ -12,9 +12,12 @@ import pydantic_core
 from mcp import Client, MCPError, StdioServerParameters
 from mcp.types import CONNECTION_CLOSED
 
+from verl_lite.config.hiding import protect
 from verl_lite.draft import Observation
-from verl_lite.errors import InfraError
+from verl_lite.errors import InfraError, ResourceLost
 from verl_lite.images import Image, joined
+from verl_lite.redaction.known import SECRETS
+from verl_lite.redaction.shapes import hide_tool
 from verl_lite.tools.protocol import BadArguments, Tool, ToolError
 
 _MAX_PAGES = 100
@@ -23,6 +26,7 @@ _MAX_PAGES = 100
 class McpServer:
     def __init__(self, spec: str) -> None:
         """`spec` is mcp:COMMAND or a URL."""
+        protect(spec, "agent.tools")  # it may come from a harness file, and not from the config
         self._spec, self._done = spec, asyncio.Event()
         self._holder: asyncio.Task[None] | None = None
         self._tools = asyncio.Future[list[Tool]]()
@@ -37,7 +41,7 @@ class McpServer:
         error = self._holder.exception()
         while isinstance(error, BaseExceptionGroup):
             error = error.exceptions[0]
-        raise InfraError(f"the MCP server {self._spec} did not start: {type(error).__name__}: {error}")
+        raise self._failure("did not start", error)
 
     async def close(self) -> None:
         if self._holder:
@@ -45,6 +49,10 @@ class McpServer:
             if not self._tools.done():
                 self._holder.cancel()
             await asyncio.gather(self._holder, return_exceptions=True)
+
+    def _failure(self, what: str, error: BaseException | None) -> InfraError:
+        cause = SECRETS.redact_message(f"{type(error).__name__}: {error}")
+        return InfraError(f"the MCP server {hide_tool(self._spec)} {what}: {cause}")
 
     async def _hold(self) -> None:
         server: str | StdioServerParameters = self._spec
@@ -79,7 +87,9 @@ class McpServer:
         except Exception as error:
             if isinstance(error, MCPError) and error.code != CONNECTION_CLOSED:
                 raise ToolError(f"Error: {error}") from error
-            raise InfraError(f"the MCP server {self._spec} failed: {type(error).__name__}: {error}") from error
+            if self._spec.startswith("mcp:"):  # the episode's own process, which this call has crashed
+                raise ResourceLost(str(self._failure("failed", error))) from None
+            raise self._failure("failed", error) from None
         text, images = await asyncio.to_thread(joined, map(_read_block, result.content), "\n")
         if images:
             return Observation(text, "tool_errors" if result.is_error else "ok", images)

@@ -14,6 +14,8 @@ import yaml
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from verl_lite.config.environment import watch_environment
+from verl_lite.config.hiding import protect
 from verl_lite.errors import UsageError
 
 SCHEME = "verl:"
@@ -49,6 +51,7 @@ def paths_of(spec: str) -> list[Path]:
 
 
 def read_config(path: Path) -> list[Declaration]:
+    watch_environment()
     try:
         values = OmegaConf.to_container(OmegaConf.load(path), resolve=True)
     except (OSError, ValueError, yaml.YAMLError, OmegaConfBaseException) as error:
@@ -67,6 +70,7 @@ def _declaration(tool: object, place: str) -> Declaration:
         raise UsageError(f"{place}: config and tool_schema must be mappings")
     if (kind := config.get("type", "native")) != "native":
         raise UsageError(f"{place}: config.type must be native, not {kind!r}. Name an MCP server in agent.tools")
+    protect(config, f"{name}.config")
     return Declaration(name, config, schema)
 
 

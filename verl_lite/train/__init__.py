@@ -15,6 +15,8 @@ def train(config: Mapping[str, Any] | Sequence[str]) -> str:
     from verl_lite.config.compose import compose
     from verl_lite.launch import launch
     from verl_lite.observe.console import show_messages
+    from verl_lite.redaction.streams import redacted_output
 
     show_messages()
-    return launch(training_config(compose(config)))
+    with redacted_output():
+        return launch(training_config(compose(config)))

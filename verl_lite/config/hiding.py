@@ -1,0 +1,153 @@
+"""The config as files, pages and trackers may have it.
+
+A key of the schema is shown, without the credentials in a URL. A command, an entry of a free-form mapping and a key
+that the schema lacks are hidden, unless they are known to be safe.
+"""
+
+import dataclasses
+import functools
+import itertools
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import yaml
+
+from verl_lite.config.defaults import RECIPES_DIR
+from verl_lite.config.keys import GROUPS, is_typed, key_of
+from verl_lite.config.parse import key_types
+from verl_lite.config.references import REFERENCES
+from verl_lite.config.schema import Config
+from verl_lite.errors import UsageError
+from verl_lite.redaction.known import SECRETS, Secrets
+from verl_lite.redaction.shapes import (
+    HIDDEN,
+    REFERENCE,
+    hide_command,
+    hide_text,
+    hide_tool,
+    hide_urls,
+    is_secret_name,
+    looks_random,
+    words_of,
+)
+
+_SAFE_ENTRY = re.compile(
+    r"data\.apply_chat_template_kwargs\.(chat_template|reasoning_effort)"
+    r"|rollout\.engine_kwargs\.(dtype|kv_cache_dtype|quantization|attention_backend|load_format|\w+_(bytes|len|tokens))"
+)
+_VARIABLE_NAME = re.compile(r"[A-Za-z]+(_[A-Za-z0-9]+)*")
+_SAFE_DIGITS = 5  # a longer number may be a PIN or an account
+
+
+def without_secrets(config: Config) -> dict[str, Any]:
+    values = {name: dataclasses.asdict(getattr(config, name)) for name in key_types(Config)}
+    shown: dict[str, Any] = hide(REFERENCES.restore(values))
+    return shown
+
+
+def hide(value: Any, key: str = "") -> Any:
+    """`value` is a config, or its part under `key`. It may come from any release, and may be hidden already."""
+    if isinstance(value, Mapping):
+        return {name: hide(item, _joined(key, name)) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [hide(item, key) for item in value]
+    if is_typed(key):
+        return _hide_typed(value, key) if isinstance(value, str) else value
+    if _is_safe(value, key):
+        return value
+    return hide_text(value) if isinstance(value, str) else HIDDEN
+
+
+def protect(value: Any, key: str = "", secrets: Secrets = SECRETS) -> None:
+    """Keep what `hide` would hide out of messages and logs too."""
+    for own_key, leaf in _scalars(value, key):
+        if hide(leaf, own_key) == leaf or HIDDEN in str(leaf):
+            continue
+        text, label = str(leaf), f"<{own_key}>"
+        is_command = own_key.endswith(("agent.command", "agent.tools")) and " " in text
+        is_variable = "sandbox.variables." in own_key and not text.startswith("/")
+        if is_command or text.startswith("mcp:"):
+            _protect_command(text.removeprefix("mcp:"), label, secrets)
+        elif is_typed(own_key) and not own_key.endswith("api_key_env"):
+            secrets.add_urls(text)
+        elif is_variable or is_secret_name(own_key):
+            secrets.add_named(own_key, text, label)
+        else:
+            secrets.add(text, label, is_likely=False)
+
+
+def redact_overrides(text: str, overrides: Sequence[str]) -> str:
+    """Redact what Hydra says of a command line, which it may not have been able to read."""
+    secrets = Secrets()
+    for override in overrides:
+        key, value = key_of(override), override.partition("=")[2]
+        is_command = key.endswith("agent.command") or "mcp:" in value
+        is_safe = is_typed(key) or key in GROUPS or REFERENCE.fullmatch(value)
+        if is_command or not is_safe:
+            secrets.add(value, HIDDEN, is_likely=False)
+    return SECRETS.redact_message(secrets.redact_message(text))
+
+
+def refuse_hidden(values: Mapping[str, Any]) -> None:
+    """A stored config can be given again, but a placeholder in it must never pass for the value."""
+    for key, leaf in _scalars(values, ""):
+        if isinstance(leaf, str) and HIDDEN in leaf and not _SAFE_ENTRY.fullmatch(key):
+            raise UsageError(f"{key} has {HIDDEN} in the place of what a stored config leaves out: give its value")
+
+
+def _protect_command(command: str, label: str, secrets: Secrets) -> None:
+    words, shown = words_of(command), words_of(hide_command(command))
+    for before, word in itertools.pairwise(["", *words]):
+        name, _, value = word.partition("=")
+        if word in shown:
+            continue
+        if value and is_secret_name(name):
+            secrets.add_named(name, value, label)
+        if before.startswith("-") and is_secret_name(before):
+            secrets.add_named(before, word, label)
+        secrets.add(word, label, is_likely=False)
+
+
+def _hide_typed(text: str, key: str) -> str:
+    if key.endswith("agent.command"):
+        return hide_command(text)
+    if key.endswith("agent.tools"):
+        return hide_tool(text)
+    if key.endswith("api_key_env") and (looks_random(text) or not _VARIABLE_NAME.fullmatch(text)):
+        return hide_text(text)  # the key itself was pasted in the place of its variable's name
+    return hide_urls(text)
+
+
+def _is_safe(value: object, key: str) -> bool:
+    if value is None or isinstance(value, bool) or _SAFE_ENTRY.fullmatch(key):
+        return True
+    if is_secret_name(key):
+        return False
+    if isinstance(value, int | float):
+        digits = re.sub(r"e.*|\D", "", repr(value)).strip("0")
+        return len(digits) <= _SAFE_DIGITS or value in _published_values()
+    return isinstance(value, str) and (value in _published_values() or os.path.exists(value))
+
+
+@functools.cache
+def _published_values() -> frozenset[Any]:
+    """Return every value in the recipes that come with the package."""
+    recipes = [yaml.safe_load(file.read_bytes()) for file in RECIPES_DIR.glob("*/config.yaml")]
+    return frozenset(leaf for _, leaf in _scalars(recipes, ""))
+
+
+def _scalars(value: Any, key: str) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, Mapping):
+        for name, item in value.items():
+            yield from _scalars(item, _joined(key, name))
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from _scalars(item, key)
+    else:
+        yield key, value
+
+
+def _joined(key: str, name: object) -> str:
+    return f"{key}.{name}" if key else str(name)

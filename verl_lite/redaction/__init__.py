@@ -1,0 +1,1 @@
+"""Keeps secrets out of files, pages, trackers and messages. It needs only the standard library."""

@@ -1,0 +1,121 @@
+"""Which parts of a URL or a command may be shown, and what a secret tends to look like."""
+
+import re
+import shlex
+
+HIDDEN = "<hidden>"
+REFERENCE = re.compile(r"\$\{oc\.decode:\$\{oc\.env:\w+\}\}|\$\{oc\.env:\w+\}")
+
+_SECRET_NAME = re.compile(
+    r"(api|access|secret|private|license|signing)[_.-]?key|(^|[_.-])key$|token$|secret|pass(word|wd|phrase|$)"
+    r"|credential|auth(orization)?($|[_.-])|bearer|cookie|header",
+    re.IGNORECASE,
+)
+_LONG_RUN = re.compile(r"[A-Za-z0-9]{16,}")
+_JOINED_WORDS = re.compile(r"(?:[A-Z]{0,3}+[a-z]{2,}+)++[A-Z]{0,3}")
+_UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}", re.IGNORECASE)
+# A password may hold an unescaped / or @. A colon that is followed by a port starts none.
+_USER = r"[^\s/:@]*:(?!\d+[/?#])\S*|[^\s/?#]*"
+_URL = re.compile(
+    rf"""(?P<scheme>\b[a-z][a-z0-9+.-]{{0,30}}://)
+    (?:(?P<user>{_USER})@)?
+    (?P<place>[^\s?\#'"]*)
+    (?P<query>[?\#]\S*[^\s'",.:;)])?""",
+    re.IGNORECASE | re.VERBOSE,
+)
+_PROGRAM = re.compile(r"[\w./~+-]+")
+_SCRIPT = re.compile(r"/[\w./~+ -]+\.(py|sh|js|mjs)")
+
+
+def is_secret_name(name: str) -> bool:
+    return bool(_SECRET_NAME.search(name))
+
+
+def looks_random(text: str) -> bool:
+    """Return whether it holds a UUID, or a long run of characters that is not made of words."""
+    return not all(map(_JOINED_WORDS.fullmatch, _LONG_RUN.findall(text))) or bool(_UUID.search(text))
+
+
+def hide_urls(text: str) -> str:
+    """Hide the user, password, query and fragment of each URL, and any random part of a web address's path."""
+
+    def hide(url: re.Match[str]) -> str:
+        user = f"{_references_or_hidden(url['user'])}@" if url["user"] else ""
+        parts = url["place"].split("/")
+        place = "/".join(HIDDEN if part in _random_parts(url) else part for part in parts)
+        query = url["query"] or ""
+        if _has_query(url):
+            query = query[0] + _references_or_hidden(query[1:])
+        return url["scheme"] + user + place + query
+
+    return _URL.sub(hide, text) if "://" in text else text
+
+
+def url_credentials(text: str) -> list[str]:
+    """Return what `hide_urls` hides, whole and in the parts that a server or a library may quote."""
+    found = []
+    for url in _URL.finditer(text):
+        if url["user"]:
+            name, _, password = url["user"].partition(":")
+            found += [url["user"], password]
+            if not password or looks_random(name):  # a plain name such as postgres is in other text too
+                found.append(name)
+        if _has_query(url):
+            found.append(url["query"][1:])
+            for parameter in url["query"][1:].split("&"):
+                name, _, value = parameter.partition("=")
+                if is_secret_name(name) or not value.isalpha() or looks_random(value):
+                    found.append(value)
+        found += _random_parts(url)
+    return found
+
+
+def hide_command(command: str) -> str:
+    """Keep the program, the scripts and the references to the environment. Any other word may be a secret."""
+    shown: list[str] = []
+    for index, word in enumerate(words_of(command)):
+        is_program = index == 0 and _PROGRAM.fullmatch(word)
+        own = shlex.quote(word) if is_program or _SCRIPT.fullmatch(word) else hide_text(word)
+        if own != HIDDEN or shown[-1:] != [HIDDEN]:
+            shown.append(own)
+    return " ".join(shown)
+
+
+def hide_tool(spec: str) -> str:
+    """`spec` is an entry of agent.tools."""
+    if spec.startswith("mcp:"):
+        return "mcp:" + hide_command(spec.removeprefix("mcp:"))
+    is_bare_command = " " in spec and not spec.startswith(("/", "verl:"))  # its mcp: was forgotten
+    return hide_command(spec) if is_bare_command else hide_urls(spec)
+
+
+def hide_text(text: str) -> str:
+    """Hide all of it but its references to the environment."""
+    pieces = re.split(f"({REFERENCE.pattern})", text)
+    return "".join(piece if REFERENCE.fullmatch(piece) else HIDDEN for piece in pieces if piece)
+
+
+def words_of(command: str) -> list[str]:
+    try:
+        return shlex.split(command)
+    except ValueError:  # a quote is left open
+        return command.split()
+
+
+def _references_or_hidden(text: str) -> str:
+    return hide_text(text) or HIDDEN
+
+
+def _is_web(url: re.Match[str]) -> bool:
+    return url["scheme"].lower().startswith(("http", "ws"))
+
+
+def _has_query(url: re.Match[str]) -> bool:
+    """In the URL of a file, ? may be a glob's. A fragment without = names a part of a page."""
+    query = url["query"] or ""
+    return "=" in query or (query.startswith("?") and _is_web(url))
+
+
+def _random_parts(url: re.Match[str]) -> list[str]:
+    """Webhooks and hosted MCP servers take their token in the path."""
+    return [part for part in url["place"].split("/")[1:] if _is_web(url) and looks_random(part)]
