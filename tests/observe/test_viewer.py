@@ -1,6 +1,8 @@
 """`verl-lite view`: one server and one Chromium, on run folders that the product's writers made."""
 
 import contextlib
+import dataclasses
+import json
 import os
 import re
 import shutil
@@ -8,18 +10,24 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 import uuid
 from http.client import HTTPConnection
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
 from urllib.parse import urlsplit
 
+import psutil
 import pytest
+import yaml
 from playwright.sync_api import expect, sync_playwright
 
 from recipes.visual.browser import binary_of
 from tests.support.config import ROOT, make_config
 from tests.support.logged_runs import group, log_step, new_run, played, turn
+from tests.support.planted import ARGUMENTS, COMMAND_VARIABLE, SECRETS, leaks, planted_settings
 from verl_lite.cli.main import main
+from verl_lite.errors import RunError
 from verl_lite.observe.viewer.curves import chart_of
 from verl_lite.observe.viewer.groups import Filter
 from verl_lite.observe.viewer.runs import open_runs
@@ -75,8 +83,8 @@ def served(tmp_path_factory):
     line = [sys.executable, "-X", "importtime", "-m", "verl_lite", "view", "--port=0", *(root / name for name in RUNS)]
     with (root / "stderr").open("w") as log, subprocess.Popen(line, stdout=subprocess.PIPE, stderr=log) as server:
         try:
-            [url] = re.findall(r"http://\S+", server.stdout.readline().decode())
-            yield SimpleNamespace(url=url, folders=folders, stderr=root / "stderr")
+            [(url, token)] = re.findall(r"(http://\S+)\?token=(\w+)", server.stdout.readline().decode())
+            yield SimpleNamespace(url=url, token=token, pid=server.pid, folders=folders, stderr=root / "stderr")
         finally:
             os.kill(server.pid, signal.SIGTERM)
     assert "Traceback" not in (root / "stderr").read_text()
@@ -92,7 +100,7 @@ def loaded(served):
         page.on("console", lambda message: message.type == "error" and faults.append(message.text))
         page.on("request", lambda request: request.url.startswith(served.url) or faults.append(request.url))
         expect.set_options(timeout=30_000)
-        page.goto(f"{served.url}#tab=compare")
+        page.goto(f"{served.url}?token={served.token}#tab=compare")
         with contextlib.closing(browser):
             yield page, faults
 
@@ -234,7 +242,7 @@ def test_the_page_follows_a_run_from_before_its_first_step_through_a_resume(visi
 def test_the_server_answers_only_to_its_own_names_and_imports_neither_torch_nor_ray(served):
     def get(path, host="localhost:9000"):
         with contextlib.closing(HTTPConnection(urlsplit(served.url).netloc)) as connection:
-            connection.request("GET", path, headers={"Host": host})
+            connection.request("GET", path, headers={"Host": host, "Authorization": f"token {served.token}"})
             return connection.getresponse()
 
     assert "default-src 'none'; script-src 'self';" in get("/").headers["content-security-policy"]
@@ -244,6 +252,69 @@ def test_the_server_answers_only_to_its_own_names_and_imports_neither_torch_nor_
     assert served.url.startswith("http://127.0.0.1:")
     imported = set(re.findall(r"\| +(\w+)$", served.stderr.read_text(), re.MULTILINE))
     assert "uvicorn" in imported and imported.isdisjoint({"torch", "ray", "transformers", "plotly"})
+
+
+def test_nothing_of_a_run_is_served_without_the_token_and_no_other_user_can_find_it(served):
+    def get(path, **headers):
+        with contextlib.closing(HTTPConnection(urlsplit(served.url).netloc)) as connection:
+            connection.request("GET", path, headers=headers)
+            return connection.getresponse()
+
+    routes = "settings", "curves", "groups", "groups/1/0"
+    for path in ("/", "/index.html", "/api/runs", *(f"/api/runs/0/{route}" for route in routes)):
+        wrong = "", "?token=", f"?token={served.token[:-1]}", "?token=%C3%A9"
+        assert [get(path + query).status for query in wrong] == [403] * 4
+        assert get(path, Cookie=f"token={served.token}").status == get(path, Authorization="token ").status == 403
+        allowed = get(f"{path}?token={served.token}")
+        assert allowed.status == 200 and "set-cookie" not in allowed.headers
+    assert len(served.token) >= 32 and served.token not in " ".join(psutil.Process(served.pid).cmdline())
+    assert served.token not in served.stderr.read_text()
+
+
+@in_chromium
+def test_the_browser_keeps_the_token_from_other_ports_and_is_told_when_it_lacks_it(served, loaded):
+    heard = []
+
+    class Neighbour(BaseHTTPRequestHandler):
+        def do_GET(self):
+            heard.append(str(self.headers))
+            self.send_response(200)
+            self.end_headers()
+
+    with contextlib.closing(loaded[0].context.browser.new_page()) as page:
+        assert page.goto(served.url).status == 403 and "with its token" in page.content()
+        page.route("**/plotly.js", lambda route: route.fulfill(body="", content_type="text/javascript"))
+        page.goto(f"{served.url}?token={served.token}#tab=compare")
+        page.get_by_role("link", name="Episodes").click()
+        page.reload()
+        expect(page.locator("#connection")).to_have_text("connected")
+        with ThreadingHTTPServer(("127.0.0.1", 0), Neighbour) as neighbour:
+            threading.Thread(target=neighbour.serve_forever, daemon=True).start()
+            address = f"http://127.0.0.1:{neighbour.server_port}/"
+            page.evaluate("address => { location.href = address }", address)
+            page.wait_for_url(address)
+            neighbour.shutdown()
+        assert heard and served.token not in "".join(heard) and page.context.cookies() == []
+
+
+def test_secrets_that_an_earlier_release_stored_are_not_shown(in_memory):
+    folder, run = in_memory
+    command = f"{COMMAND_VARIABLE} agent {ARGUMENTS}"
+    settings = {key: value for key, value in planted_settings().items() if key != "reward.judge.model"}
+    config = dataclasses.asdict(
+        make_config(settings | {"agent.tools": f"mcp:server {ARGUMENTS}", "agent.command": command})
+    )
+    folder.write("config.yaml", yaml.safe_dump(config | {"unset": None, "gone": {"key": SECRETS["odd_name"]}}))
+    [line] = log_step(folder, CONFIG, 1, group(0, played(1), played(0)))[:1]
+    folder.write("episodes/step_1.jsonl", json.dumps(line | {"error": f"{command} {config['reward']}"}) + "\n")
+    assert len(leaks(folder.read("config.yaml"))) > 25 and len(leaks(folder.read("episodes/step_1.jsonl"))) > 15
+
+    settings, [episode] = run.settings(), run.redacted(run.groups.episodes(1, 0))
+    assert leaks(json.dumps([settings, episode])) == [] and "agent --api-key <agent." in episode["error"]
+    assert (settings["agent.tools"], settings["rollout.n"]) == ('["mcp:server <hidden>"]', "8")
+    folder.write("config.yaml", f"a: b: {SECRETS['odd_name']}")
+    with pytest.raises(RunError, match=r"it is not YAML at line 1$"):
+        run.settings()
 
 
 @pytest.fixture

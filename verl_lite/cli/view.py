@@ -3,6 +3,7 @@
 import argparse
 
 from verl_lite.errors import UsageError
+from verl_lite.observe.viewer.access import new_token
 from verl_lite.observe.viewer.runs import open_runs
 from verl_lite.observe.viewer.server import HOST, listen, make_server
 
@@ -16,8 +17,9 @@ def run(arguments: list[str]) -> None:
     options = parser.parse_args(arguments)
     if not 0 <= options.port < 2**16:
         raise UsageError(f"--port must be from 0 to 65535, not {options.port}")
-    server = make_server(open_runs(options.run_dirs))
+    token = new_token()  # never an argument, since other users can read a command line
+    server = make_server(open_runs(options.run_dirs), token)
     with listen(options.port) as listener:
         host, port = listener.getsockname()
-        print(f"Open http://{host}:{port}/ (Ctrl-C stops)", flush=True)
+        print(f"Open http://{host}:{port}/?token={token} (Ctrl-C stops)", flush=True)
         server.run([listener])

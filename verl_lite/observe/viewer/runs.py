@@ -1,15 +1,19 @@
 """The run folders that the page shows."""
 
+import contextlib
 import json
 from collections.abc import Iterator
 
 import yaml
 
+from verl_lite.config.hiding import hide, protect
 from verl_lite.errors import RunError, UsageError
 from verl_lite.observe.run_folder import RunFolder
 from verl_lite.observe.viewer.curves import Curves
 from verl_lite.observe.viewer.groups import Groups
 from verl_lite.observe.viewer.records import Json
+from verl_lite.redaction.known import SECRETS, Secrets
+from verl_lite.redaction.shapes import hide_urls
 
 _SIGNS_OF_A_RUN = {"config.yaml", "metrics.jsonl", "run.lock"}  # one that is still starting has only the lock
 _MAX_SEARCHED = 20
@@ -27,14 +31,28 @@ class ViewedRun:
             parts = {"curves": self.curves.summary(), "episodes": self.groups.summary()}
             return {"name": self._name, "config_stamp": self._folder.stamp("config.yaml"), **parts}
         except RunError as error:
-            return {"name": self._name, "error": str(error)}
+            return {"name": self._name, "error": SECRETS.redact_message(str(error))}
 
     def settings(self) -> dict[str, str]:
-        """Each key's value as text. The schema is not asked, so a run of any version opens."""
+        """Each key's value as text. A run of any release opens, and what an earlier one stored is hidden here."""
+        return dict(_flat(hide(self._read_config("config.yaml")), ""))
+
+    def redacted(self, records: object) -> object:
+        """An earlier release stored secrets in its config, and quoted them in the errors of its episodes."""
+        secrets = Secrets()
+        for name in ["config.yaml", *(f"configs/{name}" for name in self._folder.names("configs"))]:
+            with contextlib.suppress(RunError):  # the Compare tab reports it
+                protect(self._read_config(name), secrets=secrets)
+        shown: object = secrets.redact_record(records)
+        return shown
+
+    def _read_config(self, name: str) -> object:
         try:
-            return dict(_flat(yaml.safe_load(self._folder.read("config.yaml") or "") or {}, ""))
-        except yaml.YAMLError as error:
-            raise RunError(f"cannot read {self._folder.url}/config.yaml: {error}") from error
+            return yaml.safe_load(self._folder.read(name) or "") or {}
+        except yaml.YAMLError as error:  # whose own text quotes the line
+            mark = getattr(error, "problem_mark", None)
+            place = f" at line {mark.line + 1}" if mark else ""
+            raise RunError(f"cannot read {self._folder.url}/{name}: it is not YAML{place}") from None
 
 
 def open_runs(urls: list[str]) -> list[ViewedRun]:
@@ -44,7 +62,7 @@ def open_runs(urls: list[str]) -> list[ViewedRun]:
             _require_run(folder)
         except RunError as error:
             raise UsageError(f"RUN_DIR: {error}") from error
-    return list(map(ViewedRun, folders, _short_names([folder.path("") for folder in folders])))
+    return list(map(ViewedRun, folders, _short_names([hide_urls(folder.path("")) for folder in folders])))
 
 
 def _require_run(folder: RunFolder) -> None:

@@ -19,8 +19,10 @@ from starlette.routing import Mount, Route
 from starlette.staticfiles import StaticFiles
 
 from verl_lite.errors import RunError, UsageError
+from verl_lite.observe.viewer.access import PAGE, RequireToken
 from verl_lite.observe.viewer.groups import Filter
 from verl_lite.observe.viewer.runs import ViewedRun
+from verl_lite.redaction.known import SECRETS
 
 HOST = "127.0.0.1"
 # Plotly writes its own style sheet. With Trusted Types, the browser itself refuses to parse any string as HTML.
@@ -32,6 +34,7 @@ _HEADERS = [
     ("Content-Security-Policy", _POLICY),
     ("Cross-Origin-Resource-Policy", "same-origin"),
     ("X-Content-Type-Options", "nosniff"),
+    ("Referrer-Policy", "no-referrer"),  # the address has the token
     ("Cache-Control", "no-cache"),
 ]
 
@@ -44,7 +47,7 @@ def listen(port: int) -> socket.socket:
         raise UsageError(f"--port: cannot listen on port {port}: {cause}. Name another, or 0 for any") from error
 
 
-def make_server(runs: list[ViewedRun]) -> uvicorn.Server:
+def make_server(runs: list[ViewedRun], token: str) -> uvicorn.Server:
     def answering(read: Callable[[ViewedRun, Request], object]) -> Callable[[Request], Response]:
         def answer(request: Request) -> Response:
             if (index := request.path_params["run"]) >= len(runs):
@@ -57,23 +60,41 @@ def make_server(runs: list[ViewedRun]) -> uvicorn.Server:
     of_a_run: dict[str, Callable[[ViewedRun, Request], object]] = {
         "settings": lambda run, _: run.settings(),
         "curves": lambda run, request: run.curves.lines(request.query_params.getlist("chart")),
-        "groups": lambda run, request: run.groups.search(_filter_of(request)),
-        "groups/{step:int}/{id:int}": lambda run, r: run.groups.episodes(r.path_params["step"], r.path_params["id"]),
+        "groups": lambda run, request: run.redacted(run.groups.search(_filter_of(request))),
+        "groups/{step:int}/{id:int}": _episodes,
     }
     app = Starlette(
         routes=[
             Route("/api/runs", lambda _: _json([run.summary() for run in runs])),
             *(Route(f"/api/runs/{{run:int}}/{path}", answering(read)) for path, read in of_a_run.items()),
             Route("/plotly.js", lambda _: FileResponse(plotly)),
-            Mount("/", StaticFiles(directory=Path(__file__).with_name("page"), html=True)),
+            Mount("/", StaticFiles(directory=PAGE, html=True)),
         ],
         # Another site could read the runs by pointing its own name at 127.0.0.1. The port is free, for tunnels.
-        middleware=[Middleware(TrustedHostMiddleware, allowed_hosts=[HOST, "localhost"])],
-        exception_handlers={RunError: lambda _, error: Response(str(error), 502, media_type="text/plain")},
+        middleware=[
+            Middleware(TrustedHostMiddleware, allowed_hosts=[HOST, "localhost"]),
+            Middleware(RequireToken, token=token),
+        ],
+        exception_handlers={RunError: _store_failed},
     )
-    return uvicorn.Server(
-        uvicorn.Config(app, log_config=None, lifespan="off", ws="none", headers=_HEADERS, timeout_graceful_shutdown=2)
+    settings = uvicorn.Config(
+        app,
+        log_config=None,
+        access_log=False,  # it would have the token
+        lifespan="off",
+        ws="none",
+        headers=_HEADERS,
+        timeout_graceful_shutdown=2,
     )
+    return uvicorn.Server(settings)
+
+
+def _episodes(run: ViewedRun, request: Request) -> object:
+    return run.redacted(run.groups.episodes(request.path_params["step"], request.path_params["id"]))
+
+
+def _store_failed(_: Request, error: Exception) -> Response:
+    return Response(SECRETS.redact_message(str(error)), 502, media_type="text/plain")
 
 
 def _plotly_bundle() -> Path:

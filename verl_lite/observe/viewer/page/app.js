@@ -8,6 +8,7 @@ import { amend, ask, currentState, linkTo } from "./state.js";
 import { timeTab } from "./time.js";
 
 const POLL_MS = 2000;
+const FORBIDDEN = 403;
 // A tab has a `title`, a `root`, and `show(runs, state)`. One that `isOfOneRun` gets a list of one.
 const tabs = new Map(
   Object.entries({ curves: curvesTab(), episodes: episodesTab(), time: timeTab(), compare: compareTab() }),
@@ -75,7 +76,10 @@ function showSoon() {
 }
 
 async function poll() {
-  const summaries = await ask("runs").catch(() => null);
+  const summaries = await ask("runs").catch((error) => {
+    if (error.cause === FORBIDDEN) fill(part("#problems"), el("p", error.message)); // the server was started again
+    return null;
+  });
   fill(part("#connection"), dot(summaries ? "var(--good)" : "var(--bad)"), summaries ? "connected" : "no connection");
   if (summaries && JSON.stringify(summaries) !== known) {
     known = JSON.stringify(summaries);

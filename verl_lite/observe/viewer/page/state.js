@@ -11,11 +11,14 @@ export const linkTo = (changes) => `#${withoutBlanks({ ...currentState(), ...cha
 /** For typing and dragging, which should not fill the history. */
 export const amend = (changes) => location.replace(linkTo(changes));
 
+const token = new URLSearchParams(location.search).get("token");
+
 export async function ask(path, query = {}) {
   const response = await fetch(
     `api/${path}?${Array.isArray(query) ? new URLSearchParams(query) : withoutBlanks(query)}`,
+    { headers: { Authorization: `token ${token}` } },
   );
-  if (!response.ok) throw new Error(await response.text());
+  if (!response.ok) throw new Error(await response.text(), { cause: response.status });
   return response.json();
 }
 
