@@ -12,7 +12,7 @@ from verl_lite.collector import Collector
 from verl_lite.errors import RunError, Stopped, WorkerLost
 from verl_lite.faults import Faults
 from verl_lite.observe.episode_log import choose_logs
-from verl_lite.observe.metrics import Metrics, Stopwatch, batch_metrics, validation_metrics
+from verl_lite.observe.metrics import Metrics, Stopwatch, batch_metrics, unscored_metrics, validation_metrics
 from verl_lite.observe.reporter import Reporter
 from verl_lite.observe.shaping_metrics import shaping_metrics
 from verl_lite.observe.source_metrics import scheduler_metrics, source_metrics
@@ -112,5 +112,5 @@ class Controller:
     async def _validate(self) -> Metrics:
         samples = await self.collector.validate()
         if self.run.config.is_supervised:
-            return await self.pools.ranks.likelihoods(samples)
+            return await self.pools.ranks.likelihoods(samples) | unscored_metrics(samples)
         return validation_metrics(samples)

@@ -27,7 +27,7 @@ def training_tasks() -> list[dict[str, str]]:
     return [_task(*order) for a, b in _pairs()[_HELD_OUT:] for order in sorted({(a, b), (b, a)})]
 
 
-def compute_score(solution_str: str, ground_truth: str) -> float:
+def compute_score(answer_str: str, ground_truth: str) -> float:
     """1 if the last number of the response is the sum."""
-    numbers = _NUMBER.findall(solution_str)
+    numbers = _NUMBER.findall(answer_str)
     return float(bool(numbers) and float(numbers[-1]) == float(ground_truth))

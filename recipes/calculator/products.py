@@ -47,7 +47,7 @@ def demonstrations() -> list[dict[str, Any]]:
     return rows
 
 
-def compute_score(solution_str: str, ground_truth: str) -> float:
+def compute_score(answer_str: str, ground_truth: str) -> float:
     """1 if the last number of the last reply is the product."""
-    numbers = _NUMBER.findall(solution_str)
+    numbers = _NUMBER.findall(answer_str)
     return float(bool(numbers) and numbers[-1] == ground_truth)

@@ -67,5 +67,7 @@ async def picks_of(judge: Judge, request: str, screenshots: list[bytes]) -> list
         return {page: 1 if mark == "good" else -1 for page, mark in zip(order, answer.marks, strict=True)}
 
     rounds = [votes for votes in await asyncio.gather(*map(vote, orders(count))) if votes]
+    if len(rounds) < _MIN_ROUNDS:  # the group has no verdict, so it must not train
+        raise InfraError(f"the judge answered {len(rounds)} of {_ROUNDS} rounds of comparing designs")
     nets = [sum(votes[page] for votes in rounds) for page in range(count)]
-    return [net / len(rounds) if abs(net) > 1 and len(rounds) >= _MIN_ROUNDS else 0.0 for net in nets]
+    return [net / len(rounds) if abs(net) > 1 else 0.0 for net in nets]

@@ -18,7 +18,7 @@ from tests.support.models import END, START
 from tests.support.templates import save_agent_model
 from verl_lite import Sequence, Task, tool
 from verl_lite.agent.chat import Chat
-from verl_lite.cluster.harness_host import HarnessHost
+from verl_lite.cluster.harness_host import HarnessHost, Peers
 from verl_lite.cluster.placement import Placement
 from verl_lite.cluster.runtime import ray_session
 from verl_lite.cluster.store import PayloadStore
@@ -72,7 +72,9 @@ class MeasuredHost(HarnessHost):
 async def measure(config: Config, placement: Placement, episodes: int, rounds: int, release: Path) -> None:
     replica, store = placement.spawn(ScriptedReplica, Seat(0), is_async=True), placement.spawn(PayloadStore, Seat(0))
     hosts = [placement.spawn(MeasuredHost, Seat(0), is_async=True) for _ in range(HOSTS)]
-    starts = [host.prepare.remote(config, {None: 8192}, HOSTS, {}, [replica], None, store) for host in hosts]
+    limits: dict[str | None, int] = {None: 8192}
+    peers = Peers([replica], [], [store], node=0)
+    starts = [host.prepare.remote(config, limits, limits, HOSTS, {}, {}, peers) for host in hosts]
     await asyncio.gather(replica.prepare.remote(config, episodes), *starts)
 
     async def play(index: int, blocks: bool = False) -> None:

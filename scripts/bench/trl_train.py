@@ -69,7 +69,7 @@ class Work(TrainerCallback):
         return fmean(map(self._score, replies, self.tasks.validation))
 
     def _score(self, reply: str, task: Task) -> float:
-        known = {"solution_str": reply, "ground_truth": task.answer}
+        known = {"solution_str": reply, "answer_str": reply, "ground_truth": task.answer}
         return self._function(**{name: known[name] for name in inspect.signature(self._function).parameters})
 
 

@@ -192,5 +192,5 @@ async def test_an_mcp_server_runs_for_each_episode_and_ends_with_it(agent_model)
     held, failed, refused, *unsendable, added = observations(first)
     assert ["not valid Unicode" in text for text in unsendable] == [True, True]
     assert held.endswith("holds 2") and "Error" in failed and "times: 'x' is not of type" in refused and added == "2"
-    assert observations(second)[0].endswith("holds 1") and verdict.score is None and "MCP server" in verdict.error
+    assert observations(second)[0].endswith("holds 1") and verdict.is_failed_attempt and "MCP server" in verdict.error
     assert not psutil.pid_exists(int(held.split()[0])) and time.monotonic() - start < 60

@@ -12,6 +12,7 @@ from tests.support.config import ROOT, make_config
 from tests.support.episodes import sample
 from tests.support.runs import reward, settings
 from verl_lite import train
+from verl_lite.agent.preflight import Work
 from verl_lite.cluster import placement as placement_module
 from verl_lite.cluster import pools as pools_module
 from verl_lite.cluster.placement import Placement
@@ -97,7 +98,7 @@ async def record(overrides, model, journal, monkeypatch):
         journal.write_text("")
 
     try:
-        await pools.start({None: 100}, Weights({}, None), None)
+        await pools.start(Work(None, {None: 100}, {None: 100}, None), Weights({}, None), None)
         end_phase()
         await pools.publish(0)
         end_phase()

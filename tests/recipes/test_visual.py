@@ -160,7 +160,7 @@ def test_each_page_takes_each_place_about_equally_often(count):
 
 
 @pytest.mark.parametrize(
-    ("answered", "picks"), [(8, [1, -1, 0, 0.5]), (7, [1, -1, 0, 5 / 7]), (5, [1, -1, 0, 1]), (4, [0, 0, 0, 0])]
+    ("answered", "picks"), [(8, [1, -1, 0, 0.5]), (7, [1, -1, 0, 5 / 7]), (5, [1, -1, 0, 1]), (4, None)]
 )
 async def test_picks_need_five_rounds_and_two_net_votes(answered, picks):
     shots, rounds = [picture(colour) for colour in ("red", "green", "blue", "black")], []
@@ -174,7 +174,11 @@ async def test_picks_need_five_rounds_and_two_net_votes(answered, picks):
 
     with scripted_judge(answer) as url:
         judge = Judge(url, "judge", max_retries=0)
-        assert await judging.picks_of(judge, "A page.", shots) == pytest.approx(picks)
+        if picks:
+            assert await judging.picks_of(judge, "A page.", shots) == pytest.approx(picks)
+        else:
+            with pytest.raises(InfraError, match="answered 4 of 8 rounds"):
+                await judging.picks_of(judge, "A page.", shots)
         await judge.close()
 
 

@@ -78,7 +78,6 @@ def validation_metrics(samples: list[Sample]) -> Metrics:
         metrics[f"val-core/{source}/acc/mean@{len(groups[0].episodes)}"] = fmean(map(fmean, by_task))
         metrics[f"val-aux/{source}/tasks"] = len(groups)
         metrics[f"val-aux/{source}/failed_attempt/seq_rate"] = fmean(e.verdict.is_failed_attempt for e in episodes)
-        metrics[f"val-aux/{source}/infra_error/seq_rate"] = fmean(e.verdict.score is None for e in episodes)
         metrics[f"val-aux/{source}/response_length/mean"] = fmean(e.response_length for e in episodes)
         metrics[f"val-aux/{source}/response_length/clip_ratio"] = fmean(e.truncated for e in episodes)
         if solved := [
@@ -86,7 +85,15 @@ def validation_metrics(samples: list[Sample]) -> Metrics:
         ]:
             metrics[f"val-aux/{source}/tokens_per_solved"] = fmean(solved)
         metrics |= harness_metrics(episodes, f"val-aux/{source}/harness", counts_unscored=True)
-    return metrics
+    return metrics | unscored_metrics(samples)
+
+
+def unscored_metrics(samples: list[Sample]) -> Metrics:
+    """Return the share of each source's validation episodes that have no score."""
+    unscored: defaultdict[str, list[bool]] = defaultdict(list)
+    for sample in samples:
+        unscored[sample.draw.source] += [episode.verdict.score is None for episode in sample.episodes]
+    return {f"val-aux/{source}/infra_error/seq_rate": fmean(own) for source, own in unscored.items()}
 
 
 class Stopwatch:

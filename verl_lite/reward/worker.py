@@ -1,7 +1,7 @@
 """The scoring process. It calls the function on its main thread, where signals work.
 
-Over the socket it receives the reward config and the secrets to redact, answers (is_async, argument names) or the text of a
-usage error, then answers each (id, arguments) with (id, verdict).
+Over the socket it receives the reward config and the secrets to redact, answers (is_async, argument names)
+or the text of a usage error, then answers each (id, arguments) with (id, verdict).
 """
 
 import asyncio
