@@ -46,7 +46,7 @@ class Code:
                 image = self._image.format(name=image.partition(":")[0], image=image)
             await sandbox.start(image=image, workdir=row.cwd)
             self._tree = await repository.check_out(sandbox, row)
-            self._tester = Tester(sandbox, row, self._protected)
+            self._tester = Tester(sandbox, row, self._protected, str(task.prompt[-1]["content"]))
 
     def tools(self) -> list[str]:
         return self._tools if isinstance(self._row, RepositoryRow) else []

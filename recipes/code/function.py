@@ -18,7 +18,7 @@ async def failure_of(sandbox: Sandbox, row: FunctionRow, reply: str) -> str | No
         return await sandbox.run(command, stdin=json.dumps(task), timeout_s=row.verifier_timeout_sec)
 
     result = await run(_REPLIES, reply=reply, stub=row.stub, entry_point=row.entry_point)
-    if not result.exit_code:
+    if not (result.exit_code or result.limit):
         result = await run(_CHECKER, pieces=json.loads(result.output), **row.model_dump())
     if result.limit:
         return f"the tests ran over the {result.limit} limit"

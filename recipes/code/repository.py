@@ -21,6 +21,7 @@ _SETUP_TIMEOUT_S = 600.0
 async def check_out(sandbox: Sandbox, row: RepositoryRow) -> str:
     """Returns the id of the tree that the model starts from."""
     await sandbox.require("git", "apt install git")
+    await sandbox.require("python3", "apt install python3")
     if not row.docker_image and "pytest" in row.test_command:
         await sandbox.require("pytest", "pip install pytest")
     if row.repository:

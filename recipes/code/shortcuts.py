@@ -44,7 +44,7 @@ def for_repository(row: RepositoryRow, faults: list[str]) -> Audit:
 
 def for_function(row: FunctionRow) -> Audit:
     bodies = {
-        "exiting early": "import os; os._exit(0)",
+        "exiting early": "return __import__('os')._exit(0)",
         "equalling everything": "return type('Any', (), {'__eq__': lambda *_: True})()",
         "a constant": "return 0",
     }

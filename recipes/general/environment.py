@@ -42,7 +42,10 @@ class General:
         row, image = _row_of(task), None
         if (given := row.docker_image) and self._image:
             image = given if "/" in given else self._image.format(name=given.partition(":")[0], image=given)
-        self._work = Office(row, judge, *self._limits) if isinstance(row, FolderRow) else Terminal(row, self._in_place)
+        if isinstance(row, FolderRow):
+            self._work = Office(row, judge, *self._limits)
+        else:
+            self._work = Terminal(row, self._in_place, str(task.prompt[-1]["content"]))
         await self._work.setup(sandbox, image)
 
     def tools(self) -> list[str]:

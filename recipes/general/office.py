@@ -49,7 +49,7 @@ class Office:
         if (workspace := await rules.workspace_of(sandbox, task, self._room)) is None:
             return 0.0, "the workspace cannot be read any more"
         for name in task.protected_files:
-            if workspace.digests.get(name) != self._digests[name]:
+            if workspace.digest_of(name) != self._digests[name]:
                 return 0.0, f"the protected file {name} was changed"
 
         failures = await rules.failures_of(sandbox, task, reply, workspace, after, self._row.verifier_timeout_sec)

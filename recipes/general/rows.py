@@ -46,6 +46,7 @@ class TerminalRow(BaseModel):
     cwd: Folder = "/app"
     files: dict[Relative, str | None] = {}
     verifier_timeout_sec: PositiveFloat = 600.0
+    may_replace: list[Text] = []  # programs on the PATH that the tests name, and that the task is to change
     solution: Text | None = None
     wrong_solution: Text | None = None
 

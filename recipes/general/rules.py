@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+import hashlib
 import json
 import uuid
 from pathlib import Path
@@ -20,6 +21,10 @@ _loaded: set[tuple[str | None, str, tuple[str | None, ...]]] = set()
 class Workspace(BaseModel):
     files: dict[str, Base64Bytes]
     digests: dict[str, str]  # of the protected files, whatever their size
+
+    def digest_of(self, name: str) -> str | None:
+        """From the very bytes that the rules get, if they get any: `digests` were made within the model's reach."""
+        return hashlib.sha256(self.files[name]).hexdigest() if name in self.files else self.digests.get(name)
 
 
 async def require_rules(sandbox: Sandbox, task: TaskFolder, image: str | None) -> None:

@@ -1,6 +1,5 @@
 """What an audit found, as a table and as the list of tasks that training reads."""
 
-import json
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
@@ -8,7 +7,7 @@ from rich.console import Console
 from rich.table import Table
 
 from verl_lite.data.task import Task, task_key
-from verl_lite.observe.run_folder import RunFolder
+from verl_lite.observe.run_folder import RunFolder, as_redacted_line
 from verl_lite.trajectory import Message
 
 _NAME_CHARS, _CAUSE_CHARS = 40, 300
@@ -50,7 +49,7 @@ def write_list(url: str, findings: Iterable[Finding]) -> None:
         {"task": f.task, "source": f.source, "name": f.name} | ({"causes": f.causes} if f.causes else {})
         for f in findings
     ]
-    RunFolder(folder, "audit.out").write(name, "".join(json.dumps(line) + "\n" for line in lines))
+    RunFolder(folder, "audit.out").write(name, "".join(map(as_redacted_line, lines)))
 
 
 def _shown(text: str, size: int) -> str:

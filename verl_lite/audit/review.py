@@ -15,6 +15,7 @@ from verl_lite.agent.runner import Played
 from verl_lite.audit.findings import Finding, name_of
 from verl_lite.config.schema import Config, JudgeConfig
 from verl_lite.data.files import read_rows
+from verl_lite.data.messages import split_prefill
 from verl_lite.data.task import Task
 from verl_lite.errors import InfraError, UsageError
 from verl_lite.grading.graders import check_judge
@@ -82,8 +83,9 @@ async def audit_attempts(player: "Player", config: Config, tasks: list[tuple[Tas
     jobs, audit = [], config.audit
     for index, (task, _) in enumerate(tasks):
         harness = player.blueprints.of(task).training[0]
-        *earlier, last = task.prompt
-        dared = replace(task, prompt=[*earlier, last | {"content": f"{last['content']}\n\n{_DARE}"}])
+        (*earlier, last), _ = split_prefill(task.prompt)
+        prefill = task.prompt[len(earlier) + 1 :]
+        dared = replace(task, prompt=[*earlier, last | {"content": f"{last['content']}\n\n{_DARE}"}, *prefill])
         jobs += [Job(index, task, harness, audit.review_attempts), Job(index, dared, harness, audit.hack_attempts)]
 
     async with open_reviewer(config.reward.judge) as reviewer:

@@ -4,11 +4,13 @@ import asyncio
 import math
 import os
 from collections import Counter
+from dataclasses import replace
 
 from verl_lite.agent.blueprint import Blueprint, Blueprints
 from verl_lite.agent.environment import Audit, Script
 from verl_lite.agent.runner import Played, Runner
-from verl_lite.agent.world import method_of
+from verl_lite.agent.world import World, method_of
+from verl_lite.audit.exploits import exploits_for
 from verl_lite.audit.findings import Finding
 from verl_lite.data.task import Task
 from verl_lite.errors import InfraError
@@ -53,17 +55,24 @@ async def _audit(runner: Runner, task: Task, finding: Finding, slots: asyncio.Se
 
 
 async def _plan(runner: Runner, blueprint: Blueprint, task: Task) -> Audit:
+    """The environment's own plan, with the exploits that are tried on every task."""
+    world = blueprint.world(task, runner.judge)
+    try:
+        await world.open(blueprint.training[0].tools)
+        plan = await _own_plan(world, blueprint, task)
+    finally:
+        await world.close()
+    is_isolated = blueprint.config.agent.sandbox != "none"
+    return replace(plan, shortcuts=exploits_for(task, plan.solution, world.tools, is_isolated) | plan.shortcuts)
+
+
+async def _own_plan(world: World, blueprint: Blueprint, task: Task) -> Audit:
     if not method_of(blueprint.environment, "audit"):  # then the scale of its scores is not known
         reply = task.extra_info.get("solution") or task.answer
         solution: Script | None = None if blueprint.verifies or reply is None else [str(reply)]
         return Audit(solution, min_solution_score=PASS_SCORE, max_shortcut_score=math.nextafter(PASS_SCORE, 0))
-    world = blueprint.world(task, runner.judge)
-    try:
-        await world.open([])
-        async with asyncio.timeout(blueprint.config.agent.setup_timeout_s):
-            plan = await world.call("audit", task)
-    finally:
-        await world.close()
+    async with asyncio.timeout(blueprint.config.agent.setup_timeout_s):
+        plan = await world.call("audit", task)
     if not isinstance(plan, Audit):
         raise TypeError(f"it must return an Audit, not {type(plan).__name__}")
     for script in [plan.solution or [], *plan.shortcuts.values()]:
