@@ -121,7 +121,7 @@ actor:
   loss_agg_mode: prompt-mean  # or token-mean, seq-mean-token-mean, seq-mean-token-sum
   policy_loss:
     loss_mode: mimo  # mimo: masked importance weights (Eq. 1); vanilla: PPO's clipped loss; gspo; sft
-    positive_bounds: [0.2, 5.0]  # mimo: ratios kept where the advantage is at least 0
+    positive_bounds: [0.2, 5.0]  # mimo: ratios kept where the advantage is at least 0; the lower of both upper ends caps other losses' sampler weights
     negative_bounds: [0.2, 5.0]  # mimo: ratios kept where the advantage is negative
     retune:
       enable: false  # mimo: low entropy widens the positive bounds and narrows the negative; high does the reverse
@@ -246,14 +246,14 @@ trainer:
   total_epochs: 1  # steps = this × tasks ÷ train_batch_size, rounded up
   save_freq: 50  # checkpoint every this many steps and at the end; -1 or 0 is never
   save_interval_s: null  # also checkpoint after a step that ends this long after the last save, and at the end
-  max_actor_ckpt_to_keep: null  # older checkpoints are deleted, except the best; null keeps all
+  max_actor_ckpt_to_keep: null  # older checkpoints that this run wrote are deleted, except the best; null keeps all
   best_metric: null  # the best checkpoint has the highest value of it; null is the mean of val-core/*
   test_freq: 10  # validate every this many steps and at the end; -1 or 0 is never
   val_before_train: true  # validate at step 0
   project_name: verl_lite  # for trackers and the default run folder
   experiment_name: null  # the same; null takes a new name each time
   run_dir: null  # a path or fsspec URL; null is runs/PROJECT/EXPERIMENT
-  resume_allow_changes: false  # resume although the model, the tasks or their order differ from the checkpoint's
+  resume_allow_changes: false  # resume although the model, the tasks, their order or the objective differ from the checkpoint's
   init_from: null  # another run's folder or checkpoints/global_step_N, whose weights and optimizer this run starts from
   critic_warmup: 0  # steps in which only the critic learns
   seed: 0  # of the task order and all sampling

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from verl_lite.checkpoint.resume import Start
 from verl_lite.cluster.pools import Pools
 from verl_lite.collector import Collector
-from verl_lite.errors import RunError, Stopped, WorkerLost
+from verl_lite.errors import Stopped, WorkerLost
 from verl_lite.faults import Faults
 from verl_lite.observe.episode_log import choose_logs
 from verl_lite.observe.metrics import Metrics, Stopwatch, batch_metrics, unscored_metrics, validation_metrics
@@ -41,11 +41,13 @@ class Controller:
         await self.pools.watching(self._begin(start))
         try:
             await self.pools.watching(self._loop())
-        except (RunError, Stopped) as error:
+        except (Exception, Stopped) as error:  # whatever ends the run, what it has trained is saved
             # The draws that a mistake has used up, such as a broken reward, are to be drawn again after its fix.
             is_live = isinstance(error, WorkerLost | Stopped) and self.collector.sampler.train_version == self.step
             can_save = self._boundary or (is_live and self.step == start.step)
-            await self.saver.rescue(self.step if can_save else None, self._score, None if is_live else self._boundary)
+            step = self.step if can_save else None
+            state = None if is_live else self._boundary
+            await self.saver.rescue(step, self._score, state, is_urgent=isinstance(error, WorkerLost | Stopped))
             raise
 
     async def _begin(self, start: Start) -> None:

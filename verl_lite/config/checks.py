@@ -159,8 +159,6 @@ def _announce_surprises(config: Config) -> None:
         log.info("Candidate replay caps top_p sampling at top_k=%d (rollout.candidate_cap).", rollout.candidate_cap)
     if rollout.truncates and not rollout.candidate_replay:
         log.warning("top_p or top_k truncates sampling and rollout.candidate_replay is off: every ratio is biased.")
-    if config.actor.policy_loss.loss_mode in ("vanilla", "gspo") and rollout.max_staleness:
-        log.warning("PPO's clipped loss does not correct for stale tokens; consider rollout.max_staleness=0.")
 
 
 def _name_run(trainer: TrainerConfig, job: int | None) -> TrainerConfig:

@@ -150,10 +150,10 @@ TABLE: tuple[Row, ...] = (
     Refused(
         "algorithm.rollout_correction.{rollout_is,rollout_rs,rollout_token_veto_threshold,bypass_mode} "
         "algorithm.rollout_correction.use_policy_gradient",
-        "actor.policy_loss.loss_mode=mimo corrects for the sampler",
+        "Every loss is corrected for the sampler already",
         (False,),
     ),
-    Refused("ACTOR.tis_imp_ratio_cap", "actor.policy_loss.loss_mode=mimo corrects for the sampler", (-1,)),
+    Refused("ACTOR.tis_imp_ratio_cap", "Every loss is corrected for the sampler already", (-1,)),
     Refused(
         "algorithm.filter_groups.metric",
         "The filter compares rewards",
