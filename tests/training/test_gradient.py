@@ -60,7 +60,8 @@ def oracle_gradient(path, batch, mode, kl=KL, entropy=ENTROPY):
             advantage = episode.verdict.score - np.mean(sample.scores)
             difference = torch.tensor(reference) - logprobs
             losses = -ratio * ((ratio >= 0.2) & (ratio <= 5)) * advantage * logprobs
-            losses += kl * (difference.exp() - difference - 1) + entropy * (distribution.exp() * distribution).sum(-1)
+            losses += kl * ratio.clamp(max=5) * (difference.exp() - difference - 1)
+            losses += entropy * (distribution.exp() * distribution).sum(-1)
             denominator = {
                 "prompt-mean": len(batch) * sum(e.response_length for e in sample.scored),
                 "token-mean": sum(e.response_length for e in episodes),
@@ -169,7 +170,7 @@ def test_every_packable_architecture_is_among_those_tested():
 @pytest.mark.parametrize("poison", [np.nan, np.inf, -np.inf])
 def test_a_masked_token_may_hold_anything(poison, model_path, one_rank):
     results = []
-    for value in (-80.0, poison):
+    for value in (200.0, poison):  # the first gives a ratio of exactly 0
         batch = make_batch(model_path("dense"))
         batch[0].episodes[0].payload[0].contexts[0].turns()[0].logprobs[1] = value
         results += gradients(model_path("dense"), batch, [{}])

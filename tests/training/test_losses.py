@@ -72,7 +72,8 @@ def plain_loss(case, logprobs, row):
         advantage = advantage + (columns[TEACHER] - logprobs.detach() if TEACHER in columns else 0)
         return -ratio * ((ratio >= 0.2) & (ratio <= 5)) * advantage * logprobs
     ratio = (logprobs - columns[ANCHOR]).mean().exp() if case == "gspo" else (logprobs - columns[ANCHOR]).exp()
-    return -torch.minimum(ratio * advantage, ratio.clamp(0.8, 1.2) * advantage)
+    correction = (columns[ANCHOR] - torch.tensor(row.sampled.logprobs)).exp().clamp(max=5)
+    return -correction * torch.minimum(ratio * advantage, ratio.clamp(0.8, 1.2) * advantage)
 
 
 CASES = {"gspo": "gspo", "ppo": "vanilla", "mopd": "mimo", "sft": "sft"}

@@ -27,6 +27,15 @@ def masked_importance_loss(
     return loss, _by_kind(is_positive, low, high)
 
 
+def sampler_weights(logprobs: Tensor, sampled: Tensor, cap: float) -> Tensor:
+    """Return stop_grad(min(π/μ, cap)), which turns a mean over tokens sampled from μ into one over tokens from π.
+
+    A token whose recorded log-prob is not finite gets no weight.
+    """
+    ratio = (logprobs.detach() - sampled).exp()
+    return torch.where(sampled.isfinite(), ratio.clamp(max=cap), 0.0)
+
+
 def ppo_loss(
     logprobs: Tensor, anchor: Tensor, advantages: Tensor, clip_low: float, clip_high: float, dual_clip: float | None
 ) -> tuple[Tensor, Tensor]:

@@ -5,14 +5,15 @@ import torch.distributed as dist
 from torch import Tensor
 
 from verl_lite.algo.bounds import Tuning
-from verl_lite.algo.losses import CLIP_KINDS, gspo_loss, kl_estimate, masked_importance_loss, ppo_loss
+from verl_lite.algo.losses import CLIP_KINDS, gspo_loss, kl_estimate, masked_importance_loss, ppo_loss, sampler_weights
 from verl_lite.config.schema import ActorConfig
 from verl_lite.training.microbatch import MicroBatch
 from verl_lite.training.tally import Tally
 
 # The columns that a row may need.
 REFERENCE, ANCHOR, TEACHER, ADVANTAGES = "reference_logprobs", "anchor_logprobs", "teacher_logprobs", "advantages"
-_SUMS = ("pg_loss", "kl_loss", "tokens", "entropy", "compared", "sampler_kl", "fresh", "fresh_gap", *CLIP_KINDS)
+_LOSS_SUMS = ("pg_loss", "kl_loss", "tokens", "entropy", "capped", *CLIP_KINDS)
+_SUMS = (*_LOSS_SUMS, "compared", "sampler_kl", "fresh", "fresh_gap")
 _LARGEST_GAP = "largest_gap"
 
 
@@ -22,6 +23,7 @@ class Objective:
     def __init__(self, config: ActorConfig, version: int, device: torch.device, tuning: Tuning | None = None) -> None:
         self._config, self._version = config, version
         self._bounds = (tuning or Tuning()).bounds(config.policy_loss)
+        self._weight_cap = min(config.policy_loss.positive_bounds[1], config.policy_loss.negative_bounds[1])
         self.tally = Tally({name: torch.zeros((), dtype=torch.float64, device=device) for name in _SUMS})
         self.tally.totals[_LARGEST_GAP] = torch.zeros((), device=device)
 
@@ -30,13 +32,14 @@ class Objective:
         config = self._config
         sampled = batch.per_token(lambda row: row.sampled.logprobs)
         weights = batch.per_token(lambda row: row.weight)
-        losses, clipped = self._policy_loss(batch, logprobs, sampled)
         counted = weights > 0  # a row without weight is here only to be compared with the sampler
+        losses, clipped = self._policy_loss(batch, logprobs, sampled, counted)
         self._add(pg_loss=weights * losses, entropy=entropy * counted, tokens=counted)
         self._add(**dict(zip(CLIP_KINDS, clipped & counted, strict=True)))
 
         if config.kl_loss_coef:
             kl = kl_estimate(logprobs, batch.per_token(lambda row: row.columns[REFERENCE]), config.kl_loss_type)
+            kl = kl * sampler_weights(logprobs, sampled, self._weight_cap)  # the estimate assumes tokens from π
             losses = losses + config.kl_loss_coef * kl
             self._add(kl_loss=weights * kl)
         if config.entropy_coeff:
@@ -60,6 +63,8 @@ class Objective:
         if self._config.policy_loss.loss_mode == "mimo":
             bounds = [*self._bounds[0], *self._bounds[1]]
             metrics |= {f"actor/bounds/{kind}": bound for kind, bound in zip(CLIP_KINDS, bounds, strict=True)}
+        if self._config.policy_loss.loss_mode in ("vanilla", "gspo"):
+            metrics["actor/sampler_weight/capped"] = sums["capped"] / sums["tokens"]
         if self._config.kl_loss_coef:
             metrics["actor/kl_loss"] = sums["kl_loss"] / optimizer_steps
         if sums["fresh"]:
@@ -75,7 +80,9 @@ class Objective:
         dist.all_reduce(largest_gap, dist.ReduceOp.MAX)
         return dict(zip(_SUMS, sums.tolist(), strict=True)) | {_LARGEST_GAP: largest_gap.item()}
 
-    def _policy_loss(self, batch: MicroBatch, logprobs: Tensor, sampled: Tensor) -> tuple[Tensor, Tensor]:
+    def _policy_loss(
+        self, batch: MicroBatch, logprobs: Tensor, sampled: Tensor, counted: Tensor
+    ) -> tuple[Tensor, Tensor]:
         config, has_anchor = self._config, ANCHOR in batch.rows[0].columns
         anchor = batch.per_token(lambda row: row.columns[ANCHOR]) if has_anchor else logprobs.detach()
         advantages = batch.per_token(lambda row: row.columns.get(ADVANTAGES, row.advantage))
@@ -86,12 +93,17 @@ class Objective:
         match config.policy_loss.loss_mode:
             case "mimo":
                 return masked_importance_loss(logprobs, sampled, advantages, *self._bounds)
-            case "vanilla":
-                return ppo_loss(logprobs, anchor, advantages, *clips, config.clip_ratio_c)
-            case "gspo":
-                return gspo_loss(logprobs, anchor, advantages, [len(row.positions) for row in batch.rows], *clips)
             case "sft":
                 return -logprobs, logprobs.new_zeros(len(CLIP_KINDS), len(logprobs), dtype=torch.bool)
+            case "vanilla":
+                losses, clipped = ppo_loss(logprobs, anchor, advantages, *clips, config.clip_ratio_c)
+            case "gspo":
+                lengths = [len(row.positions) for row in batch.rows]
+                losses, clipped = gspo_loss(logprobs, anchor, advantages, lengths, *clips)
+        # A clipped loss covers the way from the anchor to π. This covers the way from the sampler to the anchor.
+        correction = sampler_weights(anchor, sampled, self._weight_cap)
+        self._add(capped=counted & (correction == self._weight_cap))
+        return correction * losses, clipped
 
     def _compare(self, logprobs: Tensor, sampled: Tensor, fresh: Tensor) -> None:
         """Only a fresh token, sampled by the very weights that scored it, must have no gap."""
