@@ -3,10 +3,11 @@
 import asyncio
 import contextlib
 import logging
+from collections.abc import Iterator
 from dataclasses import replace
 
 from verl_lite.check.devices import vllm_build_for
-from verl_lite.checkpoint.resume import Start
+from verl_lite.checkpoint.resume import Start, note_failure
 from verl_lite.cluster.nodes import check_nodes
 from verl_lite.cluster.placement import Placement, place_again
 from verl_lite.cluster.pools import Pools
@@ -17,7 +18,7 @@ from verl_lite.collector import Collector
 from verl_lite.config.schema import Config
 from verl_lite.controller import Controller
 from verl_lite.data.task import Task
-from verl_lite.errors import WorkerLost
+from verl_lite.errors import RunError, UsageError, WorkerLost
 from verl_lite.faults import Faults
 from verl_lite.memory.hardware import hardware_for
 from verl_lite.observe.reporter import Reporter
@@ -107,9 +108,10 @@ async def _attempt(
     shipment = ship(config, run.dataset.train + run.dataset.validation, placement)
     async with contextlib.AsyncExitStack() as stack:
         stack.push_async_callback((pools := Pools(shipment.config, placement, engine)).close)
-        await pools.start(run.work.limits, _weights(run, start), run.probe)
+        await pools.start(run.work, _weights(run, start), run.probe)
 
         run.lock.check()
+        await asyncio.to_thread(run.checkpoints.set_later_aside)  # now, since it takes a while on an object store
         step = start.manifest.step if start.manifest else None
         stack.callback((reporter := Reporter(config, run.folder, step, run.total_steps, on_gpu=layout.on_gpu)).close)
 
@@ -121,16 +123,34 @@ async def _attempt(
         collector = Collector(config, run.dataset, scheduler, run_group, pools.hosts.progress, pools.hosts.waits)
         stack.push_async_callback(collector.close)
         stack.push_async_callback((saver := Saver(run, pools, scheduler, collector.interrupt)).close)
-        with signals.passed_to(collector.interrupt):
+        with signals.passed_to(collector.interrupt), _noting_failure(run):
             await Controller(run, pools, collector, saver, reporter, faults).train(start)
     reporter.summarise(run.checkpoints.latest_step(), run.checkpoints.best_step())
 
 
+@contextlib.contextmanager
+def _noting_failure(run: Run) -> Iterator[None]:
+    """An error that the user's code may have caused entitles them to repair that code and resume."""
+    try:
+        yield
+    except (RunError, UsageError) as error:
+        if not isinstance(error, WorkerLost):
+            with contextlib.suppress(RunError, UsageError):
+                run.lock.check()
+                note_failure(run.checkpoints)
+        raise
+
+
 def _weights(run: Run, start: Start) -> Weights:
     roles = start.manifest.roles if start.manifest else []
-    if run.config.has_critic and start.step and "critic" not in roles:
+    has_new_critic = run.config.has_critic and "critic" not in roles
+    if has_new_critic and start.step:
         log.warning("The checkpoint has no critic, so one starts afresh.")
-    return Weights({role: run.checkpoints.weights_url(start.step, role) for role in roles}, run.initial_url)
+    unverified = run.checkpoints.large_files(start.manifest, roles) if start.manifest else []
+    if not roles or has_new_critic or run.config.needs_reference:  # some model starts from trainer.init_from
+        unverified += run.initial_files
+    saved = {role: run.checkpoints.weights_url(start.step, role) for role in roles}
+    return Weights(saved, run.initial_url, unverified)
 
 
 def _sampler(run: Run, start: Start) -> Sampler:
@@ -158,6 +178,8 @@ def _announce(run: Run, start: Start, sampler: Sampler, layout: Layout, engine: 
     )
     for name, share in sampler.quotas.shares.items() if config.data.sources else ():
         log.info("Source %s: %.4g groups a step, from %d tasks.", name, share, len(sampler.sources[name].cursor.tasks))
+    if not config.trainer.saves:
+        log.warning("trainer.save_freq=%d: the trained weights will not be saved.", config.trainer.save_freq)
     if config.actor.restore_router:
         loads = start.step or run.initial_url
         outcome = "the routers are those of model.path again" if loads else "there is no checkpoint to change"

@@ -21,10 +21,11 @@ class Replay:
 
     async def restore(self, start: Start, sampler: Sampler) -> None:
         if start.manifest:
-            sampler.replay(await self._load(self._run.shelf(start.manifest)))
+            sampler.replay(await self._load(self._run.shelf(start.manifest), self._run.stored_groups(start.manifest)))
             log.info("%s", _describe(start, sampler))
         elif self._run.first_groups:
-            sampler.top_up([group for group in await self._load(self._run.first_groups) if isinstance(group, Sample)])
+            groups = await self._load(self._run.first_groups, self._run.first_groups.names())
+            sampler.top_up([group for group in groups if isinstance(group, Sample)])
             log.info("The first batch has %d groups from mixer.replay_dir.", len(sampler.ready()))
 
     async def keep_first(self, batch: list[Sample]) -> None:
@@ -38,8 +39,8 @@ class Replay:
         slow = [own for own in by_source.values() if fmean(sample.rollout_s for sample in own) >= mean]
         await self._hosts.store_groups(shelf, [s for own in slow if not shelf.names(own[0].draw.source) for s in own])
 
-    async def _load(self, shelf: Shelf) -> list[Group]:
-        results = await self._hosts.load_groups(shelf, shelf.names()) if self._config.mixer.replay else []
+    async def _load(self, shelf: Shelf, names: list[str]) -> list[Group]:
+        results = await self._hosts.load_groups(shelf, names) if self._config.mixer.replay else []
         if errors := [result for result in results if isinstance(result, str)]:
             log.warning("%d stored groups are damaged and are not replayed. %s", len(errors), errors[0])
         return [result for result in results if not isinstance(result, str)]

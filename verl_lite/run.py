@@ -2,7 +2,7 @@
 
 import logging
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -10,8 +10,9 @@ from verl_lite.agent.blueprint import Blueprints
 from verl_lite.agent.chat import Chat
 from verl_lite.agent.preflight import Work, load_work
 from verl_lite.checkpoint.catalog import Checkpoints, Manifest, Origin, Slot
+from verl_lite.checkpoint.checksums import StoredFile
 from verl_lite.checkpoint.identity import fingerprints, origin_of
-from verl_lite.checkpoint.locate import find_checkpoint
+from verl_lite.checkpoint.locate import open_checkpoint
 from verl_lite.checkpoint.resume import Start, find_start, require_same_model
 from verl_lite.checkpoint.shelf import Shelf
 from verl_lite.config.checks import for_dense_model
@@ -52,6 +53,7 @@ class Run:
     fingerprints: dict[str, str]
     first_groups: Shelf | None  # mixer.replay_dir
     initial_url: str | None  # of the weights of trainer.init_from
+    initial_files: list[StoredFile]  # the large ones among them, which the ranks verify
     profiles: Profiles = field(default_factory=Profiles)  # of its models, for the memory plan
 
     @property
@@ -65,7 +67,8 @@ class Run:
         return choose_engine(self.config.rollout, on_gpu, build, trained=model, **sight)
 
     def plan_memory(self, hardware: Hardware, engine: EngineName) -> MemoryPlan:
-        return MemoryPlan.make(Job(self.config, self.work.limits, engine, self.profiles), hardware)
+        job = Job(self.config, self.work.limits, engine, self.profiles, self.work.engine_len)
+        return MemoryPlan.make(job, hardware)
 
     @property
     def checkpoints(self) -> Checkpoints:
@@ -95,6 +98,16 @@ class Run:
     def shelf(self, of: Manifest | Slot) -> Shelf:
         return Shelf(self.folder, self.checkpoints.groups(of), self.fingerprints)
 
+    def stored_groups(self, manifest: Manifest) -> list[str]:
+        """Return the names of the checkpoint's groups that this run may use."""
+        shelf = self.shelf(manifest)
+        names = shelf.names()
+        if manifest.format_version == 1 and self.fingerprints:
+            initial = self.origin.identity["trainer.init_from"]
+            earlier = fingerprints(self.config, self.dataset.train, initial, format_version=1)
+            return sorted({*names, *replace(shelf, fingerprints=earlier).names()})
+        return names
+
 
 def prepare(config: Config) -> Run:
     """From the cheapest check to the dearest. It writes nothing."""
@@ -115,7 +128,7 @@ def prepare(config: Config) -> Run:
     harnesses = {name: len(blueprints.parts[config.part_of(name)].training) for name in config.weights}
 
     _check_models(config, work.max_model_len)
-    source, initial = find_checkpoint(trainer.init_from, "trainer.init_from") if trainer.init_from else (None, None)
+    source, initial = open_checkpoint(trainer.init_from, "trainer.init_from") if trainer.init_from else (None, None)
     origin = origin_of(config, work.dataset, initial)
     if initial:
         require_same_model(initial.origin, origin)
@@ -129,7 +142,8 @@ def prepare(config: Config) -> Run:
     if config.mixer.replay_dir:
         first_groups = Shelf(RunFolder(config.mixer.replay_dir, "mixer.replay_dir"), "", digests)
     initial_url = source.weights_url(initial.step) if source and initial else None
-    stored = folder, FolderLock(folder), origin, digests, first_groups, initial_url
+    initial_files = source.large_files(initial, ["actor"]) if source and initial else []
+    stored = folder, FolderLock(folder), origin, digests, first_groups, initial_url, initial_files
     return Run(config, work, steps, probe, harnesses, *stored)
 
 

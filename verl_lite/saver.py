@@ -65,13 +65,20 @@ class Saver:
             self._writing = None
             writing.result()
 
-    async def rescue(self, step: int | None, score: float | None, state: SamplerState | None) -> None:
-        """Lets the save under way end, then saves `step` with every group that is left. None is no step to save."""
+    async def rescue(
+        self, step: int | None, score: float | None, state: SamplerState | None, *, is_urgent: bool = True
+    ) -> None:
+        """Let the save under way end, then save `step` with every group that is left. None is no step to save.
+
+        Unless a signal or a lost worker makes it urgent, the writing has as long as that of any other save.
+        """
         self._patience_s = self._config.shutdown_timeout_s / 4
         try:
-            async with asyncio.timeout(self._config.shutdown_timeout_s):
+            async with asyncio.timeout(self._config.shutdown_timeout_s) as deadline:
                 if self._config.saves:
                     await self._pools.wind_down()
+                if not is_urgent:
+                    deadline.reschedule(None)
                 with contextlib.suppress(RunError):
                     await self.finish()
                 if step is not None and self._config.saves:
@@ -102,6 +109,10 @@ class Saver:
             for error in await asyncio.gather(*writes, return_exceptions=True):  # no rank is left writing
                 if isinstance(error, BaseException):
                     raise error
+            checksums: dict[str, str] = {}
+            for pool in learners.values():
+                for own in await pool.call("saved_checksums"):
+                    checksums |= own
         except RunError as error:
             hint = "" if isinstance(error, WorkerLost) else self._space_hint()
             with contextlib.suppress(RunError):  # on a full disk, this makes room for the rest of the run folder
@@ -110,7 +121,7 @@ class Saver:
             raise type(error)(f"{error}{hint}") from None
         await asyncio.to_thread(self._run.lock.check)
         keep = self._config.max_actor_ckpt_to_keep
-        await asyncio.to_thread(self._checkpoints.commit, slot, self._origin, state, score, keep)
+        await asyncio.to_thread(self._checkpoints.commit, slot, self._origin, state, score, keep, checksums)
 
     async def _groups(self) -> list[Group]:
         if not self._run.config.mixer.replay:

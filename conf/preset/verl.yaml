@@ -1,5 +1,6 @@
 # @package _global_
-# verl's defaults, where they differ from ours. actor_rollout_ref.model.path implies it; see docs/from-verl.md.
+# verl's defaults, where they differ from ours, but for saving nothing.
+# actor_rollout_ref.model.path implies it; see docs/from-verl.md.
 data:
   train_batch_size: 1024
   max_prompt_length: 512
@@ -22,5 +23,4 @@ algorithm:
     enable: false
 trainer:
   total_epochs: 30
-  save_freq: -1
   test_freq: -1

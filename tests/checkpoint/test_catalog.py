@@ -119,7 +119,7 @@ def test_a_save_that_fails_at_any_file_operation_leaves_a_whole_checkpoint(
         torch.testing.assert_close(weights(reader), weights_of[start.step], atol=0, rtol=0)
         outcomes.append(start.state == state_of(9))
 
-        save(checkpoints, 3, trainer=trainer, keep=1)
+        save(checkpoints, 3, keep=1)
         assert start_of(checkpoints).step == 3
     print(f"{len(outcomes)} operations")
     assert outcomes.count(False) >= 12 and outcomes == sorted(outcomes) and outcomes[-1]
@@ -130,8 +130,8 @@ def test_each_file_that_is_cut_short_or_missing_is_refused_by_name(model_path, t
     for step in (1, 2):
         save(checkpoints, step, trainer=trainer)
     files = [path for path in Path(tmp_path, "checkpoints/global_step_2").rglob("*") if path.is_file()]
-    assert len(files) == 5
-    for file in files:
+    assert len(files) == 6
+    for file in [file for file in files if file.name != "run_id.txt"]:
         whole = file.read_bytes()
         for damage in (lambda file=file, whole=whole: file.write_bytes(whole[:-1]), file.unlink):
             damage()
@@ -144,8 +144,8 @@ def test_each_file_that_is_cut_short_or_missing_is_refused_by_name(model_path, t
 def test_a_later_format_is_refused(checkpoints):
     save(checkpoints, 1)
     name = "checkpoints/global_step_1/manifest.json"
-    checkpoints.folder.write(name, json.dumps(json.loads(checkpoints.folder.read(name)) | {"format_version": 2}))
-    with pytest.raises(UsageError, match="has format 2"):
+    checkpoints.folder.write(name, json.dumps(json.loads(checkpoints.folder.read(name)) | {"format_version": 3}))
+    with pytest.raises(UsageError, match="has format 3"):
         start_of(checkpoints)
 
 
@@ -181,7 +181,7 @@ def test_another_model_or_other_tasks_are_refused_unless_allowed(checkpoints):
     assert start_of(checkpoints).manifest and start_of(checkpoints, **{TASKS: "other"}) == Start()
     save(checkpoints, 3)
     for key in ORIGIN.identity:
-        with pytest.raises(UsageError, match=f"other {key}.*resume_allow_changes"):
+        with pytest.raises(UsageError, match=f"differs from this run in {key}.*resume_allow_changes"):
             start_of(checkpoints, **{key: "other"})
         start = start_of(checkpoints, allow_changes=True, **{key: "other"})
         assert (start.step, start.state) == (3, state_of(3) if key == "model.path" else SamplerState(next_draw=3))

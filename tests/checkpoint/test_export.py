@@ -229,7 +229,7 @@ def test_the_check_finds_a_bad_shard(damage, cause, dense, tmp_path, monkeypatch
 def test_a_file_of_zeros_is_called_damaged(dense, tmp_path):
     file = shutil.copytree(dense[0], tmp_path / "run") / "checkpoints/global_step_3/actor/__0_0.distcp"
     file.write_bytes(bytes(file.stat().st_size))
-    with pytest.raises(RunError, match="global_step_3/actor: its data is damaged"):
+    with pytest.raises(UsageError, match=r"__0_0\.distcp is damaged"):
         export(tmp_path / "run", tmp_path / "out")
 
 

@@ -18,6 +18,7 @@ from tests.support.config import ROOT
 from tests.support.driver import Driver
 from tests.support.runs import command, metrics_of, reward, settings
 from verl_lite import RunError, UsageError, train
+from verl_lite.checkpoint import catalog
 from verl_lite.checkpoint.catalog import Checkpoints
 from verl_lite.checkpoint.group_files import unpack_group
 from verl_lite.cluster.pools import Pools
@@ -93,6 +94,38 @@ def test_a_run_folder_of_format_1_resumes(tmp_path, trained, monkeypatch):
     assert metrics_of("run")[: len(before)] == before and metrics_of("run")[-1]["mixer/all/replayed"] > 0
     assert command("export", "run", "exported", "--step", "3", "--model", "model", quick=True).returncode == 0
     assert saved and all(any(continues(turn, tokens) for turn in trained[draw]) for draw, tokens in saved)
+
+
+def test_a_crashed_reward_leaves_a_checkpoint_that_the_ranks_verify_and_its_repair_resumes(
+    model_path, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(catalog, "_LARGE_BYTES", 1000)
+    code, crash = tmp_path / "reward.py", tmp_path / "crash"
+    working = "def score(solution_str):\n    return len(solution_str) / 100\n"
+    code.write_text(working.replace("return", f"assert not __import__('os').path.exists({str(crash)!r}); return"))
+    publish = Pools.publish
+
+    async def crash_after_a_step(pools, version):
+        if version == 1:
+            crash.touch()
+        await publish(pools, version)
+
+    monkeypatch.setattr(Pools, "publish", crash_after_a_step)
+    overrides = {"reward.fn": f"{code}:score", "rollout.max_staleness": 0, "algorithm.filter_groups.enable": False}
+    values = settings(tmp_path, model_path("dense"), overrides | {"trainer.total_training_steps": 10_000})
+    with pytest.raises(RunError, match="AssertionError"):
+        train(values)
+    step = Checkpoints(RunFolder(str(tmp_path / "run"))).latest_step()
+    code.write_text(working)
+    values["trainer.total_training_steps"] = step + 1
+
+    shard = tmp_path / f"run/checkpoints/global_step_{step}/actor/__0_0.distcp"
+    whole = shard.read_bytes()
+    shard.write_bytes(whole[:5000] + bytes([whole[5000] ^ 1]) + whole[5001:])
+    with pytest.raises(UsageError, match=r"__0_0\.distcp is damaged"):
+        train(values)
+    shard.write_bytes(whole)
+    assert metrics_of(train(values))[-1]["step"] == step + 1
 
 
 def test_ctrl_c_during_an_update_finishes_it_and_saves_and_its_validation_is_made_up(model_path, tmp_path, monkeypatch):

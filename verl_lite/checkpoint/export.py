@@ -81,6 +81,9 @@ def _export_model(
     if hasattr(read_architecture(base), "vision_config") and not hasattr(model.config, "vision_config"):
         log.warning("The run trained only the text part of %s, so the export takes no images.", base.path)
     write_model_files(model, base, chat.stop_ids, origin.template_kwargs, folder)
+    if origin.hidden_template_kwargs:
+        names = ", ".join(origin.hidden_template_kwargs)
+        log.info("The run gave the chat template %s, whose values are not stored. Give it the same.", names)
     checksums = _write_weights(model, saved, origin, folder, merge_adapters=merge_adapters)
     log.info("Loading the export to check it.")
     exported = replace(base, path=str(folder))

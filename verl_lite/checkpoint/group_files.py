@@ -56,6 +56,10 @@ def pack_group(group: Group) -> bytes:
 
 def unpack_group(data: bytes) -> Group:
     archive = np.load(io.BytesIO(data), allow_pickle=False)
+    # NumPy stops reading where an array's header says, and a checksum is compared only at the end of its entry.
+    damaged = archive.zip.testzip()
+    if damaged:
+        raise ValueError(f"the entry {damaged} fails its checksum")
     image = functools.cache(lambda name: Image(archive[name].tobytes()))
 
     def restored(value: Any) -> Any:

@@ -3,12 +3,20 @@
 import re
 
 from verl_lite.checkpoint.catalog import Checkpoints, Manifest
+from verl_lite.checkpoint.checksums import verify_files
 from verl_lite.errors import UsageError
 from verl_lite.observe.run_folder import RunFolder
 
 
 def find_checkpoint(url: str, key: str, wanted: str | None = None) -> tuple[Checkpoints, Manifest]:
-    """`key` is what the user gave `url` as, and `wanted` is --step."""
+    """Open a checkpoint, and verify the actor's weights in this process."""
+    checkpoints, manifest = open_checkpoint(url, key, wanted)
+    verify_files(checkpoints.large_files(manifest, ["actor"]))
+    return checkpoints, manifest
+
+
+def open_checkpoint(url: str, key: str, wanted: str | None = None) -> tuple[Checkpoints, Manifest]:
+    """Leave the large files to the caller to verify. `key` is what the user gave `url` as, and `wanted` is --step."""
     url = url.rstrip("/")
     if match := re.fullmatch(r"(.*)/checkpoints/global_step_(\d+)", url):
         if wanted not in (None, match[2]):

@@ -3,9 +3,10 @@
 import contextlib
 from collections import Counter
 from collections.abc import AsyncIterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
+from verl_lite.checkpoint.checksums import StoredFile
 from verl_lite.cluster.pool import Pool
 from verl_lite.config.schema import Config
 from verl_lite.schedule.layout import Layout, Seat
@@ -22,6 +23,7 @@ class Weights:
 
     saved: dict[str, str]
     initial: str | None
+    unverified: list[StoredFile] = field(default_factory=list)  # their files that are too large for the driver to read
 
 
 class Ranks:
@@ -37,6 +39,9 @@ class Ranks:
 
     async def start(self, weights: Weights) -> None:
         config, initial = self._config, weights.initial
+        if weights.unverified:
+            count = len(self._actor)
+            await self._actor.scatter("verify", [(weights.unverified[rank::count],) for rank in range(count)])
         if self._reference:
             await self._join(self._reference)
         models = {REFERENCE: (config, initial)} if self._has_reference else {}

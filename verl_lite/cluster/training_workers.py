@@ -7,6 +7,7 @@ import numpy as np
 import ray
 import torch
 
+from verl_lite.checkpoint.checksums import StoredFile, verify_files
 from verl_lite.cluster.store import fetch
 from verl_lite.cluster.weight_sync import Receivers, connect_sender
 from verl_lite.config.schema import Config
@@ -86,6 +87,12 @@ class _LearningRank(_Rank):
 
     def has_saved(self) -> bool:
         return self._model.has_saved()
+
+    def saved_checksums(self) -> dict[str, str]:
+        return self._model.saved_checksums()
+
+    def verify(self, files: list[StoredFile]) -> None:
+        verify_files(files)
 
     def load(self, url: str) -> None:
         self._model.load(url)

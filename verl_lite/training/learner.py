@@ -24,7 +24,7 @@ from verl_lite.training.microbatch import MicroBatch
 from verl_lite.training.model import ShardedModel
 from verl_lite.training.optimizers import build_optimizers
 from verl_lite.training.rows import Row
-from verl_lite.training.stored import failing_to, load_weights
+from verl_lite.training.stored import HashingWriter, failing_to, load_weights
 from verl_lite.training.tally import Tally
 
 log = logging.getLogger(__name__)
@@ -45,6 +45,7 @@ class Learner(ShardedModel):
         # A save's collectives run beside those of training, so they need a group of their own.
         self._save_group = dist.new_group(backend="gloo", timeout=timedelta(seconds=config.trainer.stall_timeout_s))
         self._saving: tuple[str, Any]
+        self._writer: HashingWriter
 
     def accumulate(self, rows: list[Row], loss_of: Loss, tallies: Sequence[Tally[Any]] = ()) -> None:
         """Replace the gradient by that of the loss over all ranks' rows. Under `no_grad`, only compute the loss.
@@ -87,7 +88,8 @@ class Learner(ShardedModel):
         """Copies the state into CPU memory, from where a thread writes it while training goes on."""
         state = {"model": self._weights(), "optimizer": self.optimizer_state(), **self._progress()}
         with failing_to(f"write the checkpoint {url}"):
-            self._saving = url, dcp.async_save(state, checkpoint_id=url, process_group=self._save_group)
+            self._writer = HashingWriter(url)
+            self._saving = url, dcp.async_save(state, storage_writer=self._writer, process_group=self._save_group)
 
     def has_saved(self, wait_s: float | None = 0) -> bool:
         url, future = self._saving
@@ -96,6 +98,10 @@ class Learner(ShardedModel):
         with failing_to(f"write the checkpoint {url}"):
             future.result()
         return True
+
+    def saved_checksums(self) -> dict[str, str]:
+        """Return the SHA-256 of this rank's files of the last save, by URL."""
+        return self._writer.checksums
 
     def load(self, url: str, *, resumes: bool = True) -> None:
         """A tensor that was frozen, or had another optimizer, starts with a new optimizer state.

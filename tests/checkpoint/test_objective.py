@@ -1,0 +1,149 @@
+"""A resume with another objective is refused, and one that only moved, grew or was repaired is not."""
+
+import json
+import re
+import shutil
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from tests.support.config import ROOT
+from verl_lite.checkpoint.catalog import Checkpoints
+from verl_lite.checkpoint.identity import fingerprints, origin_of
+from verl_lite.checkpoint.resume import find_start, note_failure
+from verl_lite.config.checks import training_config
+from verl_lite.config.compose import compose
+from verl_lite.errors import UsageError
+from verl_lite.observe.run_folder import RunFolder
+from verl_lite.run import prepare
+from verl_lite.schedule.state import SamplerState
+
+DATASET = SimpleNamespace(fingerprint=lambda: "tasks", train=[])
+REWARD = "def score(solution_str, **_):\n    return 1\n\ndef other(solution_str):\n    return 0\n"
+BASE = {"model.path": "owner/model", "data.train_files": "tasks.jsonl", "reward.fn": "reward.py:score"}
+MIX = {"data.train_files": None, "data.sources.a.files": "a.jsonl", "data.sources.b.files": "b.jsonl"}
+JUDGE = {"reward.gar.enable": True, "reward.judge.base_url": "http://localhost:1/v1", "reward.judge.model": "m"}
+
+
+@pytest.fixture(autouse=True)
+def checkout(tmp_path, monkeypatch):
+    folder = tmp_path / "checkout"
+    folder.mkdir()
+    for name, text in {"reward.py": REWARD, "agent.py": "print(1)", "rules.json": "[1]", "log.jsonl": ""}.items():
+        (folder / name).write_text(text)
+    monkeypatch.chdir(folder)
+    return folder
+
+
+@pytest.fixture
+def run(tmp_path):
+    return Checkpoints(RunFolder(str(tmp_path / "run")))
+
+
+def origin(overrides):
+    return origin_of(training_config(compose(BASE | overrides)), DATASET, None)
+
+
+def save(run, overrides, step=1):
+    slot = run.begin(step)
+    run.folder.write(f"checkpoints/global_step_{step}/actor/.metadata", "weights")
+    run.commit(slot, origin(overrides), SamplerState(), None, None)
+
+
+def resume(run, overrides, allow_changes=False):
+    return find_start(run, origin(overrides), allow_changes=allow_changes).step
+
+
+@pytest.mark.parametrize(
+    ("before", "change", "named"),
+    [
+        ({}, {"reward.fn": "reward.py:other"}, "reward.fn"),
+        ({}, {"actor.policy_loss.loss_mode": "gspo"}, "actor.policy_loss.loss_mode (mimo, now gspo)"),
+        ({}, {"rollout.n": 4}, "rollout.n (8, now 4)"),
+        ({}, {"rollout.temperature": 0.5}, "rollout.temperature (1.0, now 0.5)"),
+        ({}, {"algorithm.adv_estimator": "rloo"}, "algorithm.adv_estimator (grpo, now rloo)"),
+        ({}, {"actor.kl_loss_coef": 0.1}, "actor.kl_loss_coef (0.0, now 0.1)"),
+        ({"reward.kwargs.answer_key": "a"}, {"reward.kwargs.answer_key": "b"}, "reward.kwargs"),
+        ({"agent.command": "run --steps 3"}, {"agent.command": "run --steps 4"}, "agent.command"),
+        (JUDGE, {"reward.judge.model": "larger"}, "reward.judge.model"),
+        ({"distill.teacher": "owner/a"}, {"distill.teacher": "owner/b"}, "distill.teacher"),
+        (MIX, {"data.sources.b.reward.fn": "reward.py:other"}, "data.sources.b.reward.fn"),
+        (MIX, {"data.sources.a.max_response_length": 9}, "data.sources.a.max_response_length (512, now 9)"),
+    ],
+)
+def test_another_objective_is_refused_by_name_unless_allowed(before, change, named, run):
+    save(run, before)
+    with pytest.raises(UsageError, match=rf"differs from this run in {re.escape(named)}\. .*resume_allow_changes"):
+        resume(run, before | change)
+    assert resume(run, before | change, allow_changes=True) == 1
+
+
+def test_moving_growing_and_rotating_keys_change_nothing_and_no_secret_is_stored(run, checkout, monkeypatch):
+    def settings(secret, port):
+        monkeypatch.setenv("GRADER_KEY", f"{secret}-from-the-environment")
+        return JUDGE | {
+            "reward.judge.base_url": f"http://localhost:{port}/v1",
+            "reward.kwargs": {
+                "rules": str(Path("rules.json").absolute()),
+                "log": str(Path("log.jsonl").absolute()),
+                "headers": {"Authorization": f"Bearer {secret}", "X-Api-Key": secret},
+                "url": f"https://me:{secret}@localhost:{port}/grade?token={secret}&strict=1",
+                "login": "${oc.env:GRADER_KEY}",
+                "unrecognised": "hunter2",
+            },
+            "agent.command": f"KEY={secret} python agent.py --api-key {secret}",
+            "sandbox.variables.PGPASSWORD": secret,
+            "data.apply_chat_template_kwargs": {"enable_thinking": False, "licence": "hunter2"},
+        }
+
+    save(run, settings("swordfish", 1))
+    manifest = run.folder.read("checkpoints/global_step_1/manifest.json")
+    assert "swordfish" not in manifest and "hunter2" not in manifest
+    assert run.open(1).origin.template_kwargs == {"enable_thinking": False}
+
+    monkeypatch.chdir(checkout.rename(checkout.with_name("moved with spaces")))
+    Path("reward.py").write_text(f"# A comment.\n{REWARD}")
+    Path("log.jsonl").write_text("what the reward wrote")
+    grown = {"trainer.total_training_steps": 99, "actor.n_devices": 2, "reward.num_workers": 9, "actor.optim.lr": 1}
+    grown |= {"reward.timeout_s": 99, "reward.judge.outage_timeout_s": 9, "rollout.max_staleness": 0}
+    assert resume(run, settings("marlin", 2) | grown | {"actor.kl_loss_coef": 0}) == 1
+
+    Path("rules.json").write_text("[2]")
+    with pytest.raises(UsageError, match=r"in the file of reward\.kwargs\."):
+        resume(run, settings("marlin", 2))
+
+
+def test_code_may_be_edited_only_after_an_error_has_stopped_the_run(run):
+    save(run, {})
+    Path("reward.py").write_text(REWARD.replace("return 1", "return 2"))
+    with pytest.raises(UsageError, match=r"in the file of reward\.fn\."):
+        resume(run, {})
+    note_failure(run)
+    assert resume(run, {}) == 1
+    with pytest.raises(UsageError, match=r"rollout\.n"):
+        resume(run, {"rollout.n": 4})
+
+    save(run, {}, step=2)
+    Path("reward.py").write_text(REWARD)
+    with pytest.raises(UsageError, match=r"in the file of reward\.fn\."):
+        resume(run, {})
+
+
+def test_a_run_of_format_1_keeps_its_groups_and_is_compared_with_its_stored_config(checkout):
+    shutil.copytree(ROOT / "tests/fixtures/format_1", checkout, dirs_exist_ok=True)
+    values = json.loads(Path("settings.json").read_text())
+    old = prepare(training_config(compose(values | {"reward.judge.outage_timeout_s": 9})))
+    assert len(old.stored_groups(old.find_start().manifest)) == 6
+
+    # As if that run had set what is now the default.
+    config = training_config(compose(values | {"reward.timeout_score": 0}))
+    [name] = set(fingerprints(config, old.dataset.train, format_version=1).values())
+    [groups] = Path("run/checkpoints/global_step_3/sampler_1/groups").iterdir()
+    assert groups.name != name
+    groups.rename(groups.with_name(name))
+    assert len(old.stored_groups(old.find_start().manifest)) == 6
+
+    for key, value in {"rollout.n": 4, "reward.fn": "math", "actor.policy_loss.loss_mode": "vanilla"}.items():
+        with pytest.raises(UsageError, match=f"differs from this run in {key}"):
+            prepare(training_config(compose(values | {key: value}))).find_start()
