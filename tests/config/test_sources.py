@@ -25,7 +25,8 @@ MIX = ["reward.fn=math", "+data.sources.b.files=b.jsonl", "+data.sources.a.files
 @pytest.fixture
 def values(agent_model, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    Path("a.jsonl").write_text('{"prompt": "1 + 1?", "answer": 2, "data_source": "openai/gsm8k"}\n' * 4)
+    rows = [{"prompt": f"1 + {number}?", "answer": 1 + number, "data_source": "openai/gsm8k"} for number in range(4)]
+    Path("a.jsonl").write_text("\n".join(map(json.dumps, rows)))
     Path("b.jsonl").write_text('{"prompt": "2 + 2?", "answer": 4}\n' * 2)
     Path("val.jsonl").write_text('{"prompt": "3?", "answer": 3}\n{"prompt": "4?", "answer": 4, "data_source": "a"}')
     Path("mine.py").write_text("def score(scale): return scale")
@@ -38,6 +39,7 @@ def work_of(config):
 
 def test_a_source_takes_the_top_level_keys_that_it_does_not_set(values):
     own = ["reward.fn=mine.py:score", "reward.gar.enable=true", "max_response_length=9", "agent.tools=bash"]
+    own.append("reward.gar.ranker=smallest")
     top = ["reward.timeout_s=7", "+reward.kwargs.x=1", "+data.sources.a.reward.kwargs.api_key=planted"]
     config = training_config(values(*top, *(f"+data.sources.b.{override}" for override in own)))
     a, b = config.of_source("a"), config.of_source("b")

@@ -13,6 +13,7 @@ from verl_lite.config.references import REFERENCES
 from verl_lite.config.verl_keys import PREFIX
 from verl_lite.redaction.known import SECRETS
 
+_NAMED = re.compile(r"""oc\.env:[\s'"]*(\w+)""")
 _WITH_DEFAULT = re.compile(r"\$\{oc\.env:(\w+),[^{}]*\}")
 
 
@@ -26,7 +27,8 @@ def note_references(written: dict[str, Any], resolved: dict[str, Any]) -> None:
     """`written` is a config before its interpolations were resolved."""
     values = dict(leaves(resolved))
     for key, text in leaves(written):
-        if key in values and any(f"oc.env:{name}" in str(text) for name in REFERENCES.variables):
+        names = _NAMED.findall(str(text))
+        if key in values and any(name in REFERENCES.variables for name in names):
             REFERENCES.keys[key.removeprefix(PREFIX)] = values[key], _without_unused_defaults(text)
 
 

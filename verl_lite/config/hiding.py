@@ -63,6 +63,8 @@ def hide(value: Any, key: str = "") -> Any:
 def protect(value: Any, key: str = "", secrets: Secrets = SECRETS) -> None:
     """Keep what `hide` would hide out of messages and logs too."""
     for own_key, leaf in _scalars(value, key):
+        if own_key.endswith("api_key_env") and str(leaf) in os.environ:
+            secrets.add_named(leaf, os.environ[leaf], f"${{{leaf}}}")
         if hide(leaf, own_key) == leaf or HIDDEN in str(leaf):
             continue
         text, label = str(leaf), f"<{own_key}>"

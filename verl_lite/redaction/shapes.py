@@ -41,8 +41,8 @@ def hide_urls(text: str) -> str:
 
     def hide(url: re.Match[str]) -> str:
         user = f"{_references_or_hidden(url['user'])}@" if url["user"] else ""
-        parts = url["place"].split("/")
-        place = "/".join(HIDDEN if part in _random_parts(url) else part for part in parts)
+        random_parts = set(_random_parts(url))
+        place = "/".join(HIDDEN if part in random_parts else part for part in url["place"].split("/"))
         query = url["query"] or ""
         if _has_query(url):
             query = query[0] + _references_or_hidden(query[1:])

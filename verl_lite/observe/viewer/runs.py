@@ -1,6 +1,7 @@
 """The run folders that the page shows."""
 
 import contextlib
+import functools
 import json
 from collections.abc import Iterator
 
@@ -24,6 +25,7 @@ class ViewedRun:
         folder.url = name  # in the errors that the page shows, since a URL may hold a password
         self.curves, self.groups = Curves(folder), Groups(folder)
         self._folder, self._name = folder, name
+        self._secrets = functools.lru_cache(maxsize=1)(self._read_secrets)
 
     def summary(self) -> Json:
         """It differs whenever there is something new to show. A store that fails leaves the other runs readable."""
@@ -39,12 +41,16 @@ class ViewedRun:
 
     def redacted(self, records: object) -> object:
         """An earlier release stored secrets in its config, and quoted them in the errors of its episodes."""
+        shown: object = self._secrets(self._folder.stamp("config.yaml")).redact_record(records)
+        return shown
+
+    def _read_secrets(self, stamp: str | None) -> Secrets:
+        """`stamp` is for the cache, which must not outlive the config."""
         secrets = Secrets()
         for name in ["config.yaml", *(f"configs/{name}" for name in self._folder.names("configs"))]:
             with contextlib.suppress(RunError):  # the Compare tab reports it
                 protect(self._read_config(name), secrets=secrets)
-        shown: object = secrets.redact_record(records)
-        return shown
+        return secrets
 
     def _read_config(self, name: str) -> object:
         try:
