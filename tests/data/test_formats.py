@@ -162,7 +162,6 @@ REFUSED = {
     "unnamed.csv": ("prompt,,answer\na,b,1\n", "row 2: column 2 has the value 'b' and no header"),
     "other-names.csv": ("Quiz\nq;a\nx;1\n", "row 3: the field prompt is missing.*has q, a; set data.prompt_key"),
     "empty.csv": ("prompt,answer\na,\n", "row 2: the field answer is empty"),
-    "cp1252.csv": (CSV.encode("cp1252"), "row 2: the text is not UTF-8"),
     "cp1252.json": (json.dumps(ROWS[::-1], ensure_ascii=False).encode("cp1252"), "row 3: the text is not UTF-8"),
     "cut.csv": (as_table([{"prompt": json.dumps(MESSAGES)[:40], "answer": "1"}]), "row 2: .*starts as encoded mess"),
     "cell.csv": ("prompt,answer,extra_info\na,1,{'a': array([1])}\n", "row 2: the field extra_info cannot be read"),
@@ -177,8 +176,8 @@ REFUSED = {
     "columns.json": ('{"prompt": {"0": "?"}, "answer": {"0": 1}}', 'orient="records"'),
     "deep.jsonl": (f"{nested(64)}\n{nested(65)}", "row 2: the row is nested deeper than the limit of 64"),
     "deeper.jsonl": (nested(100_000), "row 1: the row is nested deeper"),
-    "book.xlsx": (b"PK\x03\x04\x14\0", "is a workbook.*Save the sheet as CSV"),
-    "table.arrow": (b"ARROW1\0\0\xff\xff", "is neither text nor parquet"),
+    "book.xlsx": (b"PK\x03\x04\x14\0", "cannot be read as a workbook"),
+    "table.db": (b"SQLite format 3\0\x10\0\1\1", "is none of JSONL"),
 }
 
 

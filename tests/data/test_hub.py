@@ -26,6 +26,10 @@ DATASETS = {
     "org/sums": ["README.md", *SHARDS, TEST, SOCRATIC],
     "org/bare-v1.5": ["train.jsonl", "train.csv", "test.jsonl", "validation.jsonl", "dataset_infos.json"],
     "org/one": ["contest.csv"],
+    "org/eval": ["train.jsonl", "eval.jsonl"],
+    "org/saved": ["train/data-00000-of-00001.arrow", "evaluation/data-00000-of-00001.arrow", "train/state.json"],
+    "org/holdout": ["data/train-00000-of-00001.parquet", "data/holdout-00000-of-00001.parquet"],
+    "org/only-eval": ["eval.jsonl"],
     "org/folders": ["easy/train.jsonl", "hard/train.jsonl"],
 }
 
@@ -37,7 +41,7 @@ class Hub(BaseHTTPRequestHandler):
         if not file:
             body = json.dumps({"id": name, "siblings": [{"rfilename": own} for own in DATASETS.get(name, ())]})
         else:
-            rows = [{"prompt": "?", "answer": file}]
+            rows = [{"prompt": f"What is in {file}?", "answer": file}]
             body = CARD if file == "README.md" else FORMATS[f"a.{file.rpartition('.')[2]}"](rows)
         body = body if isinstance(body, bytes) else body.encode()
         headers = {"X-Repo-Commit": COMMIT, "ETag": hashlib.sha1(body).hexdigest(), "Content-Length": len(body)}
@@ -80,6 +84,7 @@ def files_of(spec):
         ("org/sums:socratic", [SOCRATIC]),
         ("org/sums:main:test", [TEST]),
         ("org/one", ["contest.csv"]),
+        ("org/only-eval:eval", ["eval.jsonl"]),
         ("org/folders:hard", ["hard/train.jsonl"]),
     ],
 )
@@ -89,7 +94,11 @@ def test_a_config_and_a_split_are_chosen_by_name(spec, files):
 
 @pytest.mark.parametrize(
     ("name", "train", "validation"),
-    [("org/sums", SHARDS, [TEST]), ("org/bare-v1.5", ["train.jsonl"], ["validation.jsonl"])],
+    [
+        ("org/sums", SHARDS, [TEST]),
+        ("org/bare-v1.5", ["train.jsonl"], ["validation.jsonl"]),
+        *((name, DATASETS[name][:1], DATASETS[name][1:2]) for name in ("org/eval", "org/saved", "org/holdout")),
+    ],
 )
 def test_each_key_has_its_own_split(name, train, validation):
     dataset = reader(name, val_files=[name]).load(lambda _: [], 0)
@@ -101,6 +110,7 @@ def test_each_key_has_its_own_split(name, train, validation):
     [
         ("org/folders", "choose a config.*It has easy, hard"),
         ("org/sums:tset", "choose a split.*It has train, test, and no tset"),
+        ("org/only-eval", "choose a split.*It has eval, and no train"),
         ("org/absent", "there is no file org/absent, and no such dataset"),
     ],
 )

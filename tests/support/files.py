@@ -6,6 +6,7 @@ import io
 import json
 from dataclasses import replace
 
+import openpyxl
 import pyarrow as pa
 from pyarrow import parquet
 
@@ -40,6 +41,29 @@ def as_parquet(rows):
     return file.getvalue()
 
 
+def as_arrow(rows, new_writer=pa.ipc.new_stream):
+    table, file = pa.Table.from_pylist(rows), io.BytesIO()
+    with new_writer(file, table.schema) as writer:
+        writer.write_table(table)
+    return file.getvalue()
+
+
+def as_workbook(hidden=(), **sheets):
+    book, file = openpyxl.Workbook(), io.BytesIO()
+    for name, cells in sheets.items():
+        sheet = book.create_sheet(name)
+        sheet.sheet_state = "hidden" if name in hidden else "visible"
+        for row in cells:
+            sheet.append(row)
+    book.save(file)
+    return file.getvalue()
+
+
+def as_xlsx(rows):
+    cells = [[cell if isinstance(cell, str) else json.dumps(cell) for cell in row.values()] for row in rows]
+    return as_workbook(tasks=[list(rows[0]), *cells])
+
+
 FORMATS = {
     "a.jsonl": as_jsonl,
     "a.json": json.dumps,
@@ -49,5 +73,8 @@ FORMATS = {
     "a.tsv": lambda rows: as_table(rows, "\t"),
     "pandas.csv": lambda rows: as_table(rows, spell=repr),
     "a.parquet": as_parquet,
+    "a.arrow": as_arrow,
+    "a.feather": lambda rows: as_arrow(rows, pa.ipc.new_file),
+    "a.xlsx": as_xlsx,
     "a.csv.gz": lambda rows: gzip.compress(as_table(rows).encode()),
 }

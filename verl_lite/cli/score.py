@@ -10,6 +10,7 @@ from dataclasses import replace
 
 from verl_lite.agent.blueprint import Blueprints
 from verl_lite.agent.runner import Runner
+from verl_lite.cli.arguments import refuse_unknown_flags
 from verl_lite.config.checks import scoring_config
 from verl_lite.config.compose import compose
 from verl_lite.config.schema import Config
@@ -27,10 +28,11 @@ _MAX_AHEAD = 4096  # rows that may be scored before the one that is printed next
 def run(arguments: list[str]) -> None:
     parser = argparse.ArgumentParser(prog="verl-lite score", description="Prints a JSON line for each row, in order.")
     parser.add_argument(
-        "file", metavar="FILE", help="JSONL, JSON, CSV, TSV or parquet; each row is a task with a `response`"
+        "file", metavar="FILE", help="a file of tasks in any format; each row is a task with a `response`"
     )
     parser.add_argument("overrides", metavar="KEY=VALUE", nargs="*", help="as for train, with reward.fn or agent.env")
-    options = parser.parse_args(arguments)
+    options, unknown = parser.parse_known_args(arguments)
+    refuse_unknown_flags(unknown)
 
     values = compose(options.overrides)
     values["model"]["path"] = values["model"]["path"] or "unused"

@@ -3,68 +3,88 @@
 import gzip
 import io
 import json
+import logging
 import re
-from collections import Counter
 from collections.abc import Iterator
 from pathlib import PurePath
-from typing import IO, Any, cast
+from typing import IO, cast
 
 from verl_lite.data import values
 from verl_lite.data.columns import Columns
+from verl_lite.data.decimal_commas import with_decimal_points
 from verl_lite.data.json_rows import read_json
 from verl_lite.data.tables import layout_of, read_table
 from verl_lite.errors import UsageError
 
+log = logging.getLogger(__name__)
+
 _START = 2**16
 _JSON = re.compile(r'\s*(\{\s*["}]|\[\s*(\{\s*["}]|\]\s*\Z))')
 _WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
+_COLUMNAR = (b"PAR1", b"ARROW1", b"\xff\xff\xff\xff")
+# Given a second single-byte code page to choose from, a detector reads `6 × 7` as `6 Ч 7` now and then.
+_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252", "gb18030", "cp932", "cp949")
 
 
 def read_file(file: IO[bytes], path: str, columns: Columns) -> Iterator[tuple[str, object]]:
-    if (start := _peek(file)).startswith(b"\x1f\x8b"):
-        start = _peek(file := cast(IO[bytes], gzip.GzipFile(fileobj=file)))
-    if start.startswith(b"PAR1"):
-        return _read_parquet(file, path)
+    start = _peek(file, _START)
+    if start.startswith(b"\x1f\x8b"):
+        file = cast(IO[bytes], gzip.GzipFile(fileobj=file))
+        start = _peek(file, _START)
+    if start.startswith(_COLUMNAR):
+        from verl_lite.data.columnar import read_columnar  # slow to import, and text does not need it
+
+        return read_columnar(file, path, columns, start)
     if start.startswith(_WORKBOOKS):
-        raise UsageError(f"{path} is a workbook or a zip archive. Save the sheet as CSV UTF-8, or unpack the archive")
+        from verl_lite.data.workbooks import read_workbook
 
-    encoding, suffixes = json.detect_encoding(start), PurePath(path.lower()).suffixes
-    opening = io.StringIO(start.decode(encoding, "replace"), newline=None).read()
-    # Undecodable bytes are let through here, so that the error can name their row.
-    text = io.TextIOWrapper(file, encoding, errors="surrogateescape")
-    if not _JSON.match(opening):
-        layout = layout_of(opening, columns, "\t" if {".tsv", ".tab"} & {*suffixes} else ",")
-        if "\0" in opening and not layout.named:
-            raise UsageError(f"{path} is neither text nor parquet. Files must be JSONL, JSON, CSV, TSV or parquet")
-        is_table = layout.named and not opening.lstrip().startswith(("{", "[", "#", "/"))
-        if is_table or not {".json", ".jsonl", ".ndjson"} & {*suffixes}:
-            return read_table(text, path, layout)
-    return read_json(text, path, columns)
+        return read_workbook(file, path, columns)
+
+    json_encoding = json.detect_encoding(start)
+    if not _is_json(_opening(start, json_encoding), path, columns):
+        return _read_delimited(file, path, columns)
+    return read_json(_text(file, json_encoding), path, columns)
 
 
-def _peek(file: IO[bytes]) -> bytes:
-    start = file.read(_START)
+def _is_json(opening: str, path: str, columns: Columns) -> bool:
+    """A file that is named as JSON is taken for broken JSON, unless it has a table's header."""
+    if _JSON.match(opening):
+        return True
+    if not _has_suffix(path, ".json", ".jsonl", ".ndjson"):
+        return False
+    return opening.lstrip().startswith(("{", "[", "#", "/")) or not layout_of(opening, columns, ",").named
+
+
+def _read_delimited(file: IO[bytes], path: str, columns: Columns) -> Iterator[tuple[str, object]]:
+    import chardet  # slow to import
+
+    sample = _peek(file, values.MAX_ROW_SIZE)
+    detected = chardet.detect(sample, max_bytes=values.MAX_ROW_SIZE, include_encodings=_ENCODINGS)
+    encoding = detected["encoding"] or "utf-8"
+    opening = _opening(sample[:_START], encoding)
+    layout = layout_of(opening, columns, "\t" if _has_suffix(path, ".tsv", ".tab") else ",")
+    if "\0" in opening and not layout.named:
+        raise UsageError(f"{path} is none of JSONL, JSON, CSV, TSV, parquet, Arrow or a workbook")
+    if not (encoding.lower().startswith("utf") or sample.isascii()):
+        log.warning("%s is not UTF-8, and is read as %s. If that is wrong, save it as CSV UTF-8.", path, encoding)
+    rows = read_table(_text(file, encoding), path, layout)
+    return with_decimal_points(rows, columns) if layout.delimiter == ";" else rows
+
+
+def _text(file: IO[bytes], encoding: str) -> IO[str]:
+    """Undecodable bytes are let through here, so that the error can name their row."""
+    return io.TextIOWrapper(file, encoding, errors="surrogateescape")
+
+
+def _opening(start: bytes, encoding: str) -> str:
+    return io.StringIO(start.decode(encoding, "replace"), newline=None).read()
+
+
+def _has_suffix(path: str, *suffixes: str) -> bool:
+    return any(suffix in suffixes for suffix in PurePath(path.lower()).suffixes)
+
+
+def _peek(file: IO[bytes], size: int) -> bytes:
+    start = file.read(size)
     file.seek(0)
     return start
-
-
-def _read_parquet(file: IO[bytes], path: str) -> Iterator[tuple[str, object]]:
-    from pyarrow import parquet  # slow to import, and text does not need it
-
-    table, number = parquet.ParquetFile(file), 0
-    if twice := [name for name, count in Counter(table.schema_arrow.names).items() if count > 1]:
-        raise UsageError(f"{path}: two columns are named {twice[0]!r}; rename one")
-    if any(1 + _depth(field.type) > values.MAX_DEPTH for field in table.schema_arrow):
-        raise UsageError(f"{path}, row 1: {values.TOO_DEEP}")
-    for batch in table.iter_batches(1024):
-        for index in range(len(batch)) if batch.nbytes > values.MAX_ROW_SIZE else ():
-            if batch.slice(index, 1).nbytes > values.MAX_ROW_SIZE:
-                raise UsageError(f"{path}, row {number + index + 1}: {values.TOO_LARGE}")
-        for row in batch.to_pylist():
-            number += 1
-            row.pop("__index_level_0__", None)  # pandas writes it for a filtered or shuffled frame
-            yield f"{path}, row {number}", row
-
-
-def _depth(kind: Any) -> int:
-    return max((1 + _depth(kind.field(index).type) for index in range(kind.num_fields)), default=0)

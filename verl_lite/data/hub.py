@@ -18,12 +18,13 @@ Splits = dict[str, list[str]]
 
 _TIMEOUT_S = 5  # a mistyped path may wait this long
 _CARD = "README.md"
-_FORMATS = ("parquet", "jsonl", "json", "csv", "tsv")
+_FORMATS = ("parquet", "jsonl", "json", "csv", "tsv", "arrow", "xlsx")
 _DATA_FILE = re.compile(rf"\.({'|'.join(_FORMATS)})(\.(gz|bz2|xz|zst))?\Z")
 _METADATA = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "config.json", "state.json")
-_SPLIT = re.compile(r"(?<![a-z])(train|validation|valid|val|dev|test)(?:ing)?(?![a-z])")
+_SPLIT = re.compile(r"(?<![a-z])(train|validation|valid|val|dev|test|eval)(?:ing|uation)?(?![a-z])")
+_NAMED_SHARD = re.compile(r"data/(\w+)-\d{5}-of-\d{5}")  # as `datasets` uploads a split of any name
 _SHARD = re.compile(r"(.*)-\d+-of-(\d+)")
-_HELD_OUT = ("validation", "valid", "val", "dev", "test")
+_HELD_OUT = ("validation", "valid", "val", "dev", "test", "eval")
 
 
 def find_on_hub(spec: str, key: str, *, validation: bool) -> list[str]:
@@ -45,7 +46,7 @@ def find_on_hub(spec: str, key: str, *, validation: bool) -> list[str]:
     is_named = len(choices) == 2 or (choices and choices[0] in configs)
     wanted = [choices.pop(0)] if is_named else defaults if len(configs) > 1 else list(configs)
     config = _first(wanted, configs, f"{key}: choose a config of {name}, as in {name}:CONFIG")
-    wanted = choices or list(_HELD_OUT if validation else ["train"])
+    wanted = choices or _default_splits(list(configs[config]), validation=validation)
     split = _first(wanted, configs[config], f"{key}: choose a split of {name}, as in {name}:{config}:SPLIT")
 
     chosen = configs[config][split]
@@ -55,6 +56,16 @@ def find_on_hub(spec: str, key: str, *, validation: bool) -> list[str]:
         raise UsageError(f"{key}: {name}:{config}:{split} {lack}")
     log.info("%s: reading %s:%s:%s from the %s.", key, name, config, split, "hub" if is_online else "hub's cache")
     return [fetch(file) for file in chosen]
+
+
+def _default_splits(present: list[str], *, validation: bool) -> list[str]:
+    """After the usual names comes the only other split that can be meant, such as train_sft or holdout."""
+    for_training = [name for name in present if "train" in name.lower()]
+    if validation:
+        usual, others = list(_HELD_OUT), [name for name in present if name not in for_training]
+    else:
+        usual, others = ["train"], for_training
+    return usual + others if len(others) == 1 else usual
 
 
 def _listing(name: str, no_file: str) -> tuple[list[str], bool]:
@@ -105,8 +116,10 @@ def _by_name(files: list[str]) -> Splits:
     files = next(filter(None, ([file for file in files if f".{kind}." in f"{file}."] for kind in _FORMATS)), [])
     splits: Splits = {}
     for file in files:
-        if words := _SPLIT.findall(file.lower()):
-            splits.setdefault(words[-1], []).append(file)
+        shard = _NAMED_SHARD.match(file)
+        names = _SPLIT.findall(file.lower()) or ([shard[1]] if shard else [])
+        if names:
+            splits.setdefault(names[-1], []).append(file)
     return splits or {"train": files}
 
 

@@ -1,4 +1,4 @@
-"""Rows from CSV and TSV. Every cell stays text."""
+"""Rows from CSV and TSV, and from the cells of a sheet. Every cell stays text."""
 
 import contextlib
 import csv
@@ -18,7 +18,7 @@ from verl_lite.errors import UsageError
 log = logging.getLogger(__name__)
 
 _DELIMITERS = ",;\t|"
-_HEADER_WITHIN = 50  # rows
+HEADER_WITHIN = 50  # rows
 _DECLARATION = re.compile(r'"?sep=(.)"?[,;\t]*$', re.IGNORECASE | re.MULTILINE)
 _FLATTENED = ("reward_model.", "extra_info.")  # as pandas.json_normalize names their fields
 _QUOTING = 'Put a cell in quotes if it has a separator, a line break or a quote, and write that quote as ""'
@@ -32,40 +32,63 @@ class Layout:
     named: int  # main columns in the header
 
 
+@dataclass(frozen=True)
+class Header:
+    above: int  # rows before it
+    named: int  # main columns in it
+    rank: tuple[int, ...]  # higher for a row that is likelier to be the header
+
+
+def find_header(rows: list[list[str]], columns: Columns) -> Header | None:
+    """The header is the row that names most of the main columns, or else the first that is as wide as the next."""
+    filled = [(index, cells) for index, cells in enumerate(rows) if _filled(cells)]
+    candidates, widest = [], 0
+    for (index, cells), (_, following) in itertools.pairwise([*filled, *filled[-1:]]):
+        named, width = columns.count(cells), _filled(cells)
+        # Below a row as wide, one cell that reads "prompt" is data.
+        if named > 1 or width > widest or named == width == widest:
+            is_even = width > 1 and widest < 2 and len(following) == len(cells)
+            candidates.append(Header(index, named, (named, is_even and not named, -index, width)))
+        widest = max(widest, width)
+    return max(candidates, key=lambda header: header.rank, default=None)
+
+
 def layout_of(start: str, columns: Columns, default_delimiter: str) -> Layout:
-    """The header is the row that names most of the main columns, or else the first that is as wide as the next.
+    """The delimiter is the one that gives the likeliest header.
 
     csv.Sniffer guesses from how often characters occur, which prose in the cells defeats.
     """
     declared = _DECLARATION.match(start)
     delimiters = declared[1] if declared else default_delimiter + _DELIMITERS.replace(default_delimiter, "")
-    candidates = []
+    headers: dict[str, Header] = {}
     for delimiter in delimiters:
-        rows, widest = _first_rows(start, delimiter, is_spaced=True), 0
-        filled = [(i, cells) for i, cells in enumerate(rows) if _filled(cells) and not (declared and i == 0)]
-        for (index, cells), (_, following) in itertools.pairwise([*filled, *filled[-1:]]):
-            named, width = columns.count(cells), _filled(cells)
-            # Below a row as wide, one cell that reads "prompt" is data.
-            if named > 1 or width > widest or named == width == widest:
-                is_even = width > 1 and widest < 2 and len(following) == len(cells)
-                rank = named, is_even and not named, -index, width
-                candidates.append((rank, delimiter, index))
-            widest = max(widest, width)
-    if not candidates:
+        rows = _first_rows(start, delimiter, is_spaced=True)
+        header = find_header([[], *rows[1:]] if declared else rows, columns)
+        if header:
+            headers[delimiter] = header
+    if not headers:
         return Layout(delimiters[0], bool(declared), False, 0)
-    rank, delimiter, above = max(candidates, key=lambda candidate: candidate[0])
+    delimiter = max(headers, key=lambda own: headers[own].rank)
+    above, named = headers[delimiter].above, headers[delimiter].named
     later = [cell for cells in _first_rows(start, delimiter, is_spaced=False)[above : above + 1] for cell in cells[1:]]
-    return Layout(delimiter, above, bool(later) and all(cell.startswith(" ") for cell in later), rank[0])
+    return Layout(delimiter, above, bool(later) and all(cell.startswith(" ") for cell in later), named)
 
 
 def read_table(file: IO[str], path: str, layout: Layout) -> Iterator[tuple[str, Row]]:
-    records = _records(file, path, layout)
-    if not (first := next(records, None)):
+    return rows_under_header(_records(file, path, layout), has_title=layout.above > 0, delimiter=layout.delimiter)
+
+
+def rows_under_header(
+    records: Iterator[tuple[str, list[str]]], *, has_title: bool, delimiter: str | None = None
+) -> Iterator[tuple[str, Row]]:
+    """`records` are the header and what is below it, each with its place. A sheet has no `delimiter`."""
+    first = next(records, None)
+    if not first:
         return
     place, header = first[0], _trimmed([cell.strip() for cell in first[1]])
     if twice := [name for name, count in Counter(header).items() if name and count > 1]:
         raise UsageError(f"{place}: two columns are named {twice[0]!r}; rename one")
-    if layout.above:
+    if has_title:
         log.info("%s is the header. What is above it is not read.", place)
     width, is_flattened = None, any(name.startswith(_FLATTENED) for name in header)
     has_replies_alone = list(map(folded, header)) == ["response"]  # and an empty reply is a row
@@ -73,9 +96,11 @@ def read_table(file: IO[str], path: str, layout: Layout) -> Iterator[tuple[str, 
         if _is_header(cells, header) or not (_filled(cells) or (cells and has_replies_alone)):
             continue
         width = width or max(len(cells), len(first[1]))  # some programs end every row with a delimiter
-        if not len(header) <= len(cells) <= width or _filled(cells[len(header) :]):
+        if delimiter is None:
+            _require_names(header + [""] * len(cells), cells, place)
+        elif not len(header) <= len(cells) <= width or _filled(cells[len(header) :]):
             raise UsageError(
-                f"{place}: the row has {len(cells)} cells separated by {layout.delimiter!r}, and the header has "
+                f"{place}: the row has {len(cells)} cells separated by {delimiter!r}, and the header has "
                 f"{len(header)} ({', '.join(header):.200}). {_QUOTING}"
             )
         row: Row = dict(zip(header, cells, strict=False))
@@ -125,7 +150,7 @@ def _first_rows(start: str, delimiter: str, *, is_spaced: bool) -> list[list[str
     rows: list[list[str]] = []
     with contextlib.suppress(csv.Error):  # reading reports it, with its row
         reader = csv.reader(io.StringIO(start), delimiter=delimiter, skipinitialspace=is_spaced)
-        rows.extend(itertools.islice(reader, _HEADER_WITHIN))
+        rows.extend(itertools.islice(reader, HEADER_WITHIN))
     return rows
 
 
