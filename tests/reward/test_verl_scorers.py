@@ -38,3 +38,19 @@ def test_a_source_without_a_scorer_is_refused_when_the_tasks_load(tmp_path):
     files = {f"data.{name}_files": str(tmp_path / f"{name}.jsonl") for name in ("train", "val")}
     with pytest.raises(UsageError, match="no scorer for the data_source 'riddles', only"):
         load_work(Blueprints(make_config(files | {"reward.fn": "verl"})), None, training=True)
+
+
+@pytest.mark.timeout(method="thread")  # math-verify uses the alarm signal itself
+@pytest.mark.parametrize(("source", "form"), [(GSM8K, "#### {}\n"), (MATH, "\\boxed{{{}}}")])
+def test_reasoning_is_not_the_answer(source, form):
+    right, wrong = form.format(36), form.format(40)
+    assert compute_score(source, f"<think>{wrong}</think>{right}", "36") == 1
+    assert compute_score(source, f"<think>{right} Let me recount the", "36") == 0
+    assert compute_score(source, f"<think>{right}</think>It is 40.", "36") == 0
+    assert compute_score(source, f"{right} Let me recount the", "36", answer_str="") == 0
+
+
+@pytest.mark.timeout(method="thread")
+@pytest.mark.parametrize(("truth", "answer"), [("1.6 \\times 10^{-19}", "9.1 \\times 10^{-31}"), ("No", "on")])
+def test_a_box_that_verl_finds_wrong_is_wrong(truth, answer):
+    assert compute_score(MATH, f"\\boxed{{{answer}}}", truth) == 0

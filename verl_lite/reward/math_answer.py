@@ -1,48 +1,125 @@
-"""The built-in `math` reward: 1 if the final answer equals the ground truth, as math-verify judges it."""
+"""The built-in `math` reward: 1 if the reply's final answer is the ground truth, and otherwise 0."""
 
 import functools
+import math
 import re
-from decimal import Decimal
-from typing import Any
 
-from math_verify import parse, verify
+from verl_lite.errors import InfraError
+from verl_lite.reward import math_notation as notation
+from verl_lite.reward import math_prose as prose
+from verl_lite.reward.final_answer import Mark, after_retraction, marked_answers
+from verl_lite.reward.math_equality import is_same_answer, is_words
+from verl_lite.reward.reasoning import after_reasoning
 
-_MARKED = re.compile(r"^(?:.*\s)?####(?!#)[ \t]*(\S.*)$", re.MULTILINE)
-_PLAIN_NUMBER = re.compile(r"\$?\s*(-?\d{1,3}(?:,\d{3})+(?:\.\d+)?|-?\d+(?:\.\d+)?)\.?")
-_WORD = re.compile(r"(?<![\\a-zA-Z])[a-zA-Z]{3,}")
+_CHOICE = re.compile(r"\(? ?([A-Ja-d]) ?\)?|\(([e-j])\)")
+_LABEL = re.compile(r"\(?([A-J])(?:\)[:.]?|[:.](?= ))\s*(?=[^-+*/^=\s]|-\S)")  # as in "(C) 14" and "C: 14"
+_OPENING_CHOICE = re.compile(
+    r"(?i:(?:option|choice) )?\(? ?(?:([A-J])(?= ?(?:$|[):.,;/(]|- )| \w)|([a-j])(?= ?(?:$|\))))"
+)
+_ARTICLE_OR_PRONOUN = re.compile(r"[AI](?:'| (?!(?:because|since|is|and|or)\b)[a-z])")
+_OTHER_CHOICE = re.compile(
+    r"^\)?(?: ?(?:[,;/]|and\b))* ?\(?([A-HJ])\b(?! [a-z])|\b(?:or|maybe|possibly|perhaps) \(?([A-J])\b"
+    r"|(?<!not )(?<!not \()\b([A-J])[:)]"
+)
+_EXPLANATION = re.compile(r"[,;:] (?!or\b|maybe\b)(?=\S+ \S)|,? (?:because|since)\b| [-—(]")
 
 
-def compute_score(solution_str: str, ground_truth: object) -> float:
-    """A response that math-verify cannot read or compare in time is wrong; such a ground truth is an error."""
-    # repr() may write a float as 1e-07, which LaTeX reads as a product with e.
-    truth = format(Decimal(repr(ground_truth)), "f") if isinstance(ground_truth, float) else str(ground_truth)
-    return float(verify(_parse_truth(truth.strip()), _parse_response(solution_str)))
+def compute_score(solution_str: str, ground_truth: object, answer_str: str | None = None) -> float:
+    """Grades what follows the reasoning. A ground truth that holds no answer raises InfraError."""
+    truth = _read_truth(_as_text(ground_truth))
+    reply = after_retraction(after_reasoning(solution_str if answer_str is None else answer_str))
+
+    plain = notation.tidied(truth)
+    choice = _CHOICE.fullmatch(plain) or _LABEL.match(plain)
+    letters = _chosen_letters(reply) if choice else set()
+    if choice and letters:
+        return float(letters == {choice[choice.lastindex or 1].upper()})
+
+    values = notation.listed_values(plain)
+    if all(map(is_words, values)):
+        answers = marked_answers(reply, functools.partial(_words_in, count=len(values)), len(values))
+        unmarked = _last_words(reply, len(values))
+    else:
+        answers = marked_answers(reply, _value_in, len(values))
+        unmarked = None if answers else prose.last_values(reply)
+    answers = answers or [unmarked or ""]
+    return float(all(answers) and is_same_answer(_without_label(truth), " , ".join(map(_without_label, answers))))
+
+
+def _as_text(truth: object) -> str:
+    """A list holds several values, all of which the reply must give."""
+    if isinstance(truth, list | tuple):
+        return ", ".join(map(_as_text, truth))
+    if isinstance(truth, bytes):
+        truth = truth.decode(errors="replace")
+    if truth is None or isinstance(truth, dict) or (isinstance(truth, float) and math.isnan(truth)):
+        raise _unreadable(truth)
+    return str(truth).strip()
 
 
 @functools.lru_cache(maxsize=1024)
-def _parse_truth(truth: str) -> Any:
-    if marked := _MARKED.findall(truth):
-        truth = marked[-1].strip()
-    is_worked_solution = "\n" in truth or "\\boxed" in truth
-    parsed = parse(truth) if is_worked_solution else _parse_bare(truth)
-    if not truth or not parsed:
-        raise ValueError(f"the ground truth {truth!r:.100} has no answer that math-verify can read")
-    return parsed
+def _read_truth(text: str) -> str:
+    """A truth is a bare answer, or a worked solution, which is read as a reply is."""
+    solution = after_reasoning(text)
+    marked = marked_answers(solution, lambda mark: _value_in(mark) or mark.text)
+    if marked:
+        truth = " , ".join(marked)
+    elif prose.has_words(solution) and ("\n" in solution or solution.count("$") > 1):
+        truth = prose.last_values(solution) or ""
+    else:
+        truth = solution
+    if "\N{REPLACEMENT CHARACTER}" in truth or not re.search(r"\w|[<>=]|\\\{", notation.tidied(truth)):
+        raise _unreadable(text)
+    return truth
 
 
-def _parse_response(response: str) -> Any:
-    """Reads the last `#### 18` line, unless it is a Markdown heading or a boxed answer follows it."""
-    marks = list(_MARKED.finditer(response))
-    if not marks or "\\boxed" in response[marks[-1].start(1) :]:
-        return parse(response)
-    answer, rest = marks[-1][1].strip(), response[marks[-1].end() :]
-    if not _WORD.search(answer):
-        return _parse_bare(answer)
-    return parse(response) if rest.strip() else parse(answer)
+def _unreadable(truth: object) -> InfraError:
+    return InfraError(f"the ground truth {truth!r:.100} has no answer that reward.fn=math can read")
 
 
-def _parse_bare(answer: str) -> Any:
-    """An answer with no prose around it: a number, or LaTeX with or without dollar signs."""
-    if number := _PLAIN_NUMBER.fullmatch(answer):
-        answer = number[1].replace(",", "")
-    return parse(answer if answer.count("$") >= 2 else f"\\boxed{{{answer}}}")
+def _value_in(mark: Mark) -> str | None:
+    """A choice's letter alone says nothing about a value, as in "It is \\boxed{14}, so the answer is C"."""
+    if re.fullmatch(r"\([A-J]\)" if not mark.is_prose else r"\(?[A-J]\)?", notation.tidied(mark.text)):
+        return None
+    if not mark.is_prose:
+        return mark.text
+    text = _without_label(mark.text)
+    has_working = prose.end_of_sentence(text, 0) < len(text.rstrip(".!"))
+    return prose.last_values(text) if has_working else prose.first_values(text)
+
+
+def _without_label(answer: str) -> str:
+    plain = notation.tidied(answer)
+    label = _LABEL.match(plain)
+    return plain[label.end() :] if label else answer
+
+
+def _words_in(mark: Mark, count: int) -> str:
+    """Returns the "no" of "no, because 9 is odd"."""
+    return _EXPLANATION.split(mark.text)[0] if mark.is_prose and count == 1 else mark.text
+
+
+def _last_words(reply: str, count: int) -> str:
+    sentence = re.split(r"[.!?]\s+|\n", reply.strip())[-1].rstrip("!")
+    return _words_in(Mark(0, len(sentence), sentence, is_prose=True), count)
+
+
+def _chosen_letters(reply: str) -> set[str]:
+    """Returns every choice that the final answer names. A reply that marks no answer must name only one in all."""
+    marked = marked_answers(reply, lambda mark: " or ".join(_letters_in(mark.text)) or None)
+    if marked:
+        return set(re.findall("[A-J]", " ".join(marked)))
+    if marked_answers(reply, _value_in):
+        return set()
+    plain = notation.tidied(reply)
+    named = re.finditer(r"(?<!not )(?<!not \()\b[A-J]\b", plain)
+    return {letter[0] for letter in named if not _ARTICLE_OR_PRONOUN.match(plain, letter.start())}
+
+
+def _letters_in(answer: str) -> list[str]:
+    plain = notation.tidied(answer)
+    first = _OPENING_CHOICE.match(plain)
+    if not first or _ARTICLE_OR_PRONOUN.match(plain):
+        return []
+    others = ["".join(groups) for groups in _OTHER_CHOICE.findall(plain[first.end() :])]
+    return [(first[1] or first[2]).upper(), *others]

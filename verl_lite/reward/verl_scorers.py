@@ -3,19 +3,22 @@
 import re
 from collections.abc import Callable, Iterable
 
-from verl_lite.errors import UsageError
+from verl_lite.errors import InfraError, UsageError
 from verl_lite.reward import math_answer
+from verl_lite.reward.reasoning import after_reasoning
 
 _GSM8K_TAIL_CHARS = 300
 _GSM8K_ANSWER = re.compile(r"#### (-?[\d.,]+)", re.ASCII)
 _BOX = re.compile(r"\\boxed(?:\{| ([^$]*))")
-_IGNORED = re.compile(r"\s|\\%")  # to verl 10 is 10\%, and to math-verify it is not
+_IGNORED = re.compile(r"\s|\\%")  # verl drops both before it compares
 _BRACE = re.compile(r"[{}]")
 
 
-def compute_score(data_source: str, solution_str: str, ground_truth: object) -> float:
+def compute_score(data_source: str, solution_str: str, ground_truth: object, answer_str: str | None = None) -> float:
+    """Unlike verl, this grades only what follows the reasoning. On a reply without any, the rules are verl's."""
     require_scorers([data_source])
-    return float(_SCORERS[data_source](solution_str, str(ground_truth)))
+    answer = after_reasoning(solution_str if answer_str is None else answer_str)
+    return float(_SCORERS[data_source](answer, str(ground_truth)))
 
 
 def require_scorers(data_sources: Iterable[str]) -> None:
@@ -39,7 +42,7 @@ def _math(response: str, truth: str) -> bool:
         return True
     try:
         return bool(math_answer.compute_score(f"\\boxed{{{answer}}}", truth))
-    except ValueError:  # math-verify cannot read the truth, so only the same text is right
+    except InfraError:  # the truth is not maths, so only the same text is right
         return False
 
 

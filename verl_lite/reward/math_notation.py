@@ -1,0 +1,146 @@
+"""Rewrites an answer, however it was typed, as LaTeX that the parser reads correctly."""
+
+import re
+import unicodedata
+from dataclasses import dataclass
+from decimal import Decimal
+
+FUNCTIONS = "sqrt|pi|sin|cos|tan|cot|log|ln|exp"
+SCALES = {"thousand": 3, "million": 6, "billion": 9, "trillion": 12}
+
+_TEXT = re.compile(r"\\(?:text(?:bf|it|rm|normal)?|math(?:rm|bf|it)|mbox)\s*\{([^{}]*)\}")
+_SUPERSCRIPT = re.compile("[⁻⁺]?[⁰¹²³⁴⁵⁶⁷⁸⁹]+")
+_VULGAR_FRACTION = re.compile("[¼-¾⅐-⅞]")
+_SIGNS = {
+    "−": "-",
+    "–": "-",
+    "×": r"\times ",
+    "·": r"\cdot ",
+    "÷": "/",
+    "π": r"\pi ",
+    "∞": r"\infty ",
+    "±": r"\pm ",
+    "≈": r"\approx ",
+    "≤": r"\le ",
+    "≥": r"\ge ",
+    "°": r"^\circ ",
+}
+# Each pattern with its replacement, in the order in which they apply.
+_REWRITES = [
+    (r"(?<=\d)(?:\\[,!]|[\u2009\u202f\xa0]|,\\! ?)(?=\d{3}(?!\d))", ""),  # 1\,000
+    (r"\s+", " "),
+    (r"\{,\}", ","),
+    (r"(?<!\\)\\[()\[\]]|\\?[$€£¥₹]|`|\\displaystyle|\\(?:left|right)(?![a-z])", ""),
+    (r"(?<!\\)\\[,;:! ]|\\q?quad|~", " "),
+    (r"(?<=[\w)])\*\*(?=-?[\d(])", "^"),
+    (r"\*\*", ""),
+    (r"(?<=\d) ?[xX] ?(?=10\^)|(?<=\d) x (?=\d)", r" \\times "),
+    (r"\^(-?\d+(?:\.\d+)?)", r"^{\1}"),
+    (r"√\s*(\d+|\w)", r"\\sqrt{\1}"),
+    (r"√", "sqrt"),
+    (rf"(?<![\\a-zA-Z])({FUNCTIONS})(?![a-zA-Z])", r"\\\1"),
+    (r"\s*(?:\\?%|\bper ?cent\b)", "%"),
+    (r"(?<![\d.])(\d+) (\d+)/(\d+)", r"\1\\frac{\2}{\3}"),  # 1 1/2
+    (r"\s+", " "),
+]
+_GROUPED = re.compile(r"(?<![\d.,])[1-9]\d{0,2}(?:(?:,\d{3})+|(?: \d{3})+)(?!,?\d)")
+_BRACKET_OR_SEPARATOR = re.compile(r"[(\[{]|[)\]}]|[,;]|(?<![\\a-zA-Z])(?:and|or)(?![a-zA-Z])")
+_DECIMAL = re.compile(r"(?<![\d.])(\d*\.\d+|\d+)(?:[eE]([-+]?\d+))?")
+_REPEATING = re.compile(r"(\d*)\.(\d*)\\overline\{(\d+)\}")
+
+_LONG_SYMBOLS = r"[kcm]m|[km]g|m[lL]|ms|ft|in|lb|oz|hr|Hz|eV|Pa|[ap]\.?m\.?"
+_SHORT_SYMBOLS = "[mgshLNJWVKCFA]"
+_UNIT_WORD = rf"(?:{_LONG_SYMBOLS}|{_SHORT_SYMBOLS}|[a-zA-Z]{{3,}}|sq|of|a)(?:\^\{{-?\d\}})?(?![a-zA-Z])"
+_UNIT = re.compile(rf"(?<=[\d}})%])(?: |(?={_LONG_SYMBOLS}))({_UNIT_WORD}(?:[ /]{_UNIT_WORD}){{0,5}})$")
+_UNIT_SYMBOL = re.compile(rf"(?:{_LONG_SYMBOLS}|{_SHORT_SYMBOLS})(?:\^\{{\d\}})?")
+_NOT_A_UNIT = re.compile(r"\b(?:more|less|least|most|not|maybe|squared|cubed|factorial|hundreds?|half|\w+ths)\b")
+
+
+@dataclass(frozen=True)
+class Quantity:
+    """One value, apart from what is written after it."""
+
+    latex: str
+    is_percent: bool
+    unit: str  # a symbol such as cm; nothing for a word such as apples
+
+
+def tidied(answer: str) -> str:
+    """Returns the answer without its formatting, and with one spelling for each sign."""
+    answer = _TEXT.sub(r" \1 ", answer)
+    answer = _SUPERSCRIPT.sub(lambda power: f"^{{{unicodedata.normalize('NFKC', power[0])}}}", answer)
+    answer = _VULGAR_FRACTION.sub(lambda fraction: " " + unicodedata.normalize("NFKC", fraction[0]), answer)
+    answer = answer.replace("\N{FRACTION SLASH}", "/").translate(str.maketrans(_SIGNS))
+    for pattern, replacement in _REWRITES:
+        answer = re.sub(pattern, replacement, answer)
+    return answer.replace(" ^", "^").strip(" *").rstrip(" .")
+
+
+def listed_values(answer: str) -> list[str]:
+    r"""Splits a tidied `3, -3`, `3 or -3`, `\{3, -3\}` or `\pm 3` into its values. A tuple is one value."""
+    if answer.startswith(r"\{") and answer.endswith(r"\}") and answer.count(r"\{") == 1 and answer[2:-2].strip():
+        answer = answer[2:-2]
+    elif not re.search(r"[(\[]", answer):  # (1,200) is a pair
+        answer = _GROUPED.sub(lambda number: re.sub("[, ]", "", number[0]), answer)
+
+    if re.fullmatch(r"[\d. ]+", answer):  # the parser would add 6 8 up, as a mixed number
+        return answer.split()
+
+    parts, start, depth = [], 0, 0
+    for sign in _BRACKET_OR_SEPARATOR.finditer(answer):
+        if sign[0] in "([{":
+            depth += 1
+        elif sign[0] in ")]}":
+            depth -= 1
+        elif depth <= 0:
+            parts.append(answer[start : sign.start()])
+            start = sign.end()
+    parts.append(answer[start:])
+
+    values = []
+    for part in filter(None, map(str.strip, parts)):
+        values += [part.replace(r"\pm", sign) for sign in "+-"] if r"\pm" in part else [part]
+    return values
+
+
+def quantity(value: str) -> Quantity:
+    """Takes the unit and the percent sign off a tidied value. A word such as million is part of the number."""
+    for word, power in SCALES.items():
+        value = re.sub(rf"(?<=[\d}}]) ?{word}\b", rf" \\cdot 10^{{{power}}}", value)
+    value = re.sub(r"\^\{?\\circ\}?", " ", value).replace("  ", " ").strip()
+    unit = _UNIT.search(value)
+    symbol = ""
+    if unit and not _NOT_A_UNIT.search(unit[1]):
+        value = value[: unit.start()]
+        symbol = unit[1].replace(".", "").lower() if _UNIT_SYMBOL.fullmatch(unit[1]) else ""
+    return Quantity(value.removesuffix("%"), value.endswith("%"), symbol)
+
+
+def with_exact_numbers(latex: str) -> str:
+    """Writes decimals, 2e6 and percentages as fractions and powers.
+
+    math-verify rounds a float to six places, so all small ones are equal. With the version of antlr that Hydra
+    requires, its parser also fails on a percent sign and takes the e of 2e6 for Euler's number.
+    """
+    latex = _REPEATING.sub(_repeating_as_fraction, latex)
+    return _DECIMAL.sub(_decimal_as_fraction, latex).replace("%", r" \cdot \frac{1}{100}")
+
+
+def significant_digits(latex: str) -> list[int]:
+    """Counts the digits of each number that is written with a decimal point."""
+    return [len(Decimal(number).as_tuple().digits) for number, _ in _DECIMAL.findall(latex) if "." in number]
+
+
+def _decimal_as_fraction(number: re.Match[str]) -> str:
+    whole, _, places = number[1].partition(".")
+    if not places and not number[2]:
+        return whole
+    digits = (whole + places).lstrip("0") or "0"
+    power = int(number[2] or 0) - len(places)
+    return rf"\frac{{{digits} \cdot 10^{{{power}}}}}{{1}}"  # which stays one factor wherever it stands
+
+
+def _repeating_as_fraction(number: re.Match[str]) -> str:
+    whole, once, repeated = number.groups()
+    denominator = "9" * len(repeated) + "0" * len(once)
+    return rf"({whole or 0}.{once or 0} + \frac{{{repeated}}}{{{denominator}}})"
