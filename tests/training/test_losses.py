@@ -71,7 +71,9 @@ def plain_loss(case, logprobs, row):
         ratio = (logprobs.detach() - torch.tensor(row.sampled.logprobs)).exp()
         advantage = advantage + (columns[TEACHER] - logprobs.detach() if TEACHER in columns else 0)
         return -ratio * ((ratio >= 0.2) & (ratio <= 5)) * advantage * logprobs
-    ratio = (logprobs - columns[ANCHOR]).mean().exp() if case == "gspo" else (logprobs - columns[ANCHOR]).exp()
+    ratio = (logprobs - columns[ANCHOR]).exp()
+    if case == "gspo":  # the sequence's ratio, with each token's own gradient, so that a weight acts on that token
+        ratio = (logprobs.detach() - columns[ANCHOR]).mean().exp() * (logprobs - logprobs.detach()).exp()
     correction = (columns[ANCHOR] - torch.tensor(row.sampled.logprobs)).exp().clamp(max=5)
     return -correction * torch.minimum(ratio * advantage, ratio.clamp(0.8, 1.2) * advantage)
 
