@@ -124,11 +124,16 @@ def test_each_shape_of_a_transcript(row, prompt, load):
 def test_alpacas_history_and_a_column_of_reasoning_are_trained(load):
     row = {"instruction": "Q", "output": "A", "history": [["Q", "B"]], "reasoning": "Hm."}
     assert load(row, SFT).trained() == ["B<|im_end|>", "<think>Hm.</think>A<|im_end|>"]
+    row = {"messages": [user("Q"), assistant("A")]}
+    assert load(row | {"reasoning": "Hm."}, SFT).trained() == ["<think>Hm.</think>A<|im_end|>"]
+    assert load(row | {"reasoning": "off"}, SFT).trained() == ["A<|im_end|>"]
 
 
 @pytest.mark.parametrize(
     ("row", "overrides", "cause"),
     [
+        ({"messages": [user("Q"), assistant("A")], "weight": 0}, SFT, "a whole row cannot have a weight"),
+        ({"messages": [user("Q"), assistant("A")] * 2, "reasoning": "Hm."}, SFT, "needs one turn of the assistant"),
         ({"messages": [user("Q"), assistant("A", weight=0.5)]}, SFT, "weight=0.5.*give 1 or 0"),
         ({"messages": [user("Q"), assistant("A", weight=0)]}, SFT, "whose weight is not 0"),
         ({"messages": [user("Q", weight=1), assistant("A")]}, SFT, "only the assistant's messages can be trained"),
@@ -269,7 +274,20 @@ def test_rows_without_these_fields_keep_their_keys(load):
     played = load({"prompt": history, "Input": "I", "tools": [], "system": None}).dataset
     recited = load({"messages": [*history, assistant("A", reasoning_content="Hm.")], "Output": "B"}, SFT).dataset
     digests = [(task_key(dataset.train[0]), dataset.fingerprint()[:24]) for dataset in (played, recited)]
-    assert digests == [("d7b71a9224ef2bcb5f2c8a90", "5e8e1d6f7548a771128a1cf5"), ("KEY2", "FP2")]
+    assert digests == [
+        ("d7b71a9224ef2bcb5f2c8a90", "5e8e1d6f7548a771128a1cf5"),
+        ("32a38a9a63003e97436b95f9", "bd691b0e61b42f1b7915c592"),
+    ]
+
+
+@pytest.mark.parametrize(("bos", "written"), [("<|endoftext|>", "<|endoftext|>"), ("<|im_start|>", "")])
+def test_a_templated_prompt_starts_as_the_template_does(bos, written, agent_model, tmp_path, load):
+    folder = shutil.copytree(agent_model(), tmp_path / "model")
+    AutoTokenizer.from_pretrained(folder, bos_token=bos).save_pretrained(folder)
+    loaded = load(
+        {"prompt": ASKED}, {"data.apply_chat_template_kwargs": {"chat_template": written + TEMPLATE}}, model=str(folder)
+    )
+    assert loaded.work.show(loaded.dataset.train[0]) == written + ASKED
 
 
 @pytest.fixture(scope="module")

@@ -57,7 +57,9 @@ class Chat:
                 "data.apply_chat_template_kwargs.chat_template leaves out the user's message. "
                 "It must be the Jinja text of a template, and not the name of a file"
             )
-        self._bos = self._tokenizer.bos_token if asked.startswith(self._tokenizer.bos_token or "\0") else ""
+        bos = self._tokenizer.bos_token
+        is_header = any(bos == markup.before_role for markup in FORMATS.values())  # as SmolLM2 declares <|im_start|>
+        self._bos = bos if bos and asked.startswith(bos) and not is_header else ""
         self._own_formats = {name: markup for name, markup in FORMATS.items() if markup.header("user") in asked}
         _, tag, inside = asked.partition("probe_word")[2].rpartition("<think>")
         self._opening = tag + inside if tag and "</think>" not in inside else ""
@@ -166,8 +168,9 @@ class Chat:
         *earlier, reply = messages
         prompt, own = self.text(adapted := self.adapt(earlier), tools), self._vocabulary.defuse(reply)
         opened, (inline, content) = self.opens_reasoning(prompt), split_reasoning(own["content"], opened=False)
-        bare = {name: value for name, value in reply.items() if name != "reasoning_content"} | {"content": content}
-        wholes = (self.text([*adapted, *self.adapt([m])], tools, ends=True) for m in (reply, bare) if self.has_template)
+        unreasoned = {name: value for name, value in reply.items() if name != "reasoning_content"}
+        forms = reply if self._reasoning_field else unreasoned, unreasoned | {"content": content}
+        wholes = (self.text([*adapted, *self.adapt([m])], tools, ends=True) for m in forms if self.has_template)
         rests = (_after(start, whole) for whole in wholes for start in (prompt, prompt.removesuffix(opened)))
         written = next((rest for rest in rests if rest is not None), without_tool_roles([own])[0]["content"])
         reasoning = own.get("reasoning_content") or inline or ""

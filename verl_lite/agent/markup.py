@@ -75,8 +75,8 @@ def parse_calls(text: str, tools: Sequence[ToolSchema], id_prefix: str) -> tuple
                 keep_until = opening.start()
             except ValueError as error:
                 calls.append(Call(call_id, error=str(error)))
-            except RecursionError:
-                calls.append(Call(call_id, error=_TOO_DEEP))
+            except RecursionError as error:
+                calls.append(Call(call_id, error=f"{_TOO_DEEP} ({error})"))
         kept.append(text[position:keep_until])
         position = end
     content = "".join([*kept, text[position:]])

@@ -11,10 +11,16 @@ from verl_lite.data.templated import FORMAT_FIELD, FORMATS
 from verl_lite.errors import UsageError
 
 _COMPLETIONS = ("completion", "response", "output")
+_REASONING_MODES = ("on", "off")  # With these, a column only says whether the replies have reasoning.
 
 
 def conversation_of(row: Row, place: str, config: DataConfig) -> tuple[str, list[Any]]:
     """Return the name of the column with the row's conversation or its prompt, and all its messages, unchecked."""
+    for column in filled_columns(row, "weight"):
+        if row[column] not in (1, "1", "1.0"):
+            raise UsageError(
+                f"{place}: a whole row cannot have a {column}. Give a turn a weight of 0, or rename the field"
+            )
     key = config.messages_key
     # A key that the user has set is the only place to look.
     transcripts = [key] if row.get(key) not in (None, "") else []
@@ -30,7 +36,7 @@ def conversation_of(row: Row, place: str, config: DataConfig) -> tuple[str, list
         if not isinstance(messages, list):
             raise UsageError(f"{what} must be a list of messages, not {type(messages).__name__}")
         if not completions or any(map(_is_assistants, messages)):
-            return column, messages
+            return column, _with_reasoning_column(messages, row, place)
     elif prompts and completions:
         column = prompts[0]
         messages = _history(row, place) + _prompt(row, column, place)
@@ -79,12 +85,29 @@ def _completion(row: Row, column: str, place: str) -> list[Any]:
     replies = with_roles(decoded, what) if isinstance(decoded, list) else [{"role": "assistant", "content": value}]
     if not _is_assistants(replies[0]):  # It is a list of content parts, or text that only looks like messages.
         replies = [{"role": "assistant", "content": value}]
-    reasoning = {folded(name): row[name] for name in filled_columns(row, *REASONING_FIELDS)}
-    fields = {name: reasoning[folded(name)] for name in REASONING_FIELDS if folded(name) in reasoning}
-    has_its_own = "</think>" in str(replies[0].get("content")) or any(map(replies[0].get, REASONING_FIELDS))
-    if fields and has_its_own:
-        raise UsageError(f"{what} has reasoning, and so has the field {next(iter(fields))}; keep one of them")
-    return [replies[0] | fields, *replies[1:]]
+    return _with_reasoning_column(replies, row, place)
+
+
+def _with_reasoning_column(messages: list[Any], row: Row, place: str) -> list[Any]:
+    """Give the reasoning in a column of its own to the only turn of the assistant, unless a turn has it already."""
+    for column in filled_columns(row, *REASONING_FIELDS):
+        reasoning = row[column]
+        if not isinstance(reasoning, str) or reasoning in _REASONING_MODES:
+            continue
+        turns = list(filter(_is_assistants, messages))
+        texts = [str(turn.get(name) or "") for turn in turns for name in ("content", *REASONING_FIELDS)]
+        has_reasoning = any(turn.get(name) for turn in turns for name in REASONING_FIELDS) or "</think>" in "".join(
+            texts
+        )
+        if has_reasoning and any(reasoning.strip() in text for text in texts):
+            continue
+        if has_reasoning or len(turns) != 1:
+            raise UsageError(
+                f"{place}: the field {column} needs one turn of the assistant, which has no other reasoning. "
+                "Move it into its message, or rename it"
+            )
+        messages = [own | {"reasoning_content": reasoning} if own is turns[0] else own for own in messages]
+    return messages
 
 
 def _completed(prompt: list[Any], completion: list[Any]) -> list[Any]:
