@@ -17,7 +17,7 @@ from verl_lite.data.dataset import Reader
 
 ENVIRONMENT = """
 import itertools
-from verl_lite import Audit
+from verl_lite import Audit, InfraError
 
 tosses = itertools.count()
 
@@ -27,8 +27,8 @@ class Quiz:
 
     def verify(self, episode, task):
         kind, is_right = task.extra_info["instance_id"], task.answer in episode.response
-        if kind == "crashes" and not episode.response:
-            raise ValueError("no reply")
+        if kind in ("crashes", "escapes") and not episode.response:
+            raise (ValueError if kind == "crashes" else InfraError)("no reply")
         special = {"flaky": is_right and next(tosses) % 2, "unsolvable": 0, "anything": 1}
         special["gullible"] = bool(episode.response)
         return float(special.get(kind, is_right))
@@ -68,7 +68,8 @@ def test_each_cause_is_named_and_training_keeps_only_the_admitted_tasks():
         "unsolvable": "the solution scores 0",
         "anything": "the verifier accepts anything",
         "gullible": "claiming success scores 1",
-        "crashes": "doing nothing gets no score (verify: ValueError: no reply",
+        "crashes": "admitted",
+        "escapes": "doing nothing gets no score (no reply",
         "untried": "peeking could not be tried: Error: there is no tool 'absent'",
     }
     write_tasks(*causes)
@@ -76,7 +77,7 @@ def test_each_cause_is_named_and_training_keeps_only_the_admitted_tasks():
     assert result.returncode == 1 and "7 tasks are rejected" in result.stderr and "\x1b" not in result.stdout
     rows = rows_of(result.stdout)
     assert all(cause in rows[name.replace("\x1b", "?")] for name, cause in causes.items()), result.stdout
-    assert kept(admitted="admitted.jsonl") == ["sound", "[bold]\x1b[2J"]
+    assert kept(admitted="admitted.jsonl") == ["sound", "[bold]\x1b[2J", "crashes"]
     write_tasks("changed")
     with pytest.raises(UsageError, match="must be audited again"):
         kept(admitted="admitted.jsonl")
