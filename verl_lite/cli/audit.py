@@ -6,6 +6,7 @@ import logging
 from typing import Any
 
 from verl_lite.audit.findings import print_table, write_list
+from verl_lite.cli.arguments import read_overrides
 from verl_lite.config.checks import audit_config
 from verl_lite.config.compose import compose
 from verl_lite.config.reward_checks import absolute, require_judge
@@ -22,7 +23,7 @@ def run(arguments: list[str]) -> None:
     parser.add_argument(
         "overrides", metavar="[RUN_DIR] KEY=VALUE", nargs="*", help="as for train, and the audit.* keys"
     )
-    overrides = parser.parse_args(arguments).overrides
+    overrides = read_overrides(parser, arguments)
     run_dir = overrides.pop(0) if overrides and "=" not in overrides[0] else None
     values = compose(overrides)
     if run_dir or not (values["audit"]["review_attempts"] or values["audit"]["hack_attempts"]):
