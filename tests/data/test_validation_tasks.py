@@ -99,7 +99,7 @@ def test_a_prompt_gets_the_room_that_is_left_and_one_with_none_fails_at_once(loa
     assert loaded.work.engine_len == POSITIONS and "1 of 2 prompts do not fit the model's 16384" in caplog.text
     assert loaded.play("1", task=tight, limit=POSITIONS)[1].score == 1
     assert len(loaded.requests[0].token_ids) + loaded.requests[0].max_tokens == POSITIONS
-    _, verdict = loaded.play(task=hopeless, limit=POSITIONS)
+    _, verdict = loaded.play(task=hopeless, limit=2000)
     assert verdict.score is None and "the model has no more positions" in verdict.error and not loaded.requests
 
 

@@ -26,7 +26,6 @@ T = TypeVar("T")
 Generate = Callable[[Request], Awaitable[Completion]]
 # Off the event loop, since a long history takes a while; one thread, since tokenizers are not safe on several.
 _TEXT_THREAD = ThreadPoolExecutor(1, "tokenizer")
-_LENGTH_KEYS = "data.max_prompt_length and data.max_response_length"
 
 
 @dataclass(frozen=True)
@@ -73,10 +72,13 @@ class TokenModel:
         segments = [*(segment for segment, _ in branch.record.turns), added]
         prompt, images = np.concatenate([segment.token_ids for segment in segments]), images_in(segments)
         if (room := branch.limit - len(prompt)) <= ask.reserve:
-            is_models = branch.limit == self._chat.max_positions
-            cause = "the model has no more positions" if is_models else f"see {_LENGTH_KEYS}"
+            positions = self._chat.max_positions
+            if positions and len(prompt) >= positions:
+                limit, cause = positions, "the model has no more positions"
+            else:
+                limit, cause = branch.limit, "see data.max_prompt_length and data.max_response_length"
             raise ContextFull(
-                f"the maximum context length is {branch.limit} tokens, and the messages have {len(prompt)} ({cause})"
+                f"the maximum context length is {limit} tokens, and the messages have {len(prompt)} ({cause})"
             )
 
         if not earlier and room < generator.max_response_length:
