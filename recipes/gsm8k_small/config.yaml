@@ -19,7 +19,7 @@ agent:
   harness: ${recipe_dir:gsm8k_small}/harness.yaml
 actor:
   optim:
-    lr: 2.0e-6
+    lr: 1.0e-6
 reward:
   fn: ${recipe_dir:gsm8k_small}/reward.py:compute_score
   num_workers: 1

@@ -1,4 +1,4 @@
-"""A graded reward for GSM8K. A small model seldom gets both the number and the form right, so each earns a part."""
+"""A graded reward for GSM8K. A small model seldom uses the asked form at first, so a right number alone earns half."""
 
 import re
 from decimal import Decimal
@@ -6,8 +6,8 @@ from decimal import Decimal
 from verl_lite import InfraError
 
 _NUMBER = r"-?\d+(?:,\d{3})*(?:\.\d+)?"
-# By whether the answer is right, and whether it follows `####`.
-_SCORES = {(True, True): 1.0, (True, False): 0.5, (False, True): 0.1, (False, False): 0.0}
+# A wrong answer earns nothing in any form. If the form alone paid, the model would learn to skip the steps and guess.
+_RIGHT_IN_FORM, _RIGHT_WITHOUT_FORM = 1.0, 0.5
 
 
 def compute_score(answer_str: str, ground_truth: str) -> dict[str, float]:
@@ -18,7 +18,8 @@ def compute_score(answer_str: str, ground_truth: str) -> dict[str, float]:
     marked = _last(rf"####[ \t]*\$?({_NUMBER})", answer_str)
     has_form = marked is not None
     is_right = (marked if has_form else _last(_NUMBER, answer_str)) == truth
-    return {"score": _SCORES[is_right, has_form], "acc": float(is_right), "form": float(has_form)}
+    score = is_right * (_RIGHT_IN_FORM if has_form else _RIGHT_WITHOUT_FORM)
+    return {"score": score, "acc": float(is_right), "form": float(has_form)}
 
 
 def _last(pattern: str, text: str) -> Decimal | None:

@@ -93,9 +93,9 @@ def test_nothing_resumes_by_accident():
 
 @pytest.mark.parametrize(
     ("reply", "score", "acc"),
-    [("So 5.\n#### $1,200.", 1, 1), ("It is 1200.0\n####", 0.5, 1), ("1200\n#### 12", 0.1, 0), ("#### ", 0, 0)],
+    [("So 5.\n#### $1,200.", 1, 1), ("It is 1200.0\n####", 0.5, 1), ("1200\n#### 12", 0, 0), ("#### ", 0, 0)],
 )
-def test_the_small_gsm8k_reward_pays_for_the_number_and_for_its_form(reply, score, acc):
+def test_the_small_gsm8k_reward_pays_for_the_form_only_with_the_right_number(reply, score, acc):
     reward = runpy.run_path(str(RECIPES_DIR / "gsm8k_small/reward.py"))["compute_score"]
     result = reward(reply, "6 × 200 = <<6*200=1200>>1200\n#### 1,200")
     assert (result["score"], result["acc"]) == (score, acc)
