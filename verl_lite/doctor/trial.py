@@ -48,7 +48,7 @@ class Trial:
         self._version = 0
 
     async def start(self) -> None:
-        await self.pools.start(self._run.work.limits, Weights(saved={}, initial=None), self._run.probe)
+        await self.pools.start(self._run.work, Weights(saved={}, initial=None), self._run.probe)
 
     async def fill_engines_with_nan(self) -> None:
         """The engines load the same files as the trainer, so without this a sync that sends nothing would pass."""
