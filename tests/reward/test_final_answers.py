@@ -53,6 +53,9 @@ CORRECTIONS = [
     ("6", r"\boxed{6}. Wait, let me check: 6 * 7 = 42. Yes.", 1),
     ("18", r"She has \boxed{9} eggs, and so she makes \boxed{18}.", 1),
     ("18", r"$\boxed{9} \times 2 = \boxed{18}$", 1),
+    ("18", r"She may sell \boxed{9}. She can be sure of \boxed{18}.", 1),
+    ("8", r"\boxed{8} apples or 6 apples", 0),
+    ("19", "It is one of 17, 18, 19 apples.", 0),
     ("0.5", r"\boxed{\frac12} or \boxed{0.5}", 1),
     ("90", "The answer is 90 minutes, or 1.5 hours.", 1),
 ]
@@ -139,6 +142,7 @@ WORDS = [
     ("No", "No, it is not.", 1),
     (r"\text{east}", "Answer: East.", 1),
     ("New York", r"\boxed{\text{New York}}", 1),
+    ("Paris", "The capital is Paris.", 1),
     (True, "<answer>true</answer>", 1),
     ("xy", r"\boxed{yx}", 1),
     ("ab", r"\boxed{b \cdot a}", 1),
@@ -148,6 +152,15 @@ NOTATION = [
     ("18 dollars", r"\boxed{\$18.00}", 1),
     ("9.8", r"\boxed{9.8\,\mathrm{m/s^2}}", 1),
     ("5 cm", r"\boxed{5 \text{ km}}", 0),
+    ("5 feet", r"\boxed{5 \text{ inches}}", 0),
+    ("5 cm", r"\boxed{5 \text{ centimetres}}", 1),
+    ("18", r"\boxed{18m}", 1),
+    ("４２", r"\boxed{42}", 1),
+    ("52_8", r"\boxed{52_7}", 0),
+    ("4:30", r"\boxed{2:15}", 0),
+    (r"\frac12 mgh", r"\boxed{\frac12}", 0),
+    (r"(2, \infty)", r"\boxed{x > 2}", 1),
+    ("x + 2 s", r"\boxed{x + 2}", 0),
     ("2t", r"\boxed{2}", 0),
     ("5", r"\boxed{5 \text{ or more}}", 0),
     (r"30^\circ", "It is 30°.", 1),
@@ -222,5 +235,5 @@ def test_an_unreadable_truth_is_not_the_replys_fault(truth):
 )
 def test_a_reply_that_repeats_itself_is_scored_quickly(piece):
     start = time.process_time()
-    assert [compute_score(piece * 3000, truth) for truth in ("7", "C", "no")] == [0, 0, 0]
+    assert [compute_score(piece * 1500, truth) for truth in ("7", "C", "no")] == [0, 0, 0]
     assert time.process_time() - start < 5

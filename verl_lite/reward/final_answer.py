@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from verl_lite.reward import math_prose as prose
 
+_MOST_MARKS = 50  # counted from the end, so that a reply that repeats itself is read quickly
 _BOX_OR_BRACE = re.compile(r"\\(?:boxed|fbox)\s*\{|\\.|[{}]")
 _BOX_WITHOUT_BRACES = re.compile(r"\\boxed +([^\s${][^\s$]*)")
 _TAGS = re.compile(r"<answer>((?:(?!<answer>).)*?)(</answer>|\Z)", re.IGNORECASE | re.DOTALL)
@@ -42,7 +43,8 @@ def marked_answers(reply: str, read: Read, count: int = 1) -> list[str] | None:
 
     `count` is how many values the question has. If it has several, they may be in separate sentences.
     """
-    found = [(mark, answer) for mark in _marks(reply) if (answer := read(mark)) is not None]
+    readings = [(mark, read(mark)) for mark in _marks(reply)[-_MOST_MARKS:]]
+    found = [(mark, answer) for mark, answer in readings if answer is not None]
     if not found:
         return None
     later, answer = found.pop()
@@ -114,7 +116,7 @@ def _after_hashes(reply: str) -> Iterator[Mark]:
 def _stated(reply: str, *, is_only_kind: bool) -> Iterator[Mark]:
     """Finds "The answer is 18". "Answer: First, add 3" opens a solution, and "about 0.33" only comments on a box."""
     end_of_reply = len(reply.rstrip(" \n.!*"))
-    for statement in _STATEMENT.finditer(reply):
+    for statement in list(_STATEMENT.finditer(reply))[-_MOST_MARKS:]:
         start = statement.end()
         end = prose.end_of_sentence(reply, start)
         text = reply[start:end].strip()

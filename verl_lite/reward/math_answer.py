@@ -101,7 +101,8 @@ def _words_in(mark: Mark, count: int) -> str:
 
 def _last_words(reply: str, count: int) -> str:
     sentence = re.split(r"[.!?]\s+|\n", reply.strip())[-1].rstrip("!")
-    return _words_in(Mark(0, len(sentence), sentence, is_prose=True), count)
+    clause = _words_in(Mark(0, len(sentence), sentence, is_prose=True), count)
+    return clause.rpartition(" is ")[2]  # The capital is Paris.
 
 
 def _chosen_letters(reply: str) -> set[str]:

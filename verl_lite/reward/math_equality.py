@@ -26,6 +26,8 @@ _WORDS = re.compile(r"[^\W\d_]{2,}(?:[-' .]+[^\W\d_]+)*|[^\W\d_](?:[' ][^\W\d_]{
 _PRODUCT = re.compile("[b-df-hj-np-tv-z]{2,4}")  # letters without a vowel, such as xy
 _ARTICLE = re.compile(r"^(?:the|an?) ")
 _DECIMAL_COMMA = re.compile(r"-?\d+,\d+%?")
+_PLAIN_NUMBER = re.compile(r"-?[\d.]+")
+_TIME = re.compile(r"\d\d?:\d\d")
 _EQUALS = re.compile(r"(?<![<>!])=")
 
 
@@ -66,9 +68,13 @@ def _is_same_value(truth: str, answer: str) -> bool:
         return _spelling(truth) == _spelling(answer)
 
     answer = _claimed_value(truth, answer)
+    if _PLAIN_NUMBER.fullmatch(truth):  # then the m of 18m is no variable
+        answer = re.sub(r"(?<=\d)(?=[mgshL]$)", " ", answer)
     expected, given = notation.quantity(truth), notation.quantity(answer)
     if expected.unit and given.unit and expected.unit != given.unit:
         return False
+    if _TIME.fullmatch(expected.latex) and _TIME.fullmatch(given.latex):  # as ratios, 4:30 is 2:15
+        return expected.latex.lstrip("0") == given.latex.lstrip("0")
     if expected.is_percent == given.is_percent:
         if _is_same_expression(expected.latex, given.latex):
             return True
@@ -136,7 +142,7 @@ def _is_equal(expected: Any, given: Any, digits: int | None) -> bool:
         return bool(difference == 0) or not difference.is_Rational
     if _shape(expected) is not None and _shape(expected) == _shape(given):
         return all(_is_equal(a, b, digits) for a, b in zip(_entries(expected), _entries(given), strict=True))
-    return bool(verify(expected, given, numeric_precision=_PRECISION))
+    return bool(verify(expected, given, numeric_precision=_PRECISION, allow_set_relation_comp=True))
 
 
 def _is_assignment(expression: Any) -> bool:

@@ -8,10 +8,11 @@ from decimal import Decimal
 FUNCTIONS = "sqrt|pi|sin|cos|tan|cot|log|ln|exp"
 SCALES = {"thousand": 3, "million": 6, "billion": 9, "trillion": 12}
 
-_TEXT = re.compile(r"\\(?:text(?:bf|it|rm|normal)?|math(?:rm|bf|it)|mbox)\s*\{([^{}]*)\}")
+_TEXT = re.compile(r"\\(?:text(?:bf|it|rm|normal)?|math(?:rm|bf|it)|mbox)\s*\{((?:[^{}]|\{[^{}]*\})*)\}")
 _SUPERSCRIPT = re.compile("[⁻⁺]?[⁰¹²³⁴⁵⁶⁷⁸⁹]+")
 _VULGAR_FRACTION = re.compile("[¼-¾⅐-⅞]")
 _SIGNS = {
+    **dict(zip("０１２３４５６７８９．，－％（）", "0123456789.,-%()", strict=True)),
     "−": "-",
     "–": "-",
     "×": r"\times ",
@@ -48,11 +49,33 @@ _BRACKET_OR_SEPARATOR = re.compile(r"[(\[{]|[)\]}]|[,;]|(?<![\\a-zA-Z])(?:and|or
 _DECIMAL = re.compile(r"(?<![\d.])(\d*\.\d+|\d+)(?:[eE]([-+]?\d+))?")
 _REPEATING = re.compile(r"(\d*)\.(\d*)\\overline\{(\d+)\}")
 
-_LONG_SYMBOLS = r"[kcm]m|[km]g|m[lL]|ms|ft|in|lb|oz|hr|Hz|eV|Pa|[ap]\.?m\.?"
-_SHORT_SYMBOLS = "[mgshLNJWVKCFA]"
-_UNIT_WORD = rf"(?:{_LONG_SYMBOLS}|{_SHORT_SYMBOLS}|[a-zA-Z]{{3,}}|sq|of|a)(?:\^\{{-?\d\}})?(?![a-zA-Z])"
+# Each unit's symbol with its other spellings. Two answers in different ones of these differ.
+_MEASURES = {
+    "mm": "millimet(?:er|re)s?",
+    "cm": "centimet(?:er|re)s?",
+    "m": "met(?:er|re)s?",
+    "km": "kilomet(?:er|re)s?",
+    "in": "inch(?:es)?",
+    "ft": "feet|foot",
+    "mi": "miles?",
+    "mg": "milligrams?",
+    "g": "grams?",
+    "kg": "kilograms?",
+    "ml": "mL|millilit(?:er|re)s?",
+    "L": "lit(?:er|re)s?",
+    "ms": "milliseconds?",
+    "s": "seconds?",
+    "min": "minutes?",
+    "h": "hrs?|hours?",
+    "am": r"AM|a\.m\.?",
+    "pm": r"PM|p\.m\.?",
+}
+_LONG_SYMBOLS = r"[kcm]m|[km]g|m[lLis]|ft|in|lbs?|oz|hrs?|[mk]ph|Hz|[ek]V|k[JNW]h?|Pa|th|st|nd|rd|[ap]\.?m\.?|[AP]M"
+_ENGLISH_WORD = "(?=[a-zA-Z]*[aeiouAEIOU])[a-zA-Z]{3,}|sq|of|a"  # mgh, which has no vowel, is a product
+_UNIT_WORD = rf"(?:{_LONG_SYMBOLS}|[mgshLNJWVKCFA]|\\Omega|{_ENGLISH_WORD})(?:\^\{{-?\d\}})?(?![a-zA-Z])"
 _UNIT = re.compile(rf"(?<=[\d}})%])(?: |(?={_LONG_SYMBOLS}))({_UNIT_WORD}(?:[ /]{_UNIT_WORD}){{0,5}})$")
-_UNIT_SYMBOL = re.compile(rf"(?:{_LONG_SYMBOLS}|{_SHORT_SYMBOLS})(?:\^\{{\d\}})?")
+_VARIABLE = re.compile(r"(?<![\\a-zA-Z])[a-df-zA-DF-Z]")
+_BASE = re.compile(r"\d+_\{?(\d+)\}?")
 _NOT_A_UNIT = re.compile(r"\b(?:more|less|least|most|not|maybe|squared|cubed|factorial|hundreds?|half|\w+ths)\b")
 
 
@@ -73,7 +96,7 @@ def tidied(answer: str) -> str:
     answer = answer.replace("\N{FRACTION SLASH}", "/").translate(str.maketrans(_SIGNS))
     for pattern, replacement in _REWRITES:
         answer = re.sub(pattern, replacement, answer)
-    return answer.replace(" ^", "^").strip(" *").rstrip(" .")
+    return answer.replace(" ^", "^").strip(" *#").rstrip(" .")
 
 
 def listed_values(answer: str) -> list[str]:
@@ -109,10 +132,12 @@ def quantity(value: str) -> Quantity:
         value = re.sub(rf"(?<=[\d}}]) ?{word}\b", rf" \\cdot 10^{{{power}}}", value)
     value = re.sub(r"\^\{?\\circ\}?", " ", value).replace("  ", " ").strip()
     unit = _UNIT.search(value)
-    symbol = ""
-    if unit and not _NOT_A_UNIT.search(unit[1]):
+    base = _BASE.fullmatch(value)
+    symbol = f"base {base[1]}" if base else ""
+    has_variables = unit and _VARIABLE.search(value[: unit.start()].rpartition("=")[2])  # as in x + 2 s
+    if unit and not has_variables and not _NOT_A_UNIT.search(unit[1]):
         value = value[: unit.start()]
-        symbol = unit[1].replace(".", "").lower() if _UNIT_SYMBOL.fullmatch(unit[1]) else ""
+        symbol = next((own for own, names in _MEASURES.items() if re.fullmatch(f"{own}|{names}", unit[1])), "")
     return Quantity(value.removesuffix("%"), value.endswith("%"), symbol)
 
 

@@ -29,7 +29,8 @@ _SHORT_ANSWER = re.compile(r"(?:\(?[A-J]\b(?! [a-z])|[A-J] (?:because|since|or)\
 _LONGEST_SENTENCE = 2000
 
 _DOUBT = r"or|maybe|perhaps|possibly|alternatively|(?:could|might|may|can)(?: also)? be"
-_ENDS_IN_DOUBT = re.compile(rf"\b(?:{_DOUBT}|another possib\w+)\b[^.!?\n]{{0,25}}\s*\Z", re.IGNORECASE)
+_FILLER = r"\W|\b(?:it|is|be|the|answer|also|even|else|just|that|we|get|have|I|think|\w)\b"
+_ENDS_IN_DOUBT = re.compile(rf"\b(?:{_DOUBT}|another (?:possib\w+|option))\b(?:{_FILLER})*\Z", re.IGNORECASE)
 _LINKS = re.compile(
     r"\\[a-zA-Z]+|\b[a-zA-Z](?:_\{?\w\}?)?\s*=|\b(?:and|or|also|(?:the )?answer(?: is)?)\b|[\s,;:.$*/&{}()\[\]\\-]",
     re.IGNORECASE,
@@ -65,13 +66,18 @@ def joins_answers(between: str) -> bool:
 
 def alternatives_after(rest: str) -> list[str]:
     """Returns the 6 of "or maybe 6", where that follows an answer. "or 1.5 hours" restates it in another unit."""
-    offer = _OFFER.match(rest)
+    noun = re.match(r"\$? (?!or\b)[a-z]+(?=,? or )", rest)
+    offer = _OFFER.match(rest, noun.end() if noun else 0)
     if not offer:
         return []
     value = _VALUE.match(rest, offer.end())
     if not value or not _is_value(value[0]):
         value = _LAST_WORD.match(rest, offer.end())
-    return [value[0]] if value and not re.match(" [a-z]", rest[value.end() :]) else []
+    if not value:
+        return []
+    other_noun = re.match(" [a-z]+", rest[value.end() :])
+    is_restated = other_noun and not (noun and noun[0].endswith(other_noun[0]))
+    return [] if is_restated else [value[0]]
 
 
 def first_values(sentence: str) -> str | None:
@@ -93,6 +99,8 @@ def last_values(text: str) -> str | None:
 
 def _is_bare(text: str) -> bool:
     has_one_line = "\n" not in text.strip() or text.strip().startswith(("\\", "$"))
+    if re.fullmatch(r"[\d\s]+", text):
+        return True
     return has_one_line and not has_words(text) and not re.search(r": |<<|\d \(|\. ", text)
 
 
@@ -112,17 +120,19 @@ def _groups(text: str) -> list[str]:
         end = value.end()
         if _DENIAL.search(between[-30:]):
             continue
-        if groups and _joins_values(between, after):
+        if groups and _joins_values(between, after, is_third=len(groups[-1]) > 1):
             groups[-1].append(value[0])
         else:
             groups.append([value[0]])
     return [group[0] if len(group) == 1 else " or ".join(group) for group in groups]
 
 
-def _joins_values(between: str, after: str) -> bool:
+def _joins_values(between: str, after: str, *, is_third: bool) -> bool:
     noun = re.match(r" [a-z]+\b", after)
-    if noun and between.strip() == ",":  # On day 3, 18 remain.
+    if noun and between.strip() == "," and not is_third:  # On day 3, 18 remain.
         return False
     if noun and noun[0] not in (" or", " and"):
         between = between.removeprefix(noun[0])  # 6 apples or 8 apples
+    elif not noun:
+        between = re.sub(r"^ [a-z]+(?= or $)", "", between)  # 6 apples or 8
     return bool(re.fullmatch(r"\**(?:[,;]? and|[,;])? \**", between) or _OFFER.fullmatch(between))
