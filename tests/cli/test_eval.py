@@ -49,7 +49,7 @@ async def test_an_endpoint_is_evaluated_with_its_failures_visible_and_passes_sav
     result = await evaluate(KEY)
     assert result.returncode == 0, result.stderr
     summary = json.loads(result.stdout)
-    expected = {"tasks": 5, "k": 2, "avg@k": 0.75, "stderr": 0.25, "pass@k": 0.75, "failed": 2, "turns_per_solved": 2}
+    expected = {"tasks": 5, "k": 2, "avg@k": 0.6, "pass@k": 0.6, "failed": 2, "turns_per_solved": 2}
     assert summary.items() >= (expected | {"tokens_per_solved": 8, "avg@k_failures_as_0": 0.6}).items()
     assert "out of order" in result.stderr
     folder = tmp_path / "run/eval/2"
@@ -75,11 +75,11 @@ def test_a_local_model_meets_every_task_under_every_harness(agent_model, tmp_pat
         assert summary["avg@k"] == pytest.approx(sum(episode["score"] for episode in own) / 20)
 
 
-def test_tasks_weigh_the_same_however_many_of_their_episodes_failed():
+def test_every_task_counts_and_an_episode_without_a_score_is_wrong():
     def task(*scores):
         return [Attempt(Verdict(s, error=None if s is not None else "down"), "finished", 3, 10) for s in scores]
 
     summary = summarise([task(1, None, None), task(0, 0, 1), task(0, 0, 0), task(None, None, None)])
-    assert (summary["avg@k"], summary["pass@k"]) == pytest.approx((4 / 9, 2 / 3))
-    assert summary["stderr"] == pytest.approx(7**0.5 / 9) and summary["errors"] == {"down": 5}
-    assert summarise([task(None)])["avg@k"] is None
+    assert (summary["avg@k"], summary["pass@k"]) == pytest.approx((1 / 6, 1 / 2))
+    assert summary["stderr"] == pytest.approx(3**0.5 / 18) and summary["errors"] == {"down": 5}
+    assert summarise([task(None)])["avg@k"] == 0

@@ -97,6 +97,20 @@ def test_a_csv_as_excel_saves_it_on_windows(prompt, rows_before, tasks):
 
 
 @pytest.mark.parametrize(
+    ("row", "cause"),
+    [
+        ("Сколько будет шесть умножить на семь?,42".encode("cp1251"), "may be cp1251"),
+        ("Ile to jest sześć razy siedem? Podaj liczbę całkowitą,42".encode("cp1250"), "may be cp1250"),
+        ("Combien coûte un café à 3 €?,3\r\n".encode() + b"caf\xe9,3", "not UTF-8"),
+    ],
+    ids=["cyrillic", "polish", "damaged"],
+)
+def test_a_csv_that_windows_1252_would_garble_is_refused(row, cause, tasks):
+    with pytest.raises(UsageError, match=cause):
+        tasks("a.csv", b"prompt,answer\r\n" + row)
+
+
+@pytest.mark.parametrize(
     ("prompt", "encoding"), [("六乘以七等于多少？小明有五个苹果。", "gbk"), ("六かける七はいくつですか。", "cp932")]
 )
 def test_a_csv_from_a_chinese_or_japanese_windows(prompt, encoding, tasks):

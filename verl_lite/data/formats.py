@@ -3,7 +3,6 @@
 import gzip
 import io
 import json
-import logging
 import re
 from collections.abc import Iterator
 from pathlib import PurePath
@@ -12,18 +11,15 @@ from typing import IO, cast
 from verl_lite.data import values
 from verl_lite.data.columns import Columns
 from verl_lite.data.decimal_commas import with_decimal_points
+from verl_lite.data.encodings import encoding_of
 from verl_lite.data.json_rows import read_json
 from verl_lite.data.tables import layout_of, read_table
 from verl_lite.errors import UsageError
-
-log = logging.getLogger(__name__)
 
 _START = 2**16
 _JSON = re.compile(r'\s*(\{\s*["}]|\[\s*(\{\s*["}]|\]\s*\Z))')
 _WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 _COLUMNAR = (b"PAR1", b"ARROW1", b"\xff\xff\xff\xff")
-# Given a second single-byte code page to choose from, a detector reads `6 × 7` as `6 Ч 7` now and then.
-_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252", "gb18030", "cp932", "cp949")
 
 
 def read_file(file: IO[bytes], path: str, columns: Columns) -> Iterator[tuple[str, object]]:
@@ -56,17 +52,12 @@ def _is_json(opening: str, path: str, columns: Columns) -> bool:
 
 
 def _read_delimited(file: IO[bytes], path: str, columns: Columns) -> Iterator[tuple[str, object]]:
-    import chardet  # slow to import
-
     sample = _peek(file, values.MAX_ROW_SIZE)
-    detected = chardet.detect(sample, max_bytes=values.MAX_ROW_SIZE, include_encodings=_ENCODINGS)
-    encoding = detected["encoding"] or "utf-8"
+    encoding = encoding_of(sample, path)
     opening = _opening(sample[:_START], encoding)
     layout = layout_of(opening, columns, "\t" if _has_suffix(path, ".tsv", ".tab") else ",")
     if "\0" in opening and not layout.named:
         raise UsageError(f"{path} is none of JSONL, JSON, CSV, TSV, parquet, Arrow or a workbook")
-    if not (encoding.lower().startswith("utf") or sample.isascii()):
-        log.warning("%s is not UTF-8, and is read as %s. If that is wrong, save it as CSV UTF-8.", path, encoding)
     rows = read_table(_text(file, encoding), path, layout)
     return with_decimal_points(rows, columns) if layout.delimiter == ";" else rows
 
