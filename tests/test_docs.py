@@ -57,7 +57,7 @@ def test_every_key_that_a_page_names_exists():
             section = defaults
             for name in key.split("."):
                 section = section.get(name, KeyError) if isinstance(section, dict) and section else section
-            if section is KeyError and not key.endswith((".py", ".jsonl", ".yaml")):
+            if section is KeyError and not key.endswith((".py", ".jsonl", ".yaml", ".txt")):
                 unknown.append((page.name, key))
     assert not unknown
 
