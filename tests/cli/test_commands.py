@@ -63,7 +63,7 @@ def test_score_prints_a_line_for_each_row_in_order_and_nothing_else(tmp_path):
     assert result.returncode == 0, result.stderr
     lines = [json.loads(line) for line in result.stdout.splitlines()]
     assert [(line["score"], line["status"]) for line in lines] == [
-        *((0.25, "ok"), (None, "error"), (None, "timeout"), (1, "ok"))
+        *((0.25, "ok"), (0, "error"), (0, "timeout"), (1, "ok"))
     ]
 
 

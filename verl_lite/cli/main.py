@@ -38,5 +38,5 @@ def main(argv: list[str] | None = None) -> None:
     show_messages()
     for argument in argv:
         SECRETS.add_urls(argument)
-    with redacted_output(), exit_on_error():
+    with redacted_output(prints_results=True), exit_on_error():
         importlib.import_module(f"verl_lite.cli.{command}").run(argv[1:])

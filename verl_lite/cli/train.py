@@ -25,6 +25,7 @@ from verl_lite.config.hiding import hide, redact_overrides
 from verl_lite.config.keys import is_foreign, key_of
 from verl_lite.config.references import REFERENCES
 from verl_lite.config.verl_arguments import PRESET, for_hydra
+from verl_lite.redaction.streams import redacted_output
 
 
 def run(arguments: list[str]) -> None:
@@ -103,4 +104,5 @@ def _job(values: DictConfig) -> None:
 
     from verl_lite.launch import launch  # after the checks, because it takes seconds
 
-    launch(config)
+    with redacted_output():  # its stdout is a log, with what the workers print
+        launch(config)

@@ -28,12 +28,12 @@ class _Redacting:
 
 
 @contextlib.contextmanager
-def redacted_output() -> Iterator[None]:
-    """Results go to stdout and messages to stderr. An exception that leaves the block is redacted too."""
+def redacted_output(*, prints_results: bool = False) -> Iterator[None]:
+    """Treat all output as messages, but for stdout if it has results. An exception that leaves is redacted too."""
     SECRETS.add_environment()
-    results = cast(TextIO, _Redacting(sys.stdout, SECRETS.redact_result))
-    messages = cast(TextIO, _Redacting(sys.stderr, SECRETS.redact_message))
-    with contextlib.redirect_stdout(results), contextlib.redirect_stderr(messages), redacted_errors():
+    stdout = cast(TextIO, _Redacting(sys.stdout, SECRETS.redact_result if prints_results else SECRETS.redact_message))
+    stderr = cast(TextIO, _Redacting(sys.stderr, SECRETS.redact_message))
+    with contextlib.redirect_stdout(stdout), contextlib.redirect_stderr(stderr), redacted_errors():
         yield
 
 
