@@ -176,11 +176,48 @@ NOTATION = [
     ("3 + 4i", r"\boxed{4i + 3}", 1),
     (r"\begin{pmatrix} 0.5 \\ 2 \end{pmatrix}", r"\boxed{\begin{pmatrix} 1/2 \\ 2 \end{pmatrix}}", 1),
 ]
+REMARKS = [
+    ("12", r"It is \boxed{12}. One might think of 15. That is incorrect, since order does not matter.", 1),
+    ("12", r"It is \boxed{12}. A common answer is 15.", 1),
+    ("12", r"It is \boxed{12}. I made a mistake earlier by counting 15.", 1),
+    ("12", r"It is \boxed{12}. Wait, that's not right. It is 15.", 0),
+    ("C", "Answer: C\n\nA) 12: that is incorrect.\nB) 13: that is incorrect.", 1),
+    ("18", r"\boxed{18}. If she ate none, the answer would be 32.", 1),
+    ("32", r"\boxed{18}. If she ate none, the answer would be 32.", 0),
+    ("18", r"\boxed{18}. Verify the answer: 18 / 2 = 9 eggs.", 1),
+    ("18", r"\boxed{18} goes in the <answer></answer> tags.", 1),
+    ("5", r"So $x=\boxed{5}$ or $x=-2$, which is impossible.", 1),
+    (r"\frac13", r"It is $\boxed{\frac13}$ or $33.3\%$.", 1),
+    (r"\frac23", "The answer is 2/3 or 0.67.", 1),
+    (r"\frac23", "The answer is 0.67 or 0.7.", 0),
+    ("0.67", "The answer is 2/3 or 0.67.", 0),
+    ("150", r"She pays \boxed{150} cents, or \$1.50.", 1),
+    ("12", "The answer is $\\binom{n}{2}$.\n\\[\\boxed{12}\\]", 1),
+    ("12", "So $b = \\boxed{4}$.\n\nAnswer: \\boxed{12}", 1),
+    ("18", "Answer:\n16 - 3 - 4 = 9 eggs.\n9 * 2 = 18 dollars.", 1),
+    ("18", "Answer:\n1. She has 9 eggs.\n2. She makes $18.", 1),
+    ("18", "Answer: After 3 days, she has 18 eggs.", 1),
+    ("3", "Answer: After 3 days, she has 18 eggs.", 0),
+    ("18", "Final answer: His 3 runs come to **18 miles**.", 1),
+    ("18", "The answer is either 17 or **18**.", 0),
+    ("70000", "The answer is $70,000 (200,000 - 130,000).", 1),
+    ("12", '{"answer": 12, "steps": 3}', 1),
+    ("C", "The answer is 14, which is option C.", 1),
+    ("C", "The answer is 14, which is option C or D.", 0),
+    ("18", r"\boxed{18 \text{ more T-shirts}}", 1),
+    ("18", r"\boxed{18 \text{ months}}", 1),
+    ("18", r"\boxed{18 \text{ N} \cdot \text{m}}", 1),
+    ("5", r"\boxed{5 \text{ eighths}}", 0),
+    (r"4\pi", r"\boxed{4\pi \text{ cm}^2}", 1),
+    ("2 a", r"\boxed{2}", 0),
+    ("100000", r"\boxed{99999.5}", 0),
+    (r"\frac{\sqrt3}{2}", "The answer is sqrt(3)/2.", 1),
+]
 
 
 @pytest.mark.parametrize(
     ("truth", "reply", "score"),
-    REASONING + MARKS + CORRECTIONS + LISTS + PERCENTAGES + MAGNITUDES + CHOICES + WORDS + NOTATION,
+    REASONING + MARKS + CORRECTIONS + LISTS + PERCENTAGES + MAGNITUDES + CHOICES + WORDS + NOTATION + REMARKS,
 )
 def test_score(truth, reply, score):
     assert compute_score(reply, truth) == score

@@ -7,20 +7,28 @@ from dataclasses import dataclass
 from verl_lite.reward import math_prose as prose
 
 _MOST_MARKS = 50  # counted from the end, so that a reply that repeats itself is read quickly
+_LOOK_BACK = 1000  # characters in which the answer that a remark is about is looked for
 _BOX_OR_BRACE = re.compile(r"\\(?:boxed|fbox)\s*\{|\\.|[{}]")
 _BOX_WITHOUT_BRACES = re.compile(r"\\boxed +([^\s${][^\s$]*)")
 _TAGS = re.compile(r"<answer>((?:(?!<answer>).)*?)(</answer>|\Z)", re.IGNORECASE | re.DOTALL)
 _HASHES = re.compile(r"(?<!\S)####(?!#)[ \t]*(\S.*)")
+_JSON_FIELD = re.compile(r'"(?:final_)?answer":\s*(?:"([^"]*)"|([^\s,{}\[]+))', re.IGNORECASE)
 _STATEMENT = re.compile(
     r"(?:\b(?:the|my|our|final|correct|right)\s+(?:answers?|option|choice)(?: to [^.\n]{1,60}?)?"
     r"\s+(?:is|are|(?:must|should|would) be)\b|\banswers? is\b|\banswers?\**\s*[:=]|答案[是为：:])[\s:：*]*",
     re.IGNORECASE,
 )
+# The words before "answer" in a sentence that checks the answer, or speaks of another one.
+_ASIDE = re.compile(r"\b(?:(?:check|verify|confirm)(?:ing)?(?: the| our| my)?|common|wrong|incorrect) \Z", re.I)
+_CONDITION = re.compile(r"\b(?:if|had|otherwise)\b[^.\n]*\Z", re.IGNORECASE)
+_FIRST_STEP = re.compile(r"1\. .*\n+2\. |[^\n=]{0,80}\d ?[-+*/x×] ?\$?\d[^\n=]{0,80}=")  # of a numbered list, or a sum
 _RETRACTION = re.compile(
     r"(?:^|[.!?,:—\n]) *(?:no,? wait|wait[,!.]? no(?=[,.!:])|hmm+,? no,|I slipped|I meant|I was wrong|scratch that|"
-    r"correction:|my mistake|I made an? (?:mistake|error)|that(?:'s| is| was) (?:wrong|incorrect))",
+    r"correction:|(?:my mistake|I made an? (?:mistake|error))(?! was| earlier| before| in my (?:previous|earlier))|"
+    r"(?P<verdict>(?:but )?(?:that|this)(?:'s| is| was) (?:wrong|incorrect|not (?:right|correct))))",
     re.IGNORECASE,
 )
+_VALUE_OR_CHOICE = re.compile(r"\d|\b[A-H]\b")
 _CORRECTION = re.compile(r"\b(?:wait|actually|rather|instead|oops|sorry|no[,:])", re.IGNORECASE)
 
 
@@ -54,7 +62,7 @@ def marked_answers(reply: str, read: Read, count: int = 1) -> list[str] | None:
     for mark, answer in reversed(found):
         between = reply[mark.end : later.start]
         is_incomplete = len(set(answers)) < count and not any(map(prose.is_list, answers))
-        if _CORRECTION.search(between) or not (is_incomplete or prose.joins_answers(between)):
+        if _CORRECTION.search(between) or not (is_incomplete or _are_offered_together(mark, later, between)):
             break
         answers.insert(0, answer)
         later = mark
@@ -63,7 +71,22 @@ def marked_answers(reply: str, read: Read, count: int = 1) -> list[str] | None:
 
 def after_retraction(reply: str) -> str:
     """Drops what the reply itself takes back, as with "No wait"."""
-    return _RETRACTION.split(reply)[-1]
+    for retraction in reversed(list(_RETRACTION.finditer(reply))[-_MOST_MARKS:]):
+        if not (retraction["verdict"] and _has_moved_on(reply[: retraction.start()])):
+            return reply[retraction.end() :]
+    return reply
+
+
+def _has_moved_on(text: str) -> bool:
+    """Whether another value follows the last marked answer, so that "that is wrong" is said of that value."""
+    marks = _marks(text[-_LOOK_BACK:])
+    return not marks or bool(_VALUE_OR_CHOICE.search(text[-_LOOK_BACK:], marks[-1].end))
+
+
+def _are_offered_together(earlier: Mark, later: Mark, between: str) -> bool:
+    """A box sums up the sentence before it, and "Answer:" all that is before it."""
+    sums_up = not later.is_prose and (earlier.is_prose or "answer:" in between.lower())
+    return prose.ends_in_doubt(between) if sums_up else prose.joins_answers(between)
 
 
 def boxes(reply: str) -> list[Mark]:
@@ -87,7 +110,7 @@ def boxes(reply: str) -> list[Mark]:
 
 def _marks(reply: str) -> list[Mark]:
     """Lists the marks in order. Of two that overlap, such as a box in answer tags, the inner one counts."""
-    explicit = [*boxes(reply), *_tagged(reply), *_after_hashes(reply)]
+    explicit = [*boxes(reply), *_tagged(reply), *_after_hashes(reply), *_json_fields(reply)]
     kept: list[Mark] = []
     for mark in sorted([*explicit, *_stated(reply, is_only_kind=not explicit)], key=lambda mark: mark.start):
         if kept and mark.start < kept[-1].end:
@@ -100,8 +123,14 @@ def _marks(reply: str) -> list[Mark]:
 
 def _tagged(reply: str) -> Iterator[Mark]:
     for tags in _TAGS.finditer(reply):
-        # The closing tag is missing where it was the stop string.
-        yield Mark(*tags.span(), tags[1].strip(), is_prose=True)
+        # The closing tag is missing where it was the stop string. An empty pair repeats the instructions.
+        if tags[1].strip() or not tags[2]:
+            yield Mark(*tags.span(), tags[1].strip(), is_prose=True)
+
+
+def _json_fields(reply: str) -> Iterator[Mark]:
+    for field in _JSON_FIELD.finditer(reply):
+        yield Mark(*field.span(), field[1] or field[2] or "", is_prose=True)
 
 
 def _after_hashes(reply: str) -> Iterator[Mark]:
@@ -120,5 +149,22 @@ def _stated(reply: str, *, is_only_kind: bool) -> Iterator[Mark]:
         start = statement.end()
         end = prose.end_of_sentence(reply, start)
         text = reply[start:end].strip()
-        if text and (prose.starts_with_answer(text) or (is_only_kind and end >= end_of_reply)):
+        is_last = end >= end_of_reply
+        if not text or _is_aside(statement) or (not is_last and _opens_working(statement)):
+            continue
+        if prose.starts_with_answer(text) or (is_only_kind and is_last):
             yield Mark(start, end, text, is_prose=True)
+
+
+def _is_aside(statement: re.Match[str]) -> bool:
+    """As in "Check the answer: 18 / 2 = 9" and "If she ate none, the answer would be 32"."""
+    before = statement.string[max(0, statement.start() - _LOOK_BACK) : statement.start()]
+    return bool(_ASIDE.search(before) or ("would be" in statement[0] and _CONDITION.search(before)))
+
+
+def _opens_working(statement: re.Match[str]) -> bool:
+    """Whether a plain "Answer:" is followed by the first step of a solution."""
+    reply = statement.string
+    is_label = statement[0].lower().startswith("answer") and ":" in statement[0]
+    is_final = reply[: statement.start()].lower().endswith("final ")
+    return is_label and not is_final and bool(_FIRST_STEP.match(reply[statement.end() :][:_LOOK_BACK]))

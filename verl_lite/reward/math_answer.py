@@ -16,11 +16,12 @@ _LABEL = re.compile(r"\(?([A-J])(?:\)[:.]?|[:.](?= ))\s*(?=[^-+*/^=\s]|-\S)")  #
 _OPENING_CHOICE = re.compile(
     r"(?i:(?:option|choice) )?\(? ?(?:([A-J])(?= ?(?:$|[):.,;/(]|- )| \w)|([a-j])(?= ?(?:$|\))))"
 )
-_ARTICLE_OR_PRONOUN = re.compile(r"[AI](?:'| (?!(?:because|since|is|and|or)\b)[a-z])")
+_ARTICLE_OR_PRONOUN = re.compile(r"[AI](?:'| (?!(?:because|since|as|is|and|or)\b)[a-z])")
 _OTHER_CHOICE = re.compile(
     r"^\)?(?: ?(?:[,;/]|and\b))* ?\(?([A-HJ])\b(?! [a-z])|\b(?:or|maybe|possibly|perhaps) \(?([A-J])\b"
     r"|(?<!not )(?<!not \()\b([A-J])[:)]"
 )
+_MATCHING_CHOICE = re.compile(r"\b(?:is|to|matches) (?i:option|choice) \(?[A-J]\b")  # 14, which is option C
 _EXPLANATION = re.compile(r"[,;:] (?!or\b|maybe\b)(?=\S+ \S)|,? (?:because|since)\b| [-—(]")
 
 
@@ -110,9 +111,14 @@ def _chosen_letters(reply: str) -> set[str]:
     marked = marked_answers(reply, lambda mark: " or ".join(_letters_in(mark.text)) or None)
     if marked:
         return set(re.findall("[A-J]", " ".join(marked)))
-    if marked_answers(reply, _value_in):
-        return set()
     plain = notation.tidied(reply)
+    last_sentence = plain.rpartition(". ")[2]
+    if _MATCHING_CHOICE.search(last_sentence):
+        return _named_letters(last_sentence)
+    return set() if marked_answers(reply, _value_in) else _named_letters(plain)
+
+
+def _named_letters(plain: str) -> set[str]:
     named = re.finditer(r"(?<!not )(?<!not \()\b[A-J]\b", plain)
     return {letter[0] for letter in named if not _ARTICLE_OR_PRONOUN.match(plain, letter.start())}
 

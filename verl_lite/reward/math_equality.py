@@ -27,6 +27,7 @@ _PRODUCT = re.compile("[b-df-hj-np-tv-z]{2,4}")  # letters without a vowel, such
 _ARTICLE = re.compile(r"^(?:the|an?) ")
 _DECIMAL_COMMA = re.compile(r"-?\d+,\d+%?")
 _PLAIN_NUMBER = re.compile(r"-?[\d.]+")
+_SHORT_DECIMAL = re.compile(r"-?[0-9]{1,15}\.[0-9]{1,15}")
 _TIME = re.compile(r"\d\d?:\d\d")
 _EQUALS = re.compile(r"(?<![<>!])=")
 
@@ -50,7 +51,7 @@ def is_same_answer(truth: str, answer: str) -> bool:
     found = set()
     for value in dict.fromkeys(given):
         matches = {own for own in expected if _is_same_value(own, value)}
-        if not matches:
+        if not matches and not (len(expected) == 1 and _is_restated(expected[0], value)):
             return False
         found |= matches
     return found == set(expected)
@@ -87,6 +88,17 @@ def _is_same_value(truth: str, answer: str) -> bool:
     counts_percent = number is not None and abs(number) >= 1
     readings = [f"({given.latex})%", given.latex] if counts_percent else [f"({given.latex})%"]
     return any(_is_same_expression(expected.latex, own) for own in readings)
+
+
+def _is_restated(truth: str, answer: str) -> bool:
+    """Whether the answer is the truth as a rounded decimal, which may stand beside it, as in "2/3 or 0.67"."""
+    given = notation.quantity(answer)
+    exact = _number(_parsed(notation.quantity(truth).latex))
+    if exact is None or not exact.is_real or not _SHORT_DECIMAL.fullmatch(given.latex):
+        return False
+    places = len(given.latex.partition(".")[2])
+    difference = abs(exact * (100 if given.is_percent else 1) - sympy.Rational(given.latex))
+    return bool(difference <= sympy.Rational(1, 2 * 10**places))
 
 
 def _spelling(words: str) -> str:
@@ -176,7 +188,7 @@ def _number(expression: Any) -> Any:
 
 
 def _is_rounding(first: Any, second: Any, digits: int) -> bool:
-    difference, size = abs(first - second), max(abs(first), abs(second))
+    difference, size = abs(first - second), min(abs(first), abs(second))
     if difference == 0:
         return True
     if difference > _ROUNDED * size:

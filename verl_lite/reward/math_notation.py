@@ -8,7 +8,7 @@ from decimal import Decimal
 FUNCTIONS = "sqrt|pi|sin|cos|tan|cot|log|ln|exp"
 SCALES = {"thousand": 3, "million": 6, "billion": 9, "trillion": 12}
 
-_TEXT = re.compile(r"\\(?:text(?:bf|it|rm|normal)?|math(?:rm|bf|it)|mbox)\s*\{((?:[^{}]|\{[^{}]*\})*)\}")
+_TEXT = re.compile(r"\\(?:text(?:bf|it|rm|normal)?|math(?:rm|bf|it)|mbox|boldsymbol)\s*\{((?:[^{}]|\{[^{}]*\})*)\}")
 _SUPERSCRIPT = re.compile("[⁻⁺]?[⁰¹²³⁴⁵⁶⁷⁸⁹]+")
 _VULGAR_FRACTION = re.compile("[¼-¾⅐-⅞]")
 _SIGNS = {
@@ -39,6 +39,7 @@ _REWRITES = [
     (r"\^(-?\d+(?:\.\d+)?)", r"^{\1}"),
     (r"√\s*(\d+|\w)", r"\\sqrt{\1}"),
     (r"√", "sqrt"),
+    (r"sqrt\(([^()]*)\)", r"sqrt{\1}"),
     (rf"(?<![\\a-zA-Z])({FUNCTIONS})(?![a-zA-Z])", r"\\\1"),
     (r"\s*(?:\\?%|\bper ?cent\b)", "%"),
     (r"(?<![\d.])(\d+) (\d+)/(\d+)", r"\1\\frac{\2}{\3}"),  # 1 1/2
@@ -71,12 +72,24 @@ _MEASURES = {
     "pm": r"PM|p\.m\.?",
 }
 _LONG_SYMBOLS = r"[kcm]m|[km]g|m[lLis]|ft|in|lbs?|oz|hrs?|[mk]ph|Hz|[ek]V|k[JNW]h?|Pa|th|st|nd|rd|[ap]\.?m\.?|[AP]M"
-_ENGLISH_WORD = "(?=[a-zA-Z]*[aeiouAEIOU])[a-zA-Z]{3,}|sq|of|a"  # mgh, which has no vowel, is a product
+_ENGLISH_WORD = "(?=[a-zA-Z]*[aeiouAEIOU])[a-zA-Z]{3,}|sq|(?:of|a)(?= )"  # mgh, which has no vowel, is a product
 _UNIT_WORD = rf"(?:{_LONG_SYMBOLS}|[mgshLNJWVKCFA]|\\Omega|{_ENGLISH_WORD})(?:\^\{{-?\d\}})?(?![a-zA-Z])"
 _UNIT = re.compile(rf"(?<=[\d}})%])(?: |(?={_LONG_SYMBOLS}))({_UNIT_WORD}(?:[ /]{_UNIT_WORD}){{0,5}})$")
 _VARIABLE = re.compile(r"(?<![\\a-zA-Z])[a-df-zA-DF-Z]")
 _BASE = re.compile(r"\d+_\{?(\d+)\}?")
-_NOT_A_UNIT = re.compile(r"\b(?:more|less|least|most|not|maybe|squared|cubed|factorial|hundreds?|half|\w+ths)\b")
+_NUMBER_WORDS = "factorial|hundreds?|half|thirds|(?:four|fif|six|seven|eigh|nin|ten|hundred|thousand)ths"
+_NOT_A_UNIT = re.compile(rf"\b(?:more|less|least|most|not|maybe|squared|cubed|{_NUMBER_WORDS})\b")
+# Words that LaTeX sets as text after a value, with what continues a unit, as in `18 \text{ N} \cdot \text{m}^2`.
+_WORDS_AS_TEXT = r"\\(?:text|textrm|mbox)\s*\{([^{}\d\\]*)\}(?:\^\{?-?\d\}?)?"
+_CAPTION = re.compile(
+    rf"(?:(?<=[\d}})])|(?P<pi>(?<=\\pi)))(?:\s|\\[,; ]){{0,5}}{_WORDS_AS_TEXT}"
+    rf"(?: ?(?:\\cdot|/) ?{_WORDS_AS_TEXT}){{0,3}}(?=\$?\s*\Z| , )"
+)
+_HAS_NUMBER = re.compile(r"\d|\\pi")
+_CHANGES_VALUE = re.compile(
+    rf"\b(?:or|than|least|most|not|maybe|{_NUMBER_WORDS}|per ?cent|{'|'.join(SCALES)})\b"
+    r"|^(?:squared|cubed|[a-z])$|[%万亿]"
+)
 
 
 @dataclass(frozen=True)
@@ -90,7 +103,7 @@ class Quantity:
 
 def tidied(answer: str) -> str:
     """Returns the answer without its formatting, and with one spelling for each sign."""
-    answer = _TEXT.sub(r" \1 ", answer)
+    answer = _TEXT.sub(r" \1 ", _CAPTION.sub(_without_caption, answer))
     answer = _SUPERSCRIPT.sub(lambda power: f"^{{{unicodedata.normalize('NFKC', power[0])}}}", answer)
     answer = _VULGAR_FRACTION.sub(lambda fraction: " " + unicodedata.normalize("NFKC", fraction[0]), answer)
     answer = answer.replace("\N{FRACTION SLASH}", "/").translate(str.maketrans(_SIGNS))
@@ -154,6 +167,17 @@ def with_exact_numbers(latex: str) -> str:
 def significant_digits(latex: str) -> list[int]:
     """Counts the digits of each number that is written with a decimal point."""
     return [len(Decimal(number).as_tuple().digits) for number, _ in _DECIMAL.findall(latex) if "." in number]
+
+
+def _without_caption(caption: re.Match[str]) -> str:
+    """Drops the T-shirts of 18 T-shirts. Words that change the value stay, and so does a unit that can be compared."""
+    words = caption[2].strip()
+    if not _HAS_NUMBER.search(caption.string, 0, caption.start()):
+        return caption[0]
+    is_measure = any(re.fullmatch(f"{own}|{names}", words) for own, names in _MEASURES.items())
+    if is_measure:
+        return caption[0] if caption["pi"] is None else ""
+    return caption[0] if _CHANGES_VALUE.search(words) else ""
 
 
 def _decimal_as_fraction(number: re.Match[str]) -> str:

@@ -37,6 +37,10 @@ _LINKS = re.compile(
 )
 _OFFER = re.compile(rf"(?:[\s,.($*]|\\[)\]])*(?:(?:but |it |it's |is )*(?:{_DOUBT})\b[\s,]*)+(?:it is |it's )?", re.I)
 _LAST_WORD = re.compile(r"[a-zA-Z]+(?=\)|[.?]?\s*\Z)")
+_REJECTION = re.compile(r"[^.\n]{0,60}\b(?:reject|discard|impossible|extraneous|invalid|not (?:valid|possible))")
+_MONEY = re.compile(r"\\?[$€£][\d.,]+")
+_BOLD = re.compile(r"\*\*([^*\n]*\d[^*\n]*)\*\*")
+_OPENING_PHRASE = re.compile(r"(?:that )?(?:after|in|for|on|over|with|at|during) (?:the |day )?\$?\d", re.IGNORECASE)
 _DENIAL = re.compile(r"(?:\bnot|n't|\bnever)(?: be| equal(?: to)?)?[\s*]*\Z")
 
 
@@ -61,7 +65,11 @@ def end_of_sentence(text: str, start: int) -> int:
 
 def joins_answers(between: str) -> bool:
     """Whether the text between two answers lists both, as "and" or "Or maybe" do, instead of leading to the second."""
-    return not _LINKS.sub("", between) or bool(_ENDS_IN_DOUBT.search(between[-200:]))
+    return not _LINKS.sub("", between) or ends_in_doubt(between)
+
+
+def ends_in_doubt(text: str) -> bool:
+    return bool(_ENDS_IN_DOUBT.search(text[-200:]))
 
 
 def alternatives_after(rest: str) -> list[str]:
@@ -73,7 +81,7 @@ def alternatives_after(rest: str) -> list[str]:
     value = _VALUE.match(rest, offer.end())
     if not value or not _is_value(value[0]):
         value = _LAST_WORD.match(rest, offer.end())
-    if not value:
+    if not value or _REJECTION.match(rest, value.end()) or (noun and _MONEY.fullmatch(value[0])):
         return []
     other_noun = re.match(" [a-z]+", rest[value.end() :])
     is_restated = other_noun and not (noun and noun[0].endswith(other_noun[0]))
@@ -84,7 +92,12 @@ def first_values(sentence: str) -> str | None:
     """Returns what a statement of the answer begins with, or what its sum comes to."""
     if _is_bare(sentence):
         return sentence
+    bold = _BOLD.findall(sentence)
+    if len(bold) == 1 and not _VALUE.match(sentence) and " or " not in sentence:  # His 3 runs come to **18 miles**.
+        sentence = sentence[sentence.index(f"**{bold[0]}") :]
     groups = _groups(sentence)
+    if len(groups) > 1 and _OPENING_PHRASE.match(sentence):  # After 3 days she has 18.
+        return groups[1]
     results = _groups(re.split(r"(?<=[a-z]{2}) =", sentence)[-1])  # 3 apples + 4 apples = 7 apples
     return (results or groups)[0] if groups else None
 
@@ -118,7 +131,8 @@ def _groups(text: str) -> list[str]:
             continue
         between, after = text[end : value.start()], text[value.end() : value.end() + 30]
         end = value.end()
-        if _DENIAL.search(between[-30:]):
+        is_working = between == " " and value[0].startswith("(") and re.search(r"\d [-+*/×] ", value[0])  # 18 (9 * 2)
+        if _DENIAL.search(between[-30:]) or (groups and is_working):
             continue
         if groups and _joins_values(between, after, is_third=len(groups[-1]) > 1):
             groups[-1].append(value[0])
