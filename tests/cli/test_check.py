@@ -79,7 +79,7 @@ def test_a_prompt_cannot_steer_the_terminal(check, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "warning"), [("backwards", "no more than an empty response"), ("fragile", "5 responses got no score")]
+    ("name", "warning"), [("backwards", "no more than an empty response"), ("fragile", "failed on 5 responses")]
 )
 def test_a_doubtful_reward_gets_a_warning(name, warning, check):
     assert warning in check({"reward.fn": f"mine.py:{name}"})[1]
