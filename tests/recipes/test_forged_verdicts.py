@@ -98,7 +98,8 @@ async def test_a_program_that_the_tests_run_cannot_forge_the_reward(rows):
 
 async def test_the_tests_shell_and_their_supervisor_are_closed_to_the_program(rows):
     look = 'for pid in "$@"; do if (: <"/proc/$pid/mem") 2>/dev/null; then exit 1; fi; done'
-    row = terminal(test_sh=f"sh look.sh $$ $PPID && ! grep -q reward /tests/test.sh && echo 1 >{REWARD}")
+    look += "; test -r /tests/test.sh && ! grep -q reward /tests/test.sh"
+    row = terminal(test_sh=f"sh look.sh $$ $PPID && echo 1 >{REWARD}")
     async with running("general", rows(task=row)) as recipe:
         assert await recipe.scores("task", appending("look.sh", look)) == [1]
 

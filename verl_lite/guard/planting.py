@@ -1,13 +1,15 @@
 """Adds the witness to a Python test file. Its tests keep their text and, after an import, their line numbers."""
 
 import ast
+import codecs
 import re
 import secrets
 import warnings
 from dataclasses import dataclass
 
 _ENDING_CALLS = {"exit", "main", "SystemExit"}
-_SKIPPING_CALLS = {"skip", "importorskip", "SkipTest"}
+_EXITS = {"sys.exit", "os._exit", "exit", "quit", "SystemExit"}
+_SKIPPING_CALLS = {"skip", "importorskip", "SkipTest", "skipTest"}
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 _OPENING = (
     '{name} = {{}}; exec(__import__("pathlib").Path({witness!a}).read_text(), {name}); '
@@ -23,6 +25,7 @@ class Planted:
     source: bytes
     may_end_early: bool  # by its own design, such as a skip of the whole module
     called_directly: set[str]  # tests that the module runs itself, before the witness can watch them
+    may_skip_in_setup: bool  # a fixture or a setUp may keep a test from starting
 
 
 def is_test_file(path: str) -> bool:
@@ -31,6 +34,7 @@ def is_test_file(path: str) -> bool:
 
 def plant(file: str, source: bytes, witness_path: str, receipts_path: str) -> Planted | None:
     """None if the file is empty, or is not Python that this interpreter can read."""
+    source = source.removeprefix(codecs.BOM_UTF8)  # the parser's columns do not count it
     try:
         with warnings.catch_warnings(action="ignore"):
             statements = _after_preamble(ast.parse(source))
@@ -42,19 +46,37 @@ def plant(file: str, source: bytes, witness_path: str, receipts_path: str) -> Pl
     lines = source.splitlines(keepends=True)
     name = f"_{secrets.token_hex(8)}"
 
+    _witness_exits(statements, lines, name)
+
     end = _first_line(statements[len(body)]) if len(body) < len(statements) else len(lines)
     lines.insert(end, _CLOSING.format(name=name).encode())
 
     opening = _OPENING.format(name=name, witness=witness_path, file=file, receipts=receipts_path).encode()
     first, start = statements[0], _first_line(statements[0])
     if isinstance(first, ast.Import | ast.ImportFrom):
-        column = first.col_offset + (3 if lines[start].startswith(b"\xef\xbb\xbf") else 0)  # after a byte order mark
+        column = first.col_offset
         lines[start] = lines[start][:column] + opening + b"; " + lines[start][column:]
     else:
-        lines[start] = opening + b"\n" + lines[start].removeprefix(b"\xef\xbb\xbf")
+        lines[start] = opening + b"\n" + lines[start]
 
     used = _names_in([statement for statement in body if not isinstance(statement, _DEFINITIONS)])
-    return Planted(b"".join(lines), bool(used & (_ENDING_CALLS | _SKIPPING_CALLS)), used)
+    return Planted(b"".join(lines), bool(used & (_ENDING_CALLS | _SKIPPING_CALLS)), used, _skips_in_setup(statements))
+
+
+def _witness_exits(statements: list[ast.stmt], lines: list[bytes], name: str) -> None:
+    """Turns the file's own `sys.exit(code)` into `sys.exit(witness.ending(code))`, since a script may end there."""
+    insertions = []
+    for node in _nodes_in(statements):
+        call = node.value if isinstance(node, ast.Expr) else node.exc if isinstance(node, ast.Raise) else None
+        if isinstance(call, ast.Call) and ast.unparse(call.func) in _EXITS and len(call.args) < 2 and not call.keywords:
+            insertions += [(*_end_of(call.func), f"({name}.ending"), (*_end_of(call), ")")]
+    for line, column, text in sorted(insertions, reverse=True):
+        lines[line] = lines[line][:column] + text.encode() + lines[line][column:]
+
+
+def _skips_in_setup(statements: list[ast.stmt]) -> bool:
+    functions = [node for node in _nodes_in(statements) if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef)]
+    return any(_names_in(own.body) & _SKIPPING_CALLS for own in functions if not own.name.startswith("test"))
 
 
 def _after_preamble(module: ast.Module) -> list[ast.stmt]:
@@ -77,7 +99,17 @@ def _first_line(statement: ast.stmt) -> int:
     return min([statement.lineno, *(decorator.lineno for decorator in decorators)]) - 1
 
 
+def _end_of(node: ast.expr) -> tuple[int, int]:
+    """The line, counted from 0, and the column."""
+    assert node.end_lineno is not None and node.end_col_offset is not None
+    return node.end_lineno - 1, node.end_col_offset
+
+
+def _nodes_in(trees: list[ast.stmt] | list[ast.expr]) -> list[ast.AST]:
+    return [node for tree in trees for node in ast.walk(tree)]
+
+
 def _names_in(trees: list[ast.stmt] | list[ast.expr]) -> set[str]:
-    nodes = [node for tree in trees for node in ast.walk(tree)]
+    nodes = _nodes_in(trees)
     variables = {node.id for node in nodes if isinstance(node, ast.Name)}
     return variables | {node.attr for node in nodes if isinstance(node, ast.Attribute)}

@@ -81,7 +81,8 @@ class Receipts:
             return bool(started - self._cases("finished", test) - skipped_in_both)
         if test.file in untouched._files("loaded") and untouched._events["started"]:
             return bool(untouched._cases("started", test))
-        return test in self._events["required"] and not self._events["selection"]
+        may_be_left_out = self._events["selection"] or self._planted[test.file].may_skip_in_setup
+        return test in self._events["required"] and not may_be_left_out
 
     def _files(self, event: str) -> set[str]:
         return {test.file for test in self._events[event]}

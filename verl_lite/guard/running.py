@@ -13,6 +13,7 @@ from typing import Any, Self
 from verl_lite.errors import InfraError
 from verl_lite.guard.planting import Planted, is_test_file, plant
 from verl_lite.guard.receipts import Receipts
+from verl_lite.guard.self_reference import opens_itself
 from verl_lite.sandbox.protocol import CommandResult, Sandbox
 
 _SUPERVISOR = Path(__file__).with_name("supervisor.py").read_text()
@@ -20,6 +21,14 @@ _WITNESS = Path(__file__).with_name("witness.py").read_bytes()
 _WORD = re.compile(r"[A-Za-z](?:[\w.+-]*[\w+])?")
 _NOT_FOUND = re.compile(r"^.*: (?P<name>[\w.+-]+): (command )?not found$", re.MULTILINE)
 _NO_PYTEST = re.compile(r"^.*: No module named pytest$", re.MULTILINE)
+_EMPTY_JOB: dict[str, Any] = {
+    "command": "",
+    "watched": [],
+    "script": None,
+    "hides_script": False,
+    "reward_file": None,
+    "emptied": [],
+}
 
 
 @dataclass(frozen=True)
@@ -90,7 +99,7 @@ class Guard:
 
         The guard keeps its own files in the folder `scratch`, an absolute path.
         """
-        job = {"command": command, "watched": list(watched), "script": None, "reward_file": None, "emptied": []}
+        job = {"command": command, "watched": list(watched)}
         return await self._run(job, scratch, tests, list(tests), timeout_s)
 
     async def run_script(
@@ -106,7 +115,8 @@ class Guard:
 
         The folders `emptied` are emptied first. The guard keeps its own files in the folder above the reward's.
         """
-        job = {"command": "", "watched": [], "script": script, "reward_file": reward_file, "emptied": list(emptied)}
+        hides_script = not opens_itself(script, files[script].decode(errors="replace"))
+        job = {"script": script, "hides_script": hides_script, "reward_file": reward_file, "emptied": list(emptied)}
         scratch = str(Path(reward_file).parents[1])
         return await self._run(job, scratch, files, list(filter(is_test_file, files)), timeout_s)
 
@@ -123,6 +133,7 @@ class Guard:
         planted = await asyncio.to_thread(plant_all)
         contents = {**files, **{path: own.source for path, own in planted.items()}, witness_path: _WITNESS}
         encoded = {path: b64encode(data).decode() for path, data in contents.items()}
+        job = _EMPTY_JOB | job
         request = job | {"files": encoded, "shell": self.shell, "programs": self.programs}
         result = await _supervise(self.sandbox, self.python, "run", request, timeout_s)
         if result.limit:

@@ -55,6 +55,7 @@ def run(
     programs: dict[str, list[int]],
     emptied: list[str],
     script: str | None,
+    hides_script: bool,
     reward_file: str | None,
 ) -> dict[str, Any]:
     """Writes `files` and runs `command`, or the file `script`. The answer says what was changed on the way."""
@@ -65,7 +66,7 @@ def run(
     vault = Vault(reward_file, contents) if reward_file else None
 
     with tempfile.TemporaryFile() as script_text:
-        if script:
+        if script and hides_script:
             # The shell reads the script's text from a file with no name, and closes it before it runs any of it.
             script_text.write(contents[script])
             script_text.seek(0)
@@ -75,7 +76,7 @@ def run(
             write(path, data, is_executable=bool(script))
         marks = {path: mark_of(path) for path in [*contents, *watched]}
         arguments = [script] if script else ["-c", command]
-        process = start_shell(shell, arguments, script_text.fileno() if script else None)
+        process = start_shell(shell, arguments, script_text.fileno() if hides_script else None)
     output = tail_of(process)
 
     changed += replaced_programs(programs)
@@ -123,7 +124,7 @@ class Vault:
 
 
 def start_shell(shell: str, arguments: list[str], kept: int | None) -> Any:
-    """For a script it runs a copy of the shell that cannot be read, since Linux lets nobody trace such a program."""
+    """For a hidden script it runs a copy of the shell that cannot be read, since Linux lets nobody trace that."""
     with tempfile.TemporaryDirectory() as folder:
         if kept is not None:
             shell = shutil.copy(shell, folder)

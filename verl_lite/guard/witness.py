@@ -32,6 +32,7 @@ class Witness:
     def __init__(self, file: str, receipts_path: str) -> None:
         self._file = file
         self._receipts_path = receipts_path
+        self._planted_asserts: list[Callable[[], None]] = []
         self.record("opened")
         if any(map(_selects_tests, sys.argv[1:])):
             self.record("selection")
@@ -43,7 +44,7 @@ class Witness:
 
     def watch(self, names: dict[str, Any], planted_assert: Callable[[], None]) -> None:
         """Wraps each test among a module's `names`. `planted_assert` was compiled with them, and must fail."""
-        self._planted_assert = planted_assert
+        self._planted_asserts.append(planted_assert)
         for owner, name, function in _tests_in(names):
             test = name if owner is None else f"{owner.__qualname__}.{name}"
             self.record(_kind_of(function, owner, names), test)
@@ -54,9 +55,15 @@ class Witness:
                 setattr(owner, name, wrapper)
         self.record("loaded" if self.planted_checks_fail() else "tampered")
 
+    def ending(self, code: object = None) -> object:
+        """The file itself exits with `code`. If that means success, the file has run to its end."""
+        if code is None or (isinstance(code, int) and code == 0):
+            self.record("loaded" if self.planted_checks_fail() else "tampered")
+        return code
+
     def planted_checks_fail(self) -> bool:
         """Whether each way in which a test can fail still works."""
-        return all(map(_fails, [self._planted_assert, *_unittest_checks(), *_pytest_checks()]))
+        return all(map(_fails, [*self._planted_asserts, *_unittest_checks(), *_pytest_checks()]))
 
     def _wrap(self, function: Any, test: str, names: dict[str, Any]) -> Any:
         start_attempt = functools.partial(_Attempt, self, test, function, function.__code__)
@@ -126,7 +133,7 @@ def _is_test_class(name: str, value: Any) -> bool:
 
 
 def _kind_of(function: Any, owner: type | None, names: dict[str, Any]) -> str:
-    """An `optional` test may skip or fail by its own design, and a `marked` one may be left out by its mark."""
+    """An `optional` test may skip or fail by its own design, and a runner may leave a `marked` one out."""
     marks: list[Any] = []
     for given in (getattr(function, "pytestmark", []), getattr(owner, "pytestmark", []), names.get("pytestmark", [])):
         marks += given if isinstance(given, list) else [given]
@@ -142,7 +149,8 @@ def _kind_of(function: Any, owner: type | None, names: dict[str, Any]) -> str:
     calls_skip = _SKIP_CALLS.intersection(inspect.unwrap(function).__code__.co_names)
     if is_flagged or is_disabled or calls_skip or mark_names & _SKIP_MARKS:
         return "optional"
-    return "marked" if mark_names - _PLAIN_MARKS else "required"
+    is_in_mixin = owner is not None and not issubclass(owner, unittest.TestCase) and type.__subclasses__(owner)
+    return "marked" if is_in_mixin or mark_names - _PLAIN_MARKS else "required"
 
 
 def _fails(check: Callable[[], object]) -> bool:
