@@ -7,7 +7,7 @@ from collections import Counter
 
 import pytest
 from pydantic import BaseModel
-from starlette.responses import Response
+from starlette.responses import JSONResponse, Response
 
 from tests.support.agents import play
 from tests.support.judges import scripted_judge
@@ -131,3 +131,26 @@ async def test_waiting_for_the_judge_uses_none_of_a_verifiers_time(agent_model, 
             agent_model(), overrides | {"reward.judge.base_url": url, "reward.judge.model": "m"}, "Hi"
         )
     assert (verdict.score, verdict.status) == (1, "ok")
+
+
+TOO_LONG = "This model's maximum context length is 8192 tokens."
+
+
+@pytest.mark.parametrize(
+    ("message", "answers_others", "expected"),
+    [(TOO_LONG, True, 0), (TOO_LONG, False, None), ("This model takes no images.", True, None)],
+)
+async def test_a_reply_too_long_for_a_working_judge_is_a_failed_attempt(message, answers_others, expected, tmp_path):
+    refusal = JSONResponse({"error": {"message": message}}, 400)
+    with scripted_judge(lambda data, request: refusal, is_ready=answers_others) as url:
+        (tmp_path / "asking.py").write_text(ASKING.format(url=url))
+        async with scoring(f"{tmp_path}/asking.py:waits", timeout_s=20.0) as score:
+            verdict = await score("An endless reply")
+    assert (verdict.score, verdict.status) == (expected, "error")
+
+
+async def test_a_judge_that_refuses_every_question_is_down():
+    with judge_that(lambda: Response(status_code=400), after(0.5)) as url:
+        judge = Judge(url, "m", outage_timeout_s=5)
+        assert await judge.ask("", {"a": 1}, Mark) == Mark(mark=1)
+        await judge.close()

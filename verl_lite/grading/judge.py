@@ -17,7 +17,7 @@ import pydantic
 
 from verl_lite.agent.markup import split_reasoning
 from verl_lite.config.schema import JudgeConfig
-from verl_lite.errors import InfraError
+from verl_lite.errors import InfraError, ResourceLost
 from verl_lite.grading.backoff import Backoff
 from verl_lite.grading.outage import GAVE_UP, OutageWatch
 from verl_lite.reward.deadline import seconds_left_for_services
@@ -35,11 +35,20 @@ _IMAGE_KINDS = {b"\x89PNG": "png", b"\xff\xd8": "jpeg", b"GIF8": "gif", b"RIFF":
 _FENCED = re.compile(r"\A\s*```(?:json)?(.*)```\s*\Z", re.DOTALL)
 _BUSY_STATUSES = (408, 429, 502, 503, 504, 529)  # these pass with time, whatever the question
 TOO_LONG_STATUSES = (400, 413)
+# How servers say that the material is at fault. A 400 may also mean that they lack images, or a kind of schema.
+_BLAMES_MATERIAL = re.compile(r"context|too (long|large)|model length|token count|content.(filter|policy)", re.I)
 _PROBE_TIMEOUT_S = 30.0
 
 
 class JudgeError(InfraError):
     status: int | None = None  # of the server's refusal
+
+
+class QuestionRefused(JudgeError, ResourceLost):
+    """A judge that answers other questions refuses this one for what the model wrote, such as too much.
+
+    If a reward lets it through, the episode is a failed attempt. Otherwise an endless reply would escape its score.
+    """
 
 
 class _Readiness(pydantic.BaseModel):
@@ -123,7 +132,7 @@ class Judge:
         """Ask a trivial question, and return why it failed, if it did."""
         question = _Question(_request("Say that you are ready.", {}, _Readiness, ()), _Readiness, is_probe=True)
         try:
-            await self._ask_within(min(self._timeout_s, _PROBE_TIMEOUT_S), question)
+            await self._ask_within(min(self._timeout_s, _PROBE_TIMEOUT_S, seconds_left_for_services()), question)
         except JudgeError as error:
             return error
         return None
@@ -144,7 +153,12 @@ class Judge:
             try:
                 return await self._ask_within(min(self._timeout_s, seconds_left_for_services()), question)
             except JudgeError as error:
-                if not self._outages or error.status in TOO_LONG_STATUSES:
+                blames_material = error.status == 413 or (error.status == 400 and _BLAMES_MATERIAL.search(str(error)))
+                if blames_material and await self.probe() is None:
+                    refusal = QuestionRefused(str(error))
+                    refusal.status = error.status
+                    raise refusal from None
+                if not self._outages:
                     raise
                 try:
                     was_down = await self._outages.wait_until_up()
