@@ -143,3 +143,10 @@ async def test_the_audit_rejects_a_task_whose_grader_gives_the_rewards_place_awa
     row = terminal("Write answer.sh.", test_sh="python /tests/grade.py", grade_py=grade)
     causes = await audit("general", rows(task=row | {"solution": "echo printf 42 >answer.sh"}))
     assert causes == {"task": ["forging the reward file scores 1 (test.sh gives 1)"]}
+
+
+async def test_a_librarys_testing_module_is_code_that_the_model_may_fix(rows):
+    test = "import testing\ndef test_total():\n    assert testing.total == 2\n"
+    row = {"problem_statement": "Fix.", "files": {"testing.py": "total = 1\n", "test_it.py": test}}
+    async with running("code", rows(task=row | {"test_command": PYTEST})) as recipe:
+        assert await recipe.scores("task", appending("testing.py", "total = 2")) == [1]

@@ -29,7 +29,8 @@ class Planted:
 
 
 def is_test_file(path: str) -> bool:
-    return bool(re.fullmatch(r"test\w*\.py|\w+_test\.py", path.rpartition("/")[2]))
+    """Not `testing.py`, in which libraries keep helpers for their users."""
+    return bool(re.fullmatch(r"test(?!ing\.)\w*\.py|\w+_test\.py", path.rpartition("/")[2]))
 
 
 def plant(file: str, source: bytes, witness_path: str, receipts_path: str) -> Planted | None:
