@@ -126,7 +126,8 @@ def test_alpacas_history_and_a_column_of_reasoning_are_trained(load):
     assert load(row, SFT).trained() == ["B<|im_end|>", "<think>Hm.</think>A<|im_end|>"]
     row = {"messages": [user("Q"), assistant("A")]}
     assert load(row | {"reasoning": "Hm."}, SFT).trained() == ["<think>Hm.</think>A<|im_end|>"]
-    assert load(row | {"reasoning": "off"}, SFT).trained() == ["A<|im_end|>"]
+    for mode in ("off", "False", "high"):
+        assert load(row | {"reasoning": mode}, SFT).trained() == ["A<|im_end|>"]
 
 
 @pytest.mark.parametrize(

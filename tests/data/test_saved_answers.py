@@ -7,6 +7,7 @@ import pytest
 from pyarrow import parquet
 
 from tests.support.files import as_workbook, reader, write
+from verl_lite.data import values
 from verl_lite.errors import UsageError
 from verl_lite.reward.math_answer import compute_score
 
@@ -33,6 +34,7 @@ def parquet_of(**columns):
     [
         (["2,5", "007", "2, 5", "(2,5)", "1,2,3"], ["2.5", "007", "2, 5", "(2,5)", "1,2,3"]),
         (["1.234,56", "1 234,5", "-1,6E-19", "12,5%"], ["1234.56", "1234.5", "-1.6E-19", "12.5%"]),
+        (["2,5 cm", "$2,50", "x = -2,5", "9,8 m/s²"], ["2.5 cm", "$2.50", "x = -2.5", "9.8 m/s²"]),
         (["1,200", "1.200", "0,125"], ["1.200", "1200", "0.125"]),
         (["1,200", "1.200", "0.125"], ["1,200", "1.200", "0.125"]),
     ],
@@ -56,6 +58,8 @@ def test_a_comma_with_two_readings_is_refused(typed, cause, tasks):
     ("columns", "answer"),
     [
         ({"answer": pa.array([1234.56], pa.float32())}, 1234.56),
+        ({"answer": pa.array([2.0**30], pa.float32())}, 2**30),
+        ({"answer": pa.array([1e11], pa.float32())}, 1e11),
         ({"answer": pa.array([0.1], pa.float32()).cast(pa.float16())}, 0.1),
         ({"answer": pa.array([[0.1, 2.2]], pa.list_(pa.float32()))}, [0.1, 2.2]),
         ({"reward_model": pa.array([{"ground_truth": 0.1}], pa.struct({"ground_truth": pa.float32()}))}, 0.1),
@@ -115,6 +119,13 @@ def test_a_csv_that_windows_1252_would_garble_is_refused(row, cause, tasks):
 )
 def test_a_csv_from_a_chinese_or_japanese_windows(prompt, encoding, tasks):
     assert tasks("a.csv", f"prompt,answer\r\n{prompt},42\r\n".encode(encoding))[0].prompt[0]["content"] == prompt
+
+
+@pytest.mark.parametrize("prompt", ["six times seven", "六乘七"])
+def test_a_utf8_table_stays_utf8_past_the_sample_that_tells_its_encoding(prompt, tasks, monkeypatch):
+    monkeypatch.setattr(values, "MAX_ROW_SIZE", 1003)  # which cuts a Chinese character in two
+    content = "prompt,answer\n" + f"{prompt},42\n" * 200 + "6 × 7,42\n"
+    assert tasks("a.csv", content.encode())[-1].prompt[0]["content"] == "6 × 7"
 
 
 def test_a_workbook_gives_the_text_of_the_sheet_with_the_tasks(tasks):

@@ -58,7 +58,10 @@ def _as_written(value: Any, kind: Any) -> Any:
     if pa.types.is_dictionary(kind):
         kind = kind.value_type
     if isinstance(value, float):
-        return float(str(np.dtype(f"float{kind.bit_width}").type(value)))
+        shortest = float(str(np.dtype(f"float{kind.bit_width}").type(value)))
+        # A float32 holds 2**30 exactly, and its shortest form is 1073741800. That of 1e11 is what was typed.
+        is_exact = value.is_integer() and float(f"{shortest:.7g}") != shortest
+        return value if is_exact else shortest
     if isinstance(value, bytes):
         with contextlib.suppress(UnicodeDecodeError):  # an image, say
             return value.decode()

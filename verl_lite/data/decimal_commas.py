@@ -6,9 +6,10 @@ from collections.abc import Iterable, Iterator
 from verl_lite.data.columns import Columns, Row
 from verl_lite.errors import UsageError
 
-_AFTER = r"(?:[eE][-+]?\d+)?(?:\s?[%€])?"
-_WITH_COMMA = re.compile(rf"[-+−]?(?:[1-9]\d{{0,2}}(?:[.\s]\d{{3}})+|\d+)(?:,\d+)?{_AFTER}")  # 1.234,56
-_WITH_POINT = re.compile(rf"[-+−]?(?:[1-9]\d{{0,2}}(?:[,\s]\d{{3}})+|\d+)(?:\.\d+)?{_AFTER}")  # 1,234.56
+_BEFORE = r"(?:[a-zA-Z] ?= ?)?(?:[$€£] ?)?[-+−]?"
+_AFTER = r"(?:[eE][-+]?\d+)?(?:\s?[%€°]C?|\s[^\W\d_]+(?:/[a-z]+)?[²³]?)?"  # a power of ten, and a unit
+_WITH_COMMA = re.compile(rf"{_BEFORE}(?:[1-9]\d{{0,2}}(?:[.\s]\d{{3}})+|\d+)(?:,\d+)?{_AFTER}")  # 1.234,56
+_WITH_POINT = re.compile(rf"{_BEFORE}(?:[1-9]\d{{0,2}}(?:[,\s]\d{{3}})+|\d+)(?:\.\d+)?{_AFTER}")  # 1,234.56
 _SEPARATOR = re.compile("[.,]")
 
 

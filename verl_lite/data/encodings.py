@@ -21,8 +21,10 @@ def encoding_of(sample: bytes, path: str) -> str:
         sample, max_bytes=max(1, len(sample)), include_encodings=(*_READ, *_AMBIGUOUS), compat_names=False
     )
     encoding = (detected["encoding"] or "utf-8").lower()
-    if encoding in _UNICODE or sample.isascii():
+    if encoding in _UNICODE:
         return encoding
+    if sample.isascii():  # Any code page fits, and a large file may go on in UTF-8.
+        return "utf-8"
     if encoding in _AMBIGUOUS and detected["confidence"] >= _LEAST_CONFIDENCE:
         raise UsageError(f"{path} is not UTF-8, and may be {encoding} or another code page. Save it as CSV UTF-8")
     if encoding in (*_AMBIGUOUS, "cp1252"):

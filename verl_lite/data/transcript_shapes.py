@@ -11,7 +11,8 @@ from verl_lite.data.templated import FORMAT_FIELD, FORMATS
 from verl_lite.errors import UsageError
 
 _COMPLETIONS = ("completion", "response", "output")
-_REASONING_MODES = ("on", "off")  # With these, a column only says whether the replies have reasoning.
+# With these, a column only says whether the replies have reasoning, or how much.
+_REASONING_MODES = ("on", "off", "true", "false", "yes", "no", "none", "low", "medium", "high")
 
 
 def conversation_of(row: Row, place: str, config: DataConfig) -> tuple[str, list[Any]]:
@@ -44,7 +45,7 @@ def conversation_of(row: Row, place: str, config: DataConfig) -> tuple[str, list
         raise UsageError(
             f"{place}: the field {key} is missing or null. The row has {', '.join(row)}; set data.messages_key. "
             f"A row may instead have conversations, or a {config.prompt_key} or an instruction with a "
-            f"{' or '.join(_COMPLETIONS)} that is not empty"
+            f"{' or '.join(_COMPLETIONS)} that is not empty; data.prompt_key names another prompt column"
         )
     if len(completions) > 1:
         raise UsageError(f"{place}: both {completions[0]} and {completions[1]} could be the reply; keep one of them")
@@ -92,7 +93,7 @@ def _with_reasoning_column(messages: list[Any], row: Row, place: str) -> list[An
     """Give the reasoning in a column of its own to the only turn of the assistant, unless a turn has it already."""
     for column in filled_columns(row, *REASONING_FIELDS):
         reasoning = row[column]
-        if not isinstance(reasoning, str) or reasoning in _REASONING_MODES:
+        if not isinstance(reasoning, str) or reasoning.strip().lower() in _REASONING_MODES:
             continue
         turns = list(filter(_is_assistants, messages))
         texts = [str(turn.get(name) or "") for turn in turns for name in ("content", *REASONING_FIELDS)]
