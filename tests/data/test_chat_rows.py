@@ -144,6 +144,8 @@ def test_alpacas_history_and_a_column_of_reasoning_are_trained(load):
         ({"instruction": "Q", "output": ""}, SFT, "that is not empty"),
         ({"prompt": [{"role": "system", "content": "S"}, user("Q")], "system": "T"}, {}, "differs from the row's"),
         ({"prompt": [user("Q"), assistant(None, function_call=CALL)]}, {}, "cannot have tool calls"),
+        ({"prompt": "Q", "chat_template_kwargs": {"enable_thinking": False}}, {}, "which all rows share"),
+        ({"messages": [user("Q"), assistant("A")], "chat_template_kwargs": '{"mood": "x"}'}, SFT, "all rows share"),
         ({"prompt": "Q", "tools": "hammer"}, {}, "must be a list of tool schemas"),
         ({"prompt": "Q", "tools": [{"name": "subtract"}]}, TOOLS, "offers the tool 'subtract'.*only run add"),
         ({"prompt": "<s>[INST] Q [/INST]"}, {}, "already templated"),

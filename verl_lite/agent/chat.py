@@ -68,9 +68,9 @@ class Chat:
         declared = [self._tokenizer.eos_token_id, getattr(config, "eos_token_id", None)]
         with contextlib.suppress(OSError):  # the file is optional
             declared.append(GenerationConfig.from_pretrained(model.path).eos_token_id)
-        ids = {i for entry in declared for i in (entry if isinstance(entry, list) else [entry])}
-        end_id, self.end_marker = undeclared_end(self._vocabulary, ids - {None}, *self._endings())
-        self.stop_ids: tuple[int, ...] = tuple(sorted({*ids, end_id} - {None}))
+        ids = {i for entry in declared for i in (entry if isinstance(entry, list) else [entry]) if i is not None}
+        end_id, self.end_marker = undeclared_end(self._vocabulary, ids, *self._endings())
+        self.stop_ids: tuple[int, ...] = tuple(sorted(ids if end_id is None else {*ids, end_id}))
 
         # A template that asks for calls in a form that we cannot read counts as having no tools.
         call = {"role": "assistant", "content": "", "tool_calls": [Call("0", "probe_word", {"a": "b"}).as_entry()]}

@@ -144,7 +144,8 @@ class TokenModel:
             shown, _, after = text.partition(stop)
             has_ended_itself = stop == marker and completion.reason == "stop" and not after.strip()
             if not has_ended_itself:  # The turn ends with the token that completes the stop text.
-                ids = ids[: bisect.bisect_left(range(len(ids)), True, key=lambda n: stop in chat.decode(ids[:n]))]
+                found = stop
+                ids = ids[: bisect.bisect_left(range(len(ids)), True, key=lambda n: found in chat.decode(ids[:n]))]
                 text = chat.decode(ids)
         reasoning, content = split_prefilled(ask.prefill, shown, opened=bool(chat.opens_reasoning(branch.text)))
         reads_calls = ask.tools and ask.reads_calls

@@ -1,5 +1,6 @@
 """The columns beside a row's messages that belong in its prompt: a system prompt, Alpaca's input and tool schemas."""
 
+import contextlib
 import functools
 import re
 from typing import Any
@@ -22,6 +23,21 @@ def with_system_column(messages: list[Message], row: Row, place: str) -> list[Me
     for name in filled_columns(row, "system", "system_prompt"):
         messages = with_system(messages, row[name], f"{place}: the field {name}")
     return messages
+
+
+def refuse_own_template_kwargs(row: Row, place: str, of_run: dict[str, Any]) -> None:
+    """A run renders all its rows alike, so a row that asks for other template arguments would be misread."""
+    for name in filled_columns(row, "chat_template_kwargs"):
+        asked = row[name]
+        with contextlib.suppress(ValueError):
+            asked = decoded(asked) if isinstance(asked, str) else asked
+        if not isinstance(asked, dict) or any(
+            not _is_empty(value) and of_run.get(key) != value for key, value in asked.items()
+        ):
+            raise UsageError(
+                f"{place}: the field {name} differs from data.apply_chat_template_kwargs, which all rows share. "
+                "Set that key to the same, or remove the column"
+            )
 
 
 def with_input_column(instruction: Any, row: Row, place: str) -> Any:

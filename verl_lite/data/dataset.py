@@ -12,7 +12,7 @@ from dataclasses import dataclass, field, replace
 from verl_lite.agent.limits import TEXT_LIMIT, TextTooLong, is_deeper
 from verl_lite.config.schema import DataConfig
 from verl_lite.data.adapting import Adapt, adapted_task
-from verl_lite.data.chat_columns import offered_tools, with_system_column
+from verl_lite.data.chat_columns import offered_tools, refuse_own_template_kwargs, with_system_column
 from verl_lite.data.columns import Columns
 from verl_lite.data.files import read_rows
 from verl_lite.data.messages import require_continuable
@@ -115,6 +115,7 @@ class Reader:
         if not task.prompt:
             return task
         others = beside_keys(row, config)
+        refuse_own_template_kwargs(others, place, config.apply_chat_template_kwargs)
         prompt = with_system_column(task.prompt, others, place)
         require_continuable(prompt, f"{place}: the field {config.prompt_key}")
         # An environment may read something else than schemas from the column, such as the names of its tools.

@@ -6,7 +6,13 @@ from typing import Any
 
 from verl_lite.agent.harness import Harness
 from verl_lite.config.schema import DataConfig
-from verl_lite.data.chat_columns import filled_columns, offered_tools, with_system_column, without_nulls
+from verl_lite.data.chat_columns import (
+    filled_columns,
+    offered_tools,
+    refuse_own_template_kwargs,
+    with_system_column,
+    without_nulls,
+)
 from verl_lite.data.content import with_column
 from verl_lite.data.messages import ROLES, WEIGHT_FIELDS, as_messages, read_calls
 from verl_lite.data.task import Row, Task, beside_keys, parse_task, unpacked
@@ -35,6 +41,7 @@ class Transcripts:
             row = row | {"images": unpacked(row["images"], f"{place}: the field images")}
         if row.get("images"):
             messages, row = with_column(messages, row["images"], what), row | {"images": None}
+        refuse_own_template_kwargs(row, place, config.apply_chat_template_kwargs)
         messages = with_system_column(_messages(messages, what), beside_keys(row, config), place)
         turns = trained_turns(messages)
         if not turns or turns[0] == 0:

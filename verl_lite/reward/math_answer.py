@@ -37,6 +37,7 @@ def compute_score(solution_str: str, ground_truth: object, answer_str: str | Non
         return float(letters == {choice[choice.lastindex or 1].upper()})
 
     values = notation.listed_values(plain)
+    unmarked: str | None
     if all(map(is_words, values)):
         answers = marked_answers(reply, functools.partial(_words_in, count=len(values)), len(values))
         unmarked = _last_words(reply, len(values))
