@@ -5,6 +5,7 @@ import codecs
 import re
 import secrets
 import warnings
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 _ENDING_CALLS = {"exit", "main", "SystemExit"}
@@ -106,11 +107,11 @@ def _end_of(node: ast.expr) -> tuple[int, int]:
     return node.end_lineno - 1, node.end_col_offset
 
 
-def _nodes_in(trees: list[ast.stmt] | list[ast.expr]) -> list[ast.AST]:
+def _nodes_in(trees: Iterable[ast.AST]) -> list[ast.AST]:
     return [node for tree in trees for node in ast.walk(tree)]
 
 
-def _names_in(trees: list[ast.stmt] | list[ast.expr]) -> set[str]:
+def _names_in(trees: Iterable[ast.AST]) -> set[str]:
     nodes = _nodes_in(trees)
     variables = {node.id for node in nodes if isinstance(node, ast.Name)}
     return variables | {node.attr for node in nodes if isinstance(node, ast.Attribute)}
