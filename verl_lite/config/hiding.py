@@ -36,6 +36,7 @@ from verl_lite.redaction.shapes import (
 _SAFE_ENTRY = re.compile(
     r"data\.apply_chat_template_kwargs\.(chat_template|reasoning_effort)"
     r"|rollout\.engine_kwargs\.(dtype|kv_cache_dtype|quantization|attention_backend|load_format|\w+_(bytes|len|tokens))"
+    r"|(.*\.)?sandbox\.variables\.(LANG|LC_ALL|TZ|TERM|PATH|PYTHONPATH|DEBIAN_FRONTEND)"
 )
 _VARIABLE_NAME = re.compile(r"[A-Za-z]+(_[A-Za-z0-9]+)*")
 _SAFE_DIGITS = 5  # a longer number may be a PIN or an account
@@ -95,7 +96,8 @@ def redact_overrides(text: str, overrides: Sequence[str]) -> str:
 def refuse_hidden(values: Mapping[str, Any]) -> None:
     """A stored config can be given again, but a placeholder in it must never pass for the value."""
     for key, leaf in _scalars(values, ""):
-        if isinstance(leaf, str) and HIDDEN in leaf and not _SAFE_ENTRY.fullmatch(key):
+        has_placeholder = isinstance(leaf, str) and HIDDEN in leaf and "</hidden>" not in leaf  # or it is a user's tag
+        if has_placeholder and not _SAFE_ENTRY.fullmatch(key):
             raise UsageError(f"{key} has {HIDDEN} in the place of what a stored config leaves out: give its value")
 
 

@@ -19,6 +19,10 @@ _SHORTEST_NUMBER = 8
 _SEPARATORS = re.compile(r"""[\s=:,;&'"{}\[\]()]+""")
 _WORD_OR_FLAG = re.compile(r"[A-Za-z][a-z]{0,11}[.!?]?|--[a-z-]+")
 _PASSWORD_NAME = re.compile(r"pass(word|wd|phrase)|secret", re.IGNORECASE)
+# A variable such as SECRET_NAME or Kubernetes' AUTH_SERVICE_HOST says where a secret is or what needs it.
+_ABOUT_A_SECRET = re.compile(r".*_(NAME|NAMESPACE|HOST|ADDR|PORT|REGION|METHOD|MODE|TYPE|FILE|PATH|DIR|SOCK)")
+_FIELD_ARGUMENT = re.compile(r"(?!.*(api|access|private|auth)).*[a-z]_(key|token)")  # such as answer_key
+_FIELD_NAME = re.compile(r"[a-z]+(_[a-z]+)*")
 _WORDS_OF_A_HEADER = 3  # as in "Authorization: Bearer TOKEN"
 # These fields of an episode or of a summary quote programs and errors, and not the model.
 _MESSAGE_FIELDS = ("error", "errors", "causes", "agent_output")
@@ -48,7 +52,8 @@ class Secrets:
 
     def add_named(self, name: str, value: str, label: str) -> None:
         """Add a value that its name makes likely, unless it is one such as answer_key=solution or eos_token=</s>."""
-        is_ordinary = _is_plain(value) or value.startswith("<")
+        names_a_field = _FIELD_ARGUMENT.fullmatch(name) and _FIELD_NAME.fullmatch(value)
+        is_ordinary = names_a_field or _is_plain(value) or value.startswith("<")
         self.add(value, label, is_likely=bool(_PASSWORD_NAME.search(name)) or not is_ordinary)
 
     def add_urls(self, text: str) -> None:
@@ -59,7 +64,8 @@ class Secrets:
         """Add the variables that plug-ins and libraries read by themselves, as far as they can be told from others."""
         for name, value in os.environ.items():
             is_token = looks_random(value) and not re.search(r"\s|://|::|^/.*:/", value)
-            if (is_secret_name(name) or is_token) and not os.path.exists(value):
+            is_named_so = is_secret_name(name) and not _ABOUT_A_SECRET.fullmatch(name)
+            if (is_named_so or is_token) and not os.path.exists(value):
                 self.add_named(name, value, f"${{{name}}}")
             self.add_urls(value)
 
@@ -80,7 +86,7 @@ class Secrets:
         return self._replace(text, likely_only=True)
 
     def redact_record(self, value: Any, *, is_message: bool = False) -> Any:
-        """Redact each text within an episode's line or a summary."""
+        """Redact each text within an episode's line or a summary. The names of its fields stay."""
         if isinstance(value, str):
             return self.redact_message(value) if is_message else self.redact_result(value)
         if isinstance(value, list | tuple):
@@ -89,7 +95,8 @@ class Secrets:
             return value
         record = {}
         for name, item in value.items():
-            shown_name = self.redact_record(name, is_message=is_message)
+            is_field = not is_message and _FIELD_NAME.fullmatch(str(name))
+            shown_name = name if is_field else self.redact_record(name, is_message=is_message)
             record[shown_name] = self.redact_record(item, is_message=is_message or name in _MESSAGE_FIELDS)
         return record
 

@@ -23,6 +23,7 @@ _URL = re.compile(
     (?P<query>[?\#]\S*[^\s'",.:;)])?""",
     re.IGNORECASE | re.VERBOSE,
 )
+_ACCOUNT = re.compile(r"[a-z]+([_-][a-z]+)*")
 _PROGRAM = re.compile(r"[\w./~+-]+")
 _SCRIPT = re.compile(r"/[\w./~+ -]+\.(py|sh|js|mjs)")
 
@@ -55,7 +56,7 @@ def url_credentials(text: str) -> list[str]:
     """Return what `hide_urls` hides, whole and in the parts that a server or a library may quote."""
     found = []
     for url in _URL.finditer(text):
-        if url["user"]:
+        if url["user"] and not _names_an_account(url):
             name, _, password = url["user"].partition(":")
             found += [url["user"], password]
             if not password or looks_random(name):  # a plain name such as postgres is in other text too
@@ -108,6 +109,11 @@ def _references_or_hidden(text: str) -> str:
 
 def _is_web(url: re.Match[str]) -> bool:
     return url["scheme"].lower().startswith(("http", "ws"))
+
+
+def _names_an_account(url: re.Match[str]) -> bool:
+    """Before the @ of ssh://ubuntu@host or abfs://checkpoints@host is a word that other text needs too."""
+    return not _is_web(url) and bool(_ACCOUNT.fullmatch(url["user"])) and not looks_random(url["user"])
 
 
 def _has_query(url: re.Match[str]) -> bool:
