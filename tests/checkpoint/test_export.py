@@ -207,6 +207,13 @@ def test_a_moved_model_with_its_own_code_and_the_runs_own_template(base, tmp_pat
     assert AutoTokenizer.from_pretrained(out, trust_remote_code=True).chat_template == template
 
 
+def test_a_template_that_needs_an_argument_which_is_not_stored_is_exported(base, tmp_path):
+    template = "{{ persona + '. ' }}" + TEMPLATE
+    stored = {"template_kwargs": {"chat_template": template}, "hidden_template_kwargs": ["persona"]}
+    save(trained(str(base)), tmp_path, base, **stored)
+    assert AutoTokenizer.from_pretrained(export(tmp_path, tmp_path / "out")).chat_template == template
+
+
 NORM = "model.norm.weight"
 
 

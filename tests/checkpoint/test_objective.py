@@ -114,6 +114,14 @@ def test_moving_growing_and_rotating_keys_change_nothing_and_no_secret_is_stored
         resume(run, settings("marlin", 2))
 
 
+def test_a_checkpoint_keeps_the_template_arguments_that_the_stored_config_shows(monkeypatch):
+    monkeypatch.setenv("PIN", "4711")
+    shown = {"reasoning_effort": "high", "thinking_budget": 512, "enable_thinking": True, "chat_template": "{{ a }}"}
+    others = {"licence": "hunter2", "pin": "${oc.decode:${oc.env:PIN}}"}
+    kept = origin({"data.apply_chat_template_kwargs": shown | others})
+    assert (kept.template_kwargs, kept.hidden_template_kwargs) == (shown, ["licence", "pin"])
+
+
 def test_code_may_be_edited_only_after_an_error_has_stopped_the_run(run):
     save(run, {})
     Path("reward.py").write_text(REWARD.replace("return 1", "return 2"))

@@ -17,7 +17,7 @@ from transformers.utils import logging as transformers_logging
 from verl_lite.agent.chat import Chat
 from verl_lite.algo.mxfp4 import round_to_mxfp4
 from verl_lite.checkpoint.catalog import Origin
-from verl_lite.checkpoint.export_check import check_chat, check_weights, checksum
+from verl_lite.checkpoint.export_check import check_chat, check_weights, checksum, probing_kwargs
 from verl_lite.checkpoint.merge_loss import MergeLoss
 from verl_lite.checkpoint.model_files import write_model_files
 from verl_lite.checkpoint.saved_weights import SavedWeights
@@ -87,7 +87,7 @@ def _export_model(
     checksums = _write_weights(model, saved, origin, folder, merge_adapters=merge_adapters)
     log.info("Loading the export to check it.")
     exported = replace(base, path=str(folder))
-    check_chat(exported, chat, origin.template_kwargs)
+    check_chat(exported, chat, probing_kwargs(base, origin))
     check_weights(exported, checksums, dtype)
 
 
@@ -98,7 +98,7 @@ def _open(
     path = os.path.expanduser(model_path or origin.model_path)
     base = default_config({"model.path": path, "model.trust_remote_code": origin.trust_remote_code}).model
     try:
-        chat, model = Chat(base, origin.template_kwargs), build_skeleton(base, dtype)
+        chat, model = Chat(base, probing_kwargs(base, origin)), build_skeleton(base, dtype)
     except UsageError as error:
         is_gone = os.path.isabs(base.path) and not os.path.isdir(base.path)  # transformers takes it for a hub name
         cause = f"there is no folder {base.path}" if is_gone else str(error).removeprefix("model.path: ")

@@ -13,10 +13,12 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from verl_lite.agent.chat import Chat
+from verl_lite.checkpoint.catalog import Origin
 from verl_lite.config.schema import ModelConfig
 from verl_lite.errors import RunError
 from verl_lite.modeling.loading import auto_class, read_architecture
 from verl_lite.modeling.state import weights_of
+from verl_lite.redaction.shapes import HIDDEN
 
 _PROBE = [{"role": "user", "content": "Isn't 12 + 345 = 357?\n\n  Größe, 大小"}]
 
@@ -27,6 +29,16 @@ def checksum(name: str, tensor: Tensor, dtype: torch.dtype) -> int:
     if values.numel() and not torch.stack(values.aminmax()).isfinite().all():
         raise RunError(f"{name} has values that are not finite in {str(dtype).removeprefix('torch.')}")
     return zlib.crc32(values.view(torch.uint8).numpy().data)
+
+
+def probing_kwargs(base: ModelConfig, origin: Origin) -> dict[str, Any]:
+    """Return the template's stored arguments, with a stand-in for the others if it cannot do without them."""
+    if origin.hidden_template_kwargs:
+        try:
+            Chat(base, origin.template_kwargs).render(_PROBE)
+        except Exception:  # a template raises what its author chose
+            return dict.fromkeys(origin.hidden_template_kwargs, HIDDEN) | origin.template_kwargs
+    return origin.template_kwargs
 
 
 def check_chat(exported: ModelConfig, trained: Chat, template_kwargs: dict[str, Any]) -> None:

@@ -16,6 +16,7 @@ from verl_lite.checkpoint.catalog import FORMAT_VERSION, Manifest, Origin
 from verl_lite.checkpoint.digests import digest_of, file_digest, model_digest
 from verl_lite.checkpoint.objective import objective_of
 from verl_lite.config.defaults import default_config
+from verl_lite.config.hiding import without_secrets
 from verl_lite.config.schema import SAMPLING_KEYS, Config
 from verl_lite.data.dataset import Dataset
 from verl_lite.data.task import Task, task_key
@@ -40,8 +41,9 @@ def origin_of(config: Config, dataset: Dataset, initial: Manifest | None) -> Ori
         ORDER: digest_of([config.trainer.seed, config.data.shuffle]),
     }
     given = config.data.apply_chat_template_kwargs
-    # An export needs the template, and a switch is no secret. Any other entry might be one.
-    template_kwargs = {name: item for name, item in given.items() if name == "chat_template" or isinstance(item, bool)}
+    shown = without_secrets(config)["data"]["apply_chat_template_kwargs"]
+    # An export needs the template. Any other entry that the stored config hides might be a secret.
+    template_kwargs = {name: item for name, item in given.items() if name == "chat_template" or shown[name] == item}
     return Origin(
         model.path,
         model.trust_remote_code,
