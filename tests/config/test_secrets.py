@@ -180,7 +180,19 @@ def test_a_sweep_leaves_no_file_of_hydras_even_where_it_is_asked_to(tmp_path, mo
     assert [(own.trainer.seed, own.reward.kwargs["odd"]) for own in configs] == [
         (n, SECRETS["odd_name"]) for n in (0, 1)
     ]
-    assert list(tmp_path.iterdir()) == []
+    assert [path for path in tmp_path.rglob("*") if not path.is_dir()] == []
+
+
+@pytest.mark.parametrize(
+    "arguments", [["trainer.run_dir=${hydra:runtime.output_dir}"], ["hydra.job.chdir=true", "trainer.run_dir=."]]
+)
+def test_a_run_in_the_folder_of_a_sweep_outlasts_it(arguments, tmp_path, monkeypatch):
+    def launch(config):
+        RunFolder(config.trainer.run_dir).write("checkpoint", "weights")
+
+    monkeypatch.setitem(sys.modules, "verl_lite.launch", SimpleNamespace(launch=launch))
+    assert in_process("train", "--multirun", *BASE, "hydra.sweep.dir=sweep", *arguments) == 0
+    assert [path.name for path in (tmp_path / "sweep").rglob("*") if path.is_file()] == ["checkpoint"]
 
 
 def test_what_python_callers_catch_and_what_is_printed_has_no_secret(monkeypatch, capsys):

@@ -13,8 +13,9 @@ from typing import Any
 import hydra
 from hydra._internal.utils import get_args_parser
 from hydra.core.hydra_config import HydraConfig
+from hydra.experimental.callback import Callback
 from hydra.types import RunMode
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig, OmegaConf, read_write
 
 from verl_lite.cli.arguments import refuse_unknown_flags
 from verl_lite.cli.exits import exit_on_error
@@ -81,7 +82,19 @@ def _without_hydras_files() -> Iterator[list[str]]:
     """
     with tempfile.TemporaryDirectory(prefix="verl-lite-sweep-") as folder:
         Path(folder, "multirun.yaml").symlink_to(os.devnull)
-        yield ["hydra.output_subdir=null", f"hydra.sweep.dir='{folder}'"]
+        callback = f"{{_target_:{__name__}.SweepRecordMover,folder:'{folder}'}}"
+        yield ["hydra.output_subdir=null", f"+hydra.callbacks.sweep_record={callback}"]
+
+
+class SweepRecordMover(Callback):
+    """Has the sweeper write multirun.yaml into `folder`. Each job still gets the user's hydra.sweep.dir."""
+
+    def __init__(self, folder: str) -> None:
+        self._folder = folder
+
+    def on_multirun_start(self, config: DictConfig, **kwargs: Any) -> None:
+        with read_write(config.hydra.sweep):
+            config.hydra.sweep.dir = self._folder
 
 
 def _run_hydra(arguments: list[str]) -> None:
