@@ -71,7 +71,7 @@ async def test_a_blocked_tool_delays_no_other_episode_and_is_the_models_failure(
         _, verdict = await running.play(call("mark"), "Done")
         assert verdict.score == 1 and not blocked.done()
         sequence, verdict = await blocked
-    assert "no result" in observations(sequence)[0] and (verdict.score, verdict.status) == (0, "timeout")
+    assert "no result" in observations(sequence)[0] and verdict.is_failed_attempt and "never ended" in verdict.error
     assert journal().count("close") == 2
 
 
@@ -190,7 +190,7 @@ async def test_an_mcp_server_runs_for_each_episode_and_ends_with_it(agent_model)
             [*calls, call("add", a=1, b=1), "Done"], [call("remember", note="b"), call("crash"), "Done"]
         )
     held, failed, refused, *unsendable, added = observations(first)
-    assert ["not valid Unicode" in text for text in unsendable] == [True, True]
+    assert "not valid Unicode" in unsendable[0] and "nested" in unsendable[1]
     assert held.endswith("holds 2") and "Error" in failed and "times: 'x' is not of type" in refused and added == "2"
     assert observations(second)[0].endswith("holds 1") and verdict.is_failed_attempt and "MCP server" in verdict.error
     assert not psutil.pid_exists(int(held.split()[0])) and time.monotonic() - start < 60

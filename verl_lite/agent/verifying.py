@@ -28,13 +28,14 @@ async def verify(world: World, sequence: Sequence, config: RewardConfig, longest
         async with time_with_commands.timeout(total_s) as last, own_time.timeout(config.timeout_s) as deadline:
             return _read(await world.call("verify", sequence))
     except Exception as error:
+        # The model's call may have blocked the thread that the environment's state belongs to.
+        is_blocked = world.caller.changed_thread
+        prefix = "after a tool call that never ended, verify: " if is_blocked else "verify: "
         if isinstance(error, InfraError) or not (deadline.expired() or last.expired()):
-            return verdict_of_exception(error, "verify: ")
+            return verdict_of_exception(error, prefix)
         limit = "agent.timeout_s" if last.expired() else f"reward.timeout_s={config.timeout_s:g}"
-        cause = f"verify: no result within {limit}"
-        if world.caller.changed_thread:  # the model's call blocked the thread that the environment's state belongs to
-            return Verdict(config.timeout_score or 0.0, "timeout", f"after a tool call that never ended, {cause}")
-        return Verdict(config.timeout_score, "timeout", cause)
+        score = 0.0 if is_blocked and config.timeout_score is None else config.timeout_score
+        return Verdict(score, "timeout", f"{prefix}no result within {limit}")
 
 
 async def score_group(

@@ -1,5 +1,6 @@
 """What a bubblewrap sandbox sees of the host: its programs, and none of the code, tasks and results among them."""
 
+import contextlib
 import functools
 import os
 import sys
@@ -56,7 +57,9 @@ def _python_parts() -> list[Path]:
 
 def _project_folders(private: tuple[str, ...], system: list[Path]) -> list[Path]:
     """Return the folders to hide whole. One that programs need is left, and only the private files in it are hidden."""
-    folders = [*map(Path, _SOURCE_FOLDERS), Path.cwd()]
+    folders = list(map(Path, _SOURCE_FOLDERS))
+    with contextlib.suppress(FileNotFoundError):  # the working folder may have been deleted
+        folders.append(Path.cwd())
     if not RECIPES_DIR.is_relative_to(_PACKAGE):  # a checkout, whose history and tests hold answers too
         folders.append(_PACKAGE.parent)
     for path in map(Path, private):
