@@ -90,8 +90,10 @@ def test_colocated_partial_rollout_with_validation_trackers_and_failing_scores(m
     assert "train_infer_diff/max_abs" in lines[0] and "actor/kl_loss" not in lines[0]
     assert [line["step"] for line in metrics_of(run) if "val-core/sums/acc/mean@1" in line] == [0, 5, 8]
 
-    failed = [episode for episode in episodes if episode["status"] == "error"]
-    assert failed and all(episode["score"] is episode["advantage"] is None for episode in failed)
+    failed = [episode for episode in episodes if "flaky" in (episode["error"] or "")]
+    assert failed and all(episode["score"] == 0 > episode["advantage"] for episode in failed)
+    lost = [episode for episode in episodes if episode["error"] == "the service is down"]
+    assert lost and all(episode["score"] is episode["advantage"] is None for episode in lost)
     for draw in {episode["sample_id"] for episode in episodes}:
         assert sum(e["advantage"] or 0 for e in episodes if e["sample_id"] == draw) == pytest.approx(0, abs=1e-9)
 

@@ -30,11 +30,11 @@ def test_rejected_groups_count_for_the_sampler_and_not_for_the_reward():
     assert {name: metrics[name] for name in expected} == pytest.approx(expected)
 
 
-def test_validation_prefers_acc_and_leaves_failures_out():
+def test_validation_prefers_acc_and_counts_failures_as_wrong():
     shaped = sample((0.0, 0.0))
     episodes = tuple(dataclasses.replace(e, verdict=Verdict(-1.0, extra={"acc": 0.0})) for e in shaped.episodes)
     metrics = validation_metrics([sample((1.0, None)), dataclasses.replace(shaped, episodes=episodes)])
-    assert metrics["val-core/default/acc/mean@2"] == 0.5
+    assert metrics["val-core/default/acc/mean@2"] == 0.25
     assert metrics["val-aux/default/infra_error/seq_rate"] == 0.25
 
 

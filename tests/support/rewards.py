@@ -15,6 +15,10 @@ def varied(solution_str):
 def flaky(solution_str):
     if zlib.crc32(solution_str.encode()) % 7 == 0:
         raise ValueError("[bold]flaky[/bold]")
+    if zlib.crc32(solution_str.encode()) % 7 == 1:
+        from verl_lite import InfraError
+
+        raise InfraError("the service is down")
     return varied(solution_str)
 
 
