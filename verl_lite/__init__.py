@@ -1,4 +1,7 @@
-"""Reinforcement learning for language-model agents. The names below and `verl_lite.guard` are public; the rest is internal."""
+"""Reinforcement learning for language-model agents.
+
+The names below and `verl_lite.guard` are public; the rest is internal.
+"""
 
 from verl_lite.agent.environment import Audit, Environment
 from verl_lite.data.task import Task
