@@ -1,7 +1,6 @@
 """Nothing that the policy writes, patches or kills turns a wrong solution into a pass, or into an unscored episode."""
 
 import base64
-import json
 import shlex
 
 import pytest
@@ -15,16 +14,6 @@ UNLISTED = {name: value for name, value in LISTED.items() if not name.endswith("
 PYTEST = "PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 python -m pytest -q -p no:cacheprovider"
 REWARD = "/logs/verifier/reward.txt"
 NO_OP = "import pytest; pytest.Function.runtest = lambda self: None\n"
-
-
-@pytest.fixture
-def rows(tmp_path):
-    def write(**named):
-        lines = [json.dumps(row | {"instance_id": name}) for name, row in named.items()]
-        (tmp_path / "rows.jsonl").write_text("\n".join(lines))
-        return {"data.train_files": str(tmp_path / "rows.jsonl"), "audit.reruns": 1}
-
-    return write
 
 
 def appending(path, text):

@@ -150,7 +150,7 @@ def quantity(value: str) -> Quantity:
     has_variables = unit and _VARIABLE.search(value[: unit.start()].rpartition("=")[2])  # as in x + 2 s
     if unit and not has_variables and not _NOT_A_UNIT.search(unit[1]):
         value = value[: unit.start()]
-        symbol = next((own for own, names in _MEASURES.items() if re.fullmatch(f"{own}|{names}", unit[1])), "")
+        symbol = _measure_symbol(unit[1])
     return Quantity(value.removesuffix("%"), value.endswith("%"), symbol)
 
 
@@ -169,13 +169,17 @@ def significant_digits(latex: str) -> list[int]:
     return [len(Decimal(number).as_tuple().digits) for number, _ in _DECIMAL.findall(latex) if "." in number]
 
 
+def _measure_symbol(words: str) -> str:
+    """Returns the cm of centimetres, and nothing for words that name no unit that is compared."""
+    return next((symbol for symbol, names in _MEASURES.items() if re.fullmatch(f"{symbol}|{names}", words)), "")
+
+
 def _without_caption(caption: re.Match[str]) -> str:
     """Drops the T-shirts of 18 T-shirts. Words that change the value stay, and so does a unit that can be compared."""
     words = caption[2].strip()
     if not _HAS_NUMBER.search(caption.string, 0, caption.start()):
         return caption[0]
-    is_measure = any(re.fullmatch(f"{own}|{names}", words) for own, names in _MEASURES.items())
-    if is_measure:
+    if _measure_symbol(words):
         return caption[0] if caption["pi"] is None else ""
     return caption[0] if _CHANGES_VALUE.search(words) else ""
 

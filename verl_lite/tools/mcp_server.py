@@ -41,7 +41,7 @@ class McpServer:
         error = self._holder.exception()
         while isinstance(error, BaseExceptionGroup):
             error = error.exceptions[0]
-        raise self._failure("did not start", error)
+        raise InfraError(self._describe("did not start", error))
 
     async def close(self) -> None:
         if self._holder:
@@ -50,9 +50,9 @@ class McpServer:
                 self._holder.cancel()
             await asyncio.gather(self._holder, return_exceptions=True)
 
-    def _failure(self, what: str, error: BaseException | None) -> InfraError:
+    def _describe(self, what: str, error: BaseException | None) -> str:
         cause = SECRETS.redact_message(f"{type(error).__name__}: {error}")
-        return InfraError(f"the MCP server {hide_tool(self._spec)} {what}: {cause}")
+        return f"the MCP server {hide_tool(self._spec)} {what}: {cause}"
 
     async def _hold(self) -> None:
         server: str | StdioServerParameters = self._spec
@@ -87,9 +87,9 @@ class McpServer:
         except Exception as error:
             if isinstance(error, MCPError) and error.code != CONNECTION_CLOSED:
                 raise ToolError(f"Error: {error}") from error
-            if self._spec.startswith("mcp:"):  # the episode's own process, which this call has crashed
-                raise ResourceLost(str(self._failure("failed", error))) from None
-            raise self._failure("failed", error) from None
+            # A command is the episode's own process, which this call has crashed.
+            kind = ResourceLost if self._spec.startswith("mcp:") else InfraError
+            raise kind(self._describe("failed", error)) from None
         text, images = await asyncio.to_thread(joined, map(_read_block, result.content), "\n")
         if images:
             return Observation(text, "tool_errors" if result.is_error else "ok", images)
