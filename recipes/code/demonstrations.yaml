@@ -10,5 +10,5 @@ actor:
   optim:
     lr: 1.0e-4
 trainer:
-  total_training_steps: 8
-  save_freq: 8
+  total_training_steps: 16
+  save_freq: 16

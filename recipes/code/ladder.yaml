@@ -10,10 +10,13 @@ rollout:
   max_staleness: 0
   val_kwargs:
     temperature: 1.0
+algorithm:
+  filter_groups:
+    enable: false  # A step then takes the same time, however many groups have equal rewards.
 actor:
   optim:
-    lr: 3.0e-5
+    lr: 2.0e-5
 trainer:
-  total_training_steps: 6
-  test_freq: 6
+  total_training_steps: 8
+  test_freq: 8
   save_freq: -1

@@ -16,7 +16,7 @@ algorithm:
     enable: false  # Once the rung is learned, hardly a group would pass the filter.
 actor:
   optim:
-    lr: 5.0e-5
+    lr: 2.0e-5
 trainer:
   project_name: cyber_ladder
   total_training_steps: 10

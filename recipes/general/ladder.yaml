@@ -20,7 +20,7 @@ algorithm:
     enable: false  # Once the rung is learned, hardly a group would pass the filter.
 actor:
   optim:
-    lr: 4.0e-5
+    lr: 2.0e-5
 trainer:
   project_name: general_ladder
   total_training_steps: 8

@@ -15,7 +15,7 @@ rollout:
     temperature: 1.0
 actor:
   optim:
-    lr: 3.0e-5
+    lr: 2.0e-5
 trainer:
   total_training_steps: 8
   test_freq: 8

@@ -13,9 +13,8 @@ rollout:
     n: 2
 actor:
   optim:
-    lr: 5.0e-5
+    lr: 2.0e-5
 algorithm:
-  norm_adv_by_std_in_grpo: true  # Adam remembers the large gradients of SFT, beside which smaller ones hardly count.
   filter_groups:
     enable: false  # A step then takes the same time, however many groups have equal rewards.
 trainer:

@@ -3,7 +3,7 @@
 python -m scripts.experiments.ladder DOMAIN WORK_FOLDER [KEY=VALUE…]
 
 If the domain has demonstrations, the model first learns those, and "before" is measured after that. The keys go to the
-RL run. A second call with the same folder reuses the demonstrations' run, so remove only WORK_FOLDER/rl to try others.
+RL run. A second call with the same folder reuses the taught model, so remove only WORK_FOLDER/rl to try others.
 """
 
 import argparse
@@ -26,6 +26,19 @@ def describe(line: dict[str, Any], name: str) -> str:
     return f"{line[name]:.2f} ± {half_width:.2f}"
 
 
+def teach(recipe: str, folder: Path, overrides: list[str]) -> Path:
+    """Return the folder of a model that has learned a recipe's demonstrations.
+
+    RL starts from this export, and not with trainer.init_from. That would keep the optimizer's momentum, which goes on
+    learning the demonstrations, and some of the gain would then not be RL's.
+    """
+    taught = folder / "taught"
+    if not taught.exists():
+        shared = [key for key in overrides if key.lstrip("+").startswith(_SHARED_KEYS)]
+        verl_lite.train([f"recipe={recipe}", f"trainer.run_dir={folder / 'sft'}", *shared]).export(taught)
+    return taught
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("domain")
@@ -40,9 +53,7 @@ def main() -> None:
     demonstrations = f"{options.domain}_demonstrations"
     with ray_session():
         if demonstrations in read_recipes():
-            shared = [key for key in options.overrides if key.lstrip("+").startswith(_SHARED_KEYS)]
-            taught = verl_lite.train([f"recipe={demonstrations}", f"trainer.run_dir={folder / 'sft'}", *shared])
-            keys.append(f"trainer.init_from={taught}")
+            keys.append(f"model.path={teach(demonstrations, folder, options.overrides)}")
         run = verl_lite.train(keys)
 
     after = run.validation
