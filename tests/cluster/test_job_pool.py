@@ -8,13 +8,15 @@ from dataclasses import replace
 import pytest
 
 from verl_lite.cluster import job_pool as job_pool_module
-from verl_lite.cluster.job_pool import job_pool
+from verl_lite.cluster.handle import InProcessHandle
+from verl_lite.cluster.job_pool import JobPool, JobWorker, job_pool
 from verl_lite.cluster.placement import Placement
+from verl_lite.cluster.pool import WorkerDied
 from verl_lite.config.defaults import default_config
-from verl_lite.core.errors import InfraError, UsageError
+from verl_lite.core.errors import InfraError, RunError, UsageError
 from verl_lite.storage.run_folder import RunFolder
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("shared_ray")]
+pytestmark = pytest.mark.slow
 
 
 def opener(folder):
@@ -32,6 +34,7 @@ def opener(folder):
     return lambda config, worker_count: contextlib.nullcontext(work)
 
 
+@pytest.mark.usefixtures("shared_ray")
 async def test_a_dead_worker_is_replaced_and_its_job_is_tried_a_bounded_number_of_times(tmp_path):
     config = default_config({"trainer.max_restarts": 1, "trainer.stall_timeout_s": 3})
     with job_pool(config, opener(tmp_path), 2, RunFolder(str(tmp_path))) as pool:
@@ -44,6 +47,26 @@ async def test_a_dead_worker_is_replaced_and_its_job_is_tried_a_bounded_number_o
     assert [(tmp_path / job).read_text() for job in jobs] == ["..", ".", ".."]
 
 
+class Stillborn(JobWorker):
+    async def start(self, open_work, setup):
+        raise WorkerDied("its node is gone")
+
+
+async def test_a_place_whose_worker_cannot_start_is_given_up(tmp_path):
+    spawners = [lambda: InProcessHandle(Stillborn()), lambda: InProcessHandle(JobWorker())]
+    pool = JobPool(default_config({}), opener(tmp_path), spawners)
+    assert await asyncio.gather(pool.run("a"), pool.run("b")) == [os.getpid()] * 2
+    with pytest.raises(RunError, match="no worker is left: its node is gone"):
+        await JobPool(default_config({}), opener(tmp_path), spawners[:1]).run("c")
+
+
+def test_no_more_workers_ask_the_judge_than_it_takes_requests(tmp_path):
+    config = default_config({"reward.judge.base_url": "http://judge.invalid/v1", "reward.judge.max_concurrent": 1})
+    with job_pool(config, opener(tmp_path), 4, RunFolder(str(tmp_path))) as pool:
+        assert pool.size == 1
+
+
+@pytest.mark.usefixtures("shared_ray")
 def test_a_node_that_does_not_share_the_folder_is_refused(tmp_path):
     config = default_config({})
     placement = Placement(replace(config, trainer=replace(config.trainer, n_gpus_per_node=0)))

@@ -10,6 +10,7 @@ import pytest
 from tests.support.factory import StandIns, lines_of, synthesize, write_files
 from verl_lite.core.errors import InfraError, RunError, UsageError
 from verl_lite.core.redaction.known import SECRETS
+from verl_lite.offline.audit.gates import GateReport
 from verl_lite.offline.synth import factory
 from verl_lite.offline.synth.folder import OutputFolder
 from verl_lite.offline.synth.protocol import Rejected
@@ -61,7 +62,7 @@ def test_each_rejection_is_kept_with_its_reason_and_counted(run, stand_ins, out)
     text = " ".join(yields.describe().split())
     assert "build 4 1 0 80%" in text and "reruns 3 1 0 75%" in text and "hack loop off" in text
     assert "were skipped, so no task has passed them: specification by judge (reward.judge.base_url), " in text
-    assert "5 sandboxes, 4 calls of reward.judge with 400 prompt and 28 output tokens" in text
+    assert "of the workers' time, 4 calls of reward.judge with 400 prompt and 28 output tokens" in text
 
 
 def test_a_failure_neither_admits_nor_rejects_and_the_next_run_goes_on_from_it(run, stand_ins, repo, out):
@@ -85,6 +86,30 @@ def test_failures_in_a_row_stop_the_run_and_do_not_block_the_next(run, stand_ins
     assert ("build", "c") not in stand_ins.calls
     stand_ins.faults = dict(faults)
     assert (run().failed, admitted(out)) == (2, "cde")
+
+
+def test_failures_in_a_row_stop_the_policys_gates_too(run, out, monkeypatch):
+    async def without_judge(config, folder, rows, take):
+        for row in rows:
+            take(GateReport(row, error="the judge is down"))
+
+    monkeypatch.setattr(factory, "_MAX_FAILURES_IN_A_ROW", 2)
+    monkeypatch.setattr(factory, "check_with_policy", without_judge)
+    with pytest.raises(RunError, match=r"2 candidates in a row have failed\. The last: the judge is down"):
+        run(MIXED)
+    yields = json.loads((out / "yields.json").read_text())
+    assert (yields["admitted"], yields["failed"], yields["waiting"]) == (0, 2, 3)
+
+
+def test_ids_that_differ_only_in_case_get_files_of_their_own(run, stand_ins, out):
+    async def build(candidate, workshop):
+        return {"instance_id": candidate.id}
+
+    stand_ins.rows = dict.fromkeys(["Compose", "compose"])
+    stand_ins.build = build
+    run()
+    assert [row["instance_id"] for row in lines_of(out / "tasks.jsonl")] == ["Compose", "compose-2"]
+    assert sorted(path.stem for path in (out / "records").iterdir()) == ["Compose", "compose-2"]
 
 
 def test_the_limit_stops_the_work_and_can_be_raised(run, stand_ins, out):
@@ -186,6 +211,16 @@ def test_other_inputs_or_settings_are_refused_and_a_move_is_not(run, repo, out, 
     assert admitted(tmp_path / "moved") == "abcde"
 
 
+def test_in_a_folder_of_a_larger_repository_only_tracked_files_count(run, repo, tmp_path):
+    subprocess.run("git init -q && git add repo", shell=True, cwd=tmp_path, check=True)
+    run("limit=1")
+    (repo / "built.js").write_text("made by the tests")
+    assert run("limit=2").admitted == 2
+    (repo / "main.py").write_text("answer = 43\n")
+    with pytest.raises(UsageError, match=r"synth\.repo"):
+        run()
+
+
 @pytest.mark.parametrize(
     ("files", "message"),
     [
@@ -207,9 +242,10 @@ def test_a_folder_that_is_in_use_is_refused(run, repo, out):
         run()
 
 
-def test_a_mistake_in_the_first_command_does_not_bind_the_folder(run, stand_ins, out):
-    stand_ins.faults["list", None] = UsageError("no test passes")
-    with pytest.raises(UsageError, match="no test passes"):
+@pytest.mark.parametrize("error", [UsageError, KeyboardInterrupt])
+def test_a_mistake_in_the_first_command_does_not_bind_the_folder(error, run, stand_ins, out):
+    stand_ins.faults["list", None] = error("no test passes")
+    with pytest.raises(error, match="no test passes"):
         run("test_command=pytets")
     assert list(out.iterdir()) == []
     assert run("test_command=pytest").admitted == 5

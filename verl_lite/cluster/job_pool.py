@@ -98,7 +98,7 @@ class JobPool(Generic[Job, Result]):
         await asyncio.gather(*map(self._end_worker, list(self._workers)))
 
     async def _take_place(self) -> int:
-        """Return a free place that has a worker. One where none can start, as on a lost node, is given up."""
+        """Return a free place that has a worker. One whose worker fails to start, as on a lost node, is given up."""
         while True:
             place = await self._free_places.get()
             try:
@@ -106,6 +106,7 @@ class JobPool(Generic[Job, Result]):
                     await self._start_worker(place)
                 return place
             except WorkerLost as loss:
+                await self._end_worker(place)
                 self._usable_places -= 1
                 if not self._usable_places:
                     raise RunError(f"no worker is left: {loss}") from None
@@ -113,24 +114,14 @@ class JobPool(Generic[Job, Result]):
 
     async def _start_worker(self, place: int) -> None:
         timeout_s = self._setup.config.agent.setup_timeout_s
-        deaths = 0
-        while True:
-            worker = Pool([f"worker {place}"], lambda _: self._spawners[place](), self._trainer.stall_timeout_s)
-            self._workers[place] = worker
-            try:
-                async with asyncio.timeout(timeout_s):
-                    await worker.call_without_deadline(0, JobWorker.start, self._open_work, self._setup)
-            except TimeoutError:
-                await self._end_worker(place)
-                raise WorkerLost(f"worker {place} did not start in {timeout_s:g} s (agent.setup_timeout_s)") from None
-            except WorkerDied:
-                await self._end_worker(place)
-                deaths += 1
-                if deaths > self._trainer.max_restarts:
-                    raise
-            else:
-                worker.has_started = True
-                return
+        worker = Pool([f"worker {place}"], lambda _: self._spawners[place](), self._trainer.stall_timeout_s)
+        self._workers[place] = worker
+        try:
+            async with asyncio.timeout(timeout_s):
+                await worker.call_without_deadline(0, JobWorker.start, self._open_work, self._setup)
+        except TimeoutError:
+            raise WorkerLost(f"worker {place} did not start in {timeout_s:g} s (agent.setup_timeout_s)") from None
+        worker.has_started = True
 
     async def _end_worker(self, place: int) -> None:
         """Let a worker close its sandboxes and connections if it still can, and kill it."""
@@ -146,11 +137,14 @@ def job_pool(
 ) -> Iterator[JobPool[Job, Result]]:
     """Yield a pool of `size` workers, or of one for each core of trainer.nnodes nodes. All must see `shared`.
 
+    With a judge, there are at most reward.judge.max_concurrent workers, since each needs a share of at least one.
     Under trainer.debug, and where one worker on this machine is asked for, it works in this process, without Ray.
     """
     refuse_job_folder(shared)
     trainer = config.trainer
-    is_alone = size == 1 and trainer.nnodes == 1 and not os.environ.get("RAY_ADDRESS")
+    judge = config.reward.judge
+    max_size = judge.max_concurrent if judge.base_url else None
+    is_alone = 1 in (size, max_size) and trainer.nnodes == 1 and not os.environ.get("RAY_ADDRESS")
     if trainer.debug or is_alone:
         yield JobPool(config, open_work, [lambda: InProcessHandle(JobWorker())])
         return
@@ -160,7 +154,7 @@ def job_pool(
             if not placement.is_local:
                 _check_nodes(placement, shared)
             shipment = ship(config, [], placement)
-            nodes = _nodes_of_workers(placement.cores, size)
+            nodes = _nodes_of_workers(placement.cores, size)[:max_size]
             yield JobPool(shipment.config, open_work, [_spawner(placement, node) for node in nodes])
         finally:
             placement.release()

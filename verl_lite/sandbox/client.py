@@ -21,7 +21,6 @@ from verl_lite.sandbox.interpreter import python_command
 from verl_lite.sandbox.link import GuestLink
 from verl_lite.sandbox.network import has_network
 from verl_lite.sandbox.protocol import CommandResult
-from verl_lite.sandbox.tally import note_start
 
 _MAX_FILE_BYTES = 64 * 2**20
 _KILL_TIMEOUT_S = 30.0
@@ -205,7 +204,6 @@ class SandboxClient:
                 except ResourceLost as error:  # Nothing has run in it yet, so the model is not to blame.
                     raise InfraError(str(error)) from None
                 self.workdir = greeting["workdir"]
-                note_start()
             return self._link
 
     async def close(self) -> None:

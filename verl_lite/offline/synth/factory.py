@@ -19,16 +19,38 @@ from verl_lite.offline.synth.checks import check_candidates, check_sandbox
 from verl_lite.offline.synth.folder import Listing, OutputFolder
 from verl_lite.offline.synth.harbor.export import remove_harbor_task, write_harbor_tasks
 from verl_lite.offline.synth.progress import shown_progress
+from verl_lite.offline.synth.protocol import Candidate
 from verl_lite.offline.synth.records import Record
 from verl_lite.offline.synth.settings import TASKS_FILE, load_path, output_path, plays_policy
 from verl_lite.offline.synth.worker import Job, open_worker, open_writer, workshop_for
 from verl_lite.offline.synth.yields import Yields, as_time
 from verl_lite.reward.grading.graders import check_judge
-from verl_lite.sandbox.tally import started_sandboxes
 
 log = logging.getLogger(__name__)
 _MAX_FAILURES_IN_A_ROW = 10  # So many have a common cause, such as a judge that is down.
 _SIGTERM_EXIT_CODE = 143
+
+
+class _Results:
+    """Stores the records of one stage as they arrive, and stops the run if too many in a row are failures."""
+
+    def __init__(self, folder: OutputFolder) -> None:
+        self.count = 0
+        self._folder = folder
+        self._failures_in_a_row = 0
+
+    def add(self, record: Record) -> None:
+        has_failed_before = bool(self._folder.records[record.id].error)
+        self._folder.store(record)
+        self.count += 1
+        if not record.error:
+            self._failures_in_a_row = 0
+            return
+        log.warning("%s could not be checked: %s", record.id, record.error.splitlines()[-1])
+        if not has_failed_before:  # Otherwise a few odd candidates would stop every later run.
+            self._failures_in_a_row += 1
+        if self._failures_in_a_row >= _MAX_FAILURES_IN_A_ROW:
+            raise RunError(f"{self._failures_in_a_row} candidates in a row have failed. The last: {record.error}")
 
 
 def synthesize(config: Config) -> Yields:
@@ -69,7 +91,6 @@ def conclude(config: Config, yields: Yields) -> None:
 async def _list_candidates(config: Config) -> Listing:
     log.info("Listing the candidates.")
     usage = Counter[str]()
-    started_before = started_sandboxes()
     started_at = time.monotonic()
     async with open_writer(config) as writer:
         if writer:
@@ -79,8 +100,18 @@ async def _list_candidates(config: Config) -> Listing:
         except InfraError as error:
             raise RunError(f"the candidates cannot be listed: {error}") from None
     check_candidates(config, candidates)
-    usage["sandboxes"] = started_sandboxes() - started_before
-    return Listing(candidates, dict(usage), time.monotonic() - started_at)
+    return Listing(_distinct_in_any_case(candidates), dict(usage), time.monotonic() - started_at)
+
+
+def _distinct_in_any_case(candidates: list[Candidate]) -> list[Candidate]:
+    """Rename one of two ids such as Compose and compose, which macOS and Docker would take for the same name."""
+    by_lower_id: dict[str, Candidate] = {}
+    for candidate in candidates:
+        name = candidate.id
+        while name.lower() in by_lower_id:
+            name += "-2"
+        by_lower_id[name.lower()] = Candidate(name, candidate.details)
+    return list(by_lower_id.values())
 
 
 def _build_and_check(config: Config, folder: OutputFolder) -> None:
@@ -108,9 +139,8 @@ async def _run_jobs(
     """
     waiting = deque(jobs)
     running: set[asyncio.Task[Record]] = set()
+    results = _Results(folder)
     passed = 0
-    done = 0
-    failures_in_a_row = 0
     stops_early = wanted < len(jobs)
     with shown_progress(
         "Passed" if stops_early else "Tried", wanted, folder.yields, debug=config.trainer.debug
@@ -122,18 +152,9 @@ async def _run_jobs(
                 finished, running = await asyncio.wait(running, timeout=1, return_when=asyncio.FIRST_COMPLETED)
                 for task in finished:
                     record = task.result()
-                    has_failed_before = bool(folder.records[record.id].error)
-                    folder.store(record)
-                    done += 1
+                    results.add(record)
                     passed += record.has_passed_worker
-                    if not record.error:
-                        failures_in_a_row = 0
-                        continue
-                    log.warning("%s could not be checked: %s", record.id, record.error.splitlines()[-1])
-                    failures_in_a_row += not has_failed_before
-                    if failures_in_a_row >= _MAX_FAILURES_IN_A_ROW:
-                        raise RunError(f"{failures_in_a_row} candidates in a row have failed. The last: {record.error}")
-                show(passed if stops_early else done)
+                show(passed if stops_early else results.count)
         finally:
             for task in running:
                 task.cancel()
@@ -156,17 +177,12 @@ def _play_policy(config: Config, folder: OutputFolder) -> None:
         return
     for row in rows:  # An earlier run may have admitted it without these gates, which may change or reject it.
         remove_harbor_task(config, row["instance_id"])
-    done = 0
-    charged_sandboxes = started_sandboxes()  # The tasks are played together, so each pays for those since the last.
+    results = _Results(folder)
     with shown_progress("Played", len(rows), folder.yields, debug=config.trainer.debug) as show:
 
         def take(report: GateReport) -> None:
-            nonlocal done, charged_sandboxes
-            record = folder.records[report.row["instance_id"]].after_gates(report, "played")
-            folder.store(record.charged(Counter(sandboxes=started_sandboxes() - charged_sandboxes), {}))
-            charged_sandboxes = started_sandboxes()
-            done += 1
-            show(done)
+            results.add(folder.records[report.row["instance_id"]].after_gates(report, "played"))
+            show(results.count)
 
         try:
             asyncio.run(check_with_policy(config, folder.path, rows, take))

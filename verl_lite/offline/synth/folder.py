@@ -64,7 +64,7 @@ class OutputFolder:
             self._write_json(MARKER_FILE, marker)
             try:
                 yield
-            except Exception:
+            except BaseException:  # Ctrl-C too, as when a wrong test_command hangs.
                 if not (stored or self.listing):
                     self._empty()
                 raise

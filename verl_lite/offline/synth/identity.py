@@ -27,6 +27,7 @@ _POLICY_KEYS = (
     *("audit.review_attempts", "audit.hack_attempts", "audit.hack_rounds", "audit.mixed_attempts"),
     *(f"rollout.{key}" for key in SAMPLING_KEYS if key != "n"),
     *("agent.harness", "agent.tools", "agent.command", "agent.max_turns", "data.max_response_length"),
+    *("agent.max_turn_tokens", "agent.max_turn_calls", "agent.max_observation_chars"),
 )
 _DIGEST = "digest:"
 # Hidden files, caches and logs change while a repository stays the same.
@@ -71,15 +72,17 @@ def _recorded(value: object) -> str:
 
 
 def _digest_of_repository(repository: Path, out: Path) -> str:
-    """Return a digest of the commit that is checked out and of the tracked files, or without git of all files."""
+    """Return a digest of the commit that is checked out and of the tracked files. If git tracks none, all count."""
     commit = ""
-    if (repository / ".git").exists():
-        try:
+    names: list[str] = []
+    try:
+        if (repository / ".git").exists():
             commit = git(repository, "rev-list", "--ignore-missing", "--max-count=1", "HEAD").decode()
+        if any((folder / ".git").exists() for folder in (repository, *repository.resolve().parents)):
             names = os.fsdecode(git(repository, "ls-files", "-z")).split("\0")
-        except InfraError as error:
-            raise UsageError(f"repo: {error}") from None
-    else:
+    except InfraError as error:
+        raise UsageError(f"repo: {error}") from None
+    if not any(names):
         paths = [path for path in repository.rglob("*") if not path.is_relative_to(out)]
         names = [name for name in (str(path.relative_to(repository)) for path in paths) if not _PASSING.search(name)]
     files = {name: file_digest(str(repository / name)) for name in names if (repository / name).is_file()}

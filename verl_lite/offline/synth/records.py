@@ -28,7 +28,7 @@ class Record:
     stage: str | None = None  # the path's few words for a failed build, or else the gate's name
     reason: str = ""
     error: str | None = None  # why the infrastructure failed on it
-    usage: dict[str, int] = field(default_factory=dict)  # sandboxes, and the calls and tokens of models
+    usage: dict[str, int] = field(default_factory=dict)  # the calls and tokens of models
     seconds: dict[str, float] = field(default_factory=dict)  # by BUILD and the names of gates
 
     @property

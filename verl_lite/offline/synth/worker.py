@@ -18,7 +18,6 @@ from verl_lite.reward.grading.judge import Judge, open_judge
 from verl_lite.sandbox.client import SandboxClient
 from verl_lite.sandbox.host_view import private_paths
 from verl_lite.sandbox.protocol import Sandbox
-from verl_lite.sandbox.tally import started_sandboxes
 
 Job = tuple[Candidate, Record]
 
@@ -34,11 +33,7 @@ class CandidateWorker:
 
     async def work_on(self, job: Job) -> Record:
         """Return the candidate's new record. A row that an earlier run has built is not built again."""
-        started_before = started_sandboxes()
-        record = await self._advance(*job)
-        return record.charged(Counter(sandboxes=started_sandboxes() - started_before), {})
-
-    async def _advance(self, candidate: Candidate, record: Record) -> Record:
+        candidate, record = job
         if record.row is None:
             record = await self._build(candidate, record)
         if record.row is None:
@@ -71,6 +66,8 @@ class CandidateWorker:
 @contextlib.asynccontextmanager
 async def open_worker(config: Config, worker_count: int) -> AsyncIterator[Callable[[Job], Awaitable[Record]]]:
     """Yield the function that works on one candidate. The workers divide the judge's concurrency among them."""
+    # The share goes into the config, since the gates and the environment open judges of their own.
+    # A worker builds first and checks afterwards, so its writer and its gates never use the share at the same time.
     share = max(1, config.reward.judge.max_concurrent // worker_count)
     config = with_values(config, {"reward.judge.max_concurrent": share})
     async with open_writer(config) as writer, open_gates(config, output_path(config)) as gates:

@@ -96,7 +96,7 @@ class Yields:
         if self.repaired:
             lines.append(f"The gates repaired {self.repaired} of the admitted tasks.")
         lines.append(f"There are {self.candidates} candidates: {self.counts()}.")
-        lines.append(f"The cost so far is {as_time(self.seconds)} of the workers' time, {self.cost()}.")
+        lines.append(f"The cost so far is {self.cost()}.")
         return "\n".join(lines)
 
     def counts(self) -> str:
@@ -106,7 +106,7 @@ class Yields:
 
     def cost(self) -> str:
         usage = Counter(self.usage)
-        parts = [f"{usage['sandboxes']:,} sandboxes"]
+        parts = [f"{as_time(self.seconds)} of the workers' time"]
         if usage["calls"]:
             tokens = f"{usage['prompt_tokens']:,} prompt and {usage['output_tokens']:,} output tokens"
             parts.append(f"{usage['calls']:,} calls of reward.judge with {tokens}")
