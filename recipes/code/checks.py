@@ -78,14 +78,13 @@ async def unasked_among(
     if not (modules and any(check.nodes for check in checks.values())):
         return None
     reference = _Reference(modules)
-    told = " ".join(statement.casefold().split())
+    told = _words_of(statement)
     is_given: dict[str, bool] = {}
     unasked = {}
     for name, check in checks.items():
         for kind, text in reference.needed_by(check):
             if text not in is_given:
-                is_told = re.search(rf"(?<!\w){re.escape(' '.join(text.casefold().split()))}(?!\w)", told)
-                is_given[text] = bool(is_told) or await repository_mentions(text)
+                is_given[text] = _words_of(text) in told or await repository_mentions(text)
             if not is_given[text]:
                 unasked[name] = f"it needs the {kind} {text!r}, which neither the statement nor the repository gives"
                 break
@@ -127,6 +126,12 @@ class _Reference:
                 yield text
             else:  # The reference may fill values into its message.
                 yield from (message for message in self._messages if message in text and _TWO_WORDS.search(message))
+
+
+def _words_of(text: str) -> str:
+    """Return the words with a space around each. A statement may quote a message in another case, or with escapes."""
+    words = re.findall(r"\w+", re.sub(r"\\[nt]", " ", text).casefold())
+    return f" {' '.join(words)} "
 
 
 def _tests_in(body: list[ast.stmt]) -> Iterator[tuple[str, list[ast.stmt]]]:

@@ -4,6 +4,7 @@ from tests.support.factory import write_files
 from tests.support.judges import scripted_judge
 from tests.support.repositories import SEARCH, build_all, commit, playing, solution_of
 from verl_lite import UsageError
+from verl_lite.offline.synth.snapshots import copy_working_tree, read_texts
 
 pytestmark = [pytest.mark.slow, pytest.mark.bubblewrap, pytest.mark.needs("git")]
 BODY = """\
@@ -112,6 +113,20 @@ async def test_a_documented_and_tested_function_becomes_a_task_that_shows_no_ans
         (untouched, seen), (solved, _) = await play(search, solution_of(row))
     assert (untouched, solved) == (0, 1) and seen.splitlines()[0] == "Initial commit"
     assert "tests/" not in seen
+
+
+async def test_a_file_that_the_command_ignores_is_not_taken_for_its_only_test_file(tmp_path):
+    write_files(tmp_path / "repo", {"lists.py": SOURCE, "test_lists.py": TESTS, "test_slow.py": ""})
+    command = "test_command=python3 -m pytest --ignore test_slow.py"
+    results = await build_all(tmp_path / "repo", tmp_path / "out", command, only=["lists.last"])
+    assert results["lists.last"]["fail_to_pass"] == ["test_lists.py::test_last"]
+
+
+def test_a_folder_of_a_larger_repository_is_copied_without_its_untracked_files(tmp_path):
+    commit(tmp_path / "repo", "Start", {".gitignore": ".env\n", "package/lists.py": SOURCE})
+    write_files(tmp_path / "repo", {"package/.env": "KEY=1"})
+    copy_working_tree(tmp_path / "repo/package", tmp_path / "copy")
+    assert read_texts(tmp_path / "copy") == {"lists.py": SOURCE}
 
 
 @pytest.mark.needs("node")

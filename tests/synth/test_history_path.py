@@ -89,6 +89,15 @@ async def test_the_statement_is_the_issue_unless_that_quotes_the_fix_and_then_th
 
 
 @in_sandboxes
+async def test_the_commit_that_brings_the_first_source_file_becomes_a_task(tmp_path):
+    commit(tmp_path / "repo", "Start", {"README.md": "Statistics"})
+    files = {"src/stats.py": SPREAD, "tests/test_spread.py": SPREAD_TEST}
+    commit(tmp_path / "repo", "Measure how far some numbers spread", files)
+    [row] = (await build_all(tmp_path / "repo", tmp_path / "out", "path=history")).values()
+    assert row["fail_to_pass"] == ["tests/test_spread.py::test_spread"]
+
+
+@in_sandboxes
 async def test_a_folder_without_history_and_another_projects_issues_are_refused(history, tmp_path):
     with pytest.raises(UsageError, match=r"has no \.git"):
         await build_all(write_files(tmp_path / "plain", {"stats.py": BUGGY}), tmp_path / "out", "path=history")
@@ -107,9 +116,11 @@ async def test_a_folder_without_history_and_another_projects_issues_are_refused(
     ],
 )
 def test_a_commit_leads_through_its_pull_request_to_its_issue(message, pull_request, tmp_path):
-    unrelated = {"number": 9, "title": "Unrelated", "body": None}
-    (tmp_path / "issues.json").write_text(json.dumps([ISSUE, unrelated, pull_request | {"title": "The guard"}]))
-    change = Commit("abc", "", f"{message}\n\nSee also #9.", [], [], [], [], 0)
+    closed = ISSUE | {"url": "https://host/a/b/issues/7"}
+    unrelated = {"number": 9, "title": "Unrelated", "body": None, "url": "https://host/a/b/issues/9"}
+    (tmp_path / "issues.json").write_text(json.dumps([closed, unrelated, pull_request | {"title": "The guard"}]))
+    message += "\n\nSee also #9. It fixes https://host/another/project/issues/9 too."
+    change = Commit("abc", "", message, [], [], [], [], 0)
     issue, description = read_tracker(str(tmp_path / "issues.json")).texts_of(change)
     assert issue == "mean crashes\n\nAn empty list should give 0, and it raises."
     assert description.startswith("The guard")

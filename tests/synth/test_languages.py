@@ -4,11 +4,12 @@ import subprocess
 
 import pytest
 
+from recipes.code.checks import checks_of, unasked_among
+from recipes.code.rows import RepositoryRow
 from verl_lite import UsageError
 from verl_lite.offline.synth.diffs import patch_between
-from verl_lite.offline.synth.languages import LANGUAGES, language_of_command
+from verl_lite.offline.synth.languages import LANGUAGES, language_of_command, language_to_narrow
 from verl_lite.offline.synth.leaks import copies_of, gives_away
-from verl_lite.offline.synth.narrowing import language_to_narrow, narrowed
 from verl_lite.offline.synth.paths.feature.removal import features_in, remove
 from verl_lite.offline.synth.protocol import Rejected
 from verl_lite.offline.synth.spellings import with_spellings
@@ -138,6 +139,13 @@ def test_hiding_tests_leaves_a_valid_file_with_the_others():
     assert JAVASCRIPT.without_tests("t.js", script, [first]) == "describe('d', () => {\n  it('b', b)\n});\n"
 
 
+def test_hidden_tests_take_the_data_that_only_they_use_with_them():
+    kept = "SHARED = 1\npytestmark = mark\n"
+    other_test = "def test_b():\n    b(SHARED)\n"
+    source = f"{kept}ROW = (71, 72)\nCASES = [ROW, SHARED]\n@cases(CASES)\ndef test_a():\n    a()\n{other_test}"
+    assert PYTHON.without_tests("t.py", source, ["t.py::test_a"]) == kept + other_test
+
+
 @pytest.mark.needs("git")
 def test_a_patch_applies_with_any_line_ends_and_name(tmp_path):
     before = {"a b.py": "one\r\n\x0ctwo\r\nend", "c.py": "x\n"}
@@ -169,14 +177,32 @@ def test_the_statement_gets_the_names_and_texts_that_only_the_reference_has():
         with_spellings("Fix f.", PYTHON, {}, {"a.py": "x._cache = 1"}, {"test_a.py": "assert x._cache"})
 
 
+@pytest.mark.parametrize(
+    ("message", "pattern", "told"),
+    [
+        ("the size (in bytes) is wrong", r"^the size \(in bytes\) is", '"the size (in bytes) is"'),
+        ("no more than 3 items fit", r"no more than \d+ items fit", '"items fit", "no more than"'),
+        ('the key "a" is\nmissing', 'the key "a" is\nmissing', r'"the key \"a\" is\nmissing"'),
+    ],
+)
+async def test_a_message_is_told_so_that_the_gate_keeps_its_test(message, pattern, told):
+    async def repository_mentions(text):
+        return False
+
+    solution = {"a.py": f"def f():\n    raise ValueError({message!r})\n"}
+    test = f"def test_f():\n    with raises(ValueError, match={pattern!r}):\n        f()\n"
+    statement = with_spellings("Fix f.", PYTHON, {}, solution, {"test_a.py": test})
+    assert statement.endswith(f"exact texts: {told}.")
+    row = RepositoryRow(repository=".", test_command="pytest", fail_to_pass=["test_a.py::test_f"])
+    checks = checks_of(row, {"test_a.py": test.encode()})
+    assert await unasked_among(checks, solution, statement, repository_mentions) == {}
+
+
 def test_a_command_is_narrowed_only_if_it_ends_in_its_runner():
     assert language_of_command("A=1 .venv/bin/pytest -q") is PYTHON
     assert language_of_command("npm run build && node --no-warnings --test") is JAVASCRIPT
     for command in ("make test", "pytest | tee log", "node --test; true", "tox -e pytest-old"):
         with pytest.raises(UsageError, match="must end in a call of pytest"):
             language_to_narrow(command)
-    row = {"fail_to_pass": ["t.py::test_a[1 2]", "u.py::test_b"], "pass_to_pass": [f"t.py::t{n}" for n in range(30)]}
-    many_cases = [f"t.py::test_c[{n}]" for n in range(51)]
-    short = narrowed(row | {"pass_to_pass": many_cases + row["pass_to_pass"]}, PYTHON, "pytest", whole_files=["u.py"])
-    assert short["pass_to_pass"] == row["pass_to_pass"][:10]
-    assert short["test_command"].split()[5:] == ["t.py::test_a", "u.py", *short["pass_to_pass"]]
+    command = PYTHON.narrowed("pytest", ["t.py::test_a[1 2]", "t.py::test_a[3]", "u v.py"])
+    assert command.endswith("unraisableexception t.py::test_a 'u v.py'")

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import math
+import re
 import time
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from pathlib import Path
 from verl_lite.core.errors import InfraError, UsageError
 from verl_lite.guard import Guard, files_in, scrub_repository
 from verl_lite.offline.synth.languages import language_of_command, language_of_files
+from verl_lite.offline.synth.languages.protocol import file_of
 from verl_lite.offline.synth.protocol import Rejected, Row, Workshop
 from verl_lite.offline.synth.snapshots import copy_working_tree, read_texts
 from verl_lite.sandbox.protocol import Sandbox
@@ -19,6 +21,7 @@ REPOSITORY = "repository"  # the folder of the output folder that has the files 
 # A task's verifier may take this many times as long as its reference did, since training loads the machine.
 _TIME_MARGIN = 10
 _MIN_VERIFIER_TIMEOUT_S = 20
+_LEFT_OUT = re.compile(r"--(ignore|deselect)[= ]+\S+")  # With these, pytest names a file in order not to run it.
 
 
 @dataclass(frozen=True)
@@ -55,23 +58,34 @@ async def add_repository(workshop: Workshop) -> str:
     return REPOSITORY
 
 
-async def test_command_of(workshop: Workshop, repository: str | None = None) -> str:
-    """Return synth.test_command, or else the command that runs all tests of `repository`, by default of synth.repo."""
+async def test_command_of(workshop: Workshop) -> str:
+    """Return synth.test_command, or else the command that runs all tests of synth.repo."""
     if workshop.config.synth.test_command:
         return workshop.config.synth.test_command
-    repository = repository or await add_repository(workshop)
+    repository = await add_repository(workshop)
     files = await asyncio.to_thread(read_texts, workshop.out / repository)
     return await language_of_files(files).test_command(workshop, files)
 
 
 @contextlib.asynccontextmanager
 async def checked_out(
-    workshop: Workshop, repository: str, patches: Sequence[str] = (), base_commit: str | None = None
+    workshop: Workshop,
+    repository: str,
+    patches: Sequence[str] = (),
+    base_commit: str | None = None,
+    *,
+    start_patch: str = "",
+    remove_paths: Sequence[str] = (),
 ) -> AsyncIterator[Sandbox]:
-    """Yield a sandbox with the repository and the patches, applied in order. Raise Rejected if one does not apply."""
+    """Yield a sandbox with the repository as a task with these fields starts, and then with the patches in order.
+
+    Raise Rejected if one of `patches` does not apply.
+    """
     async with workshop.new_sandbox() as sandbox:
         await sandbox.copy_in(workshop.out / repository)
-        await scrub_repository(sandbox, base_commit, keeps_untracked=False)
+        await scrub_repository(
+            sandbox, base_commit, keeps_untracked=False, start_patch=start_patch, remove_paths=remove_paths
+        )
         for patch in filter(str.strip, patches):
             result = await sandbox.run(["git", "apply", "--whitespace=nowarn"], stdin=patch.removesuffix("\n") + "\n")
             if result.exit_code:
@@ -84,7 +98,8 @@ async def run_suite(sandbox: Sandbox, test_command: str, timeout_s: float | None
     paths = await files_in(sandbox)
     language = language_of_command(test_command) or language_of_files(paths)
     test_paths = [path for path in paths if language.runner.is_test_file(path)]
-    named_paths = [path for path in test_paths if path in test_command]
+    selection = _LEFT_OUT.sub("", test_command)
+    named_paths = [path for path in test_paths if path in selection]
     test_files = {path: await sandbox.read_file(path) for path in named_paths or test_paths}
     guard = await Guard.before_work(sandbox, [test_command], prompt="")
     start = time.monotonic()
@@ -95,7 +110,7 @@ async def run_suite(sandbox: Sandbox, test_command: str, timeout_s: float | None
     outcomes = {}
     for test, outcome in (run.outcomes or {}).items():
         # A row can list only a test that has an id, and whose end the guard has seen.
-        has_id = test.partition("::")[0] in test_files
+        has_id = file_of(test) in test_files
         if outcome != "passed":
             outcomes[test] = outcome
         elif has_id:
@@ -116,9 +131,14 @@ async def with_test_lists(workshop: Workshop, row: Row) -> Row:
     """
 
     async def run_with(*patches: str) -> TestRun:
-        start_and_tests = [row.get("start_patch", ""), row.get("test_patch", "")]
-        all_patches = [*start_and_tests, *patches]
-        async with checked_out(workshop, row["repository"], all_patches, row.get("base_commit")) as sandbox:
+        async with checked_out(
+            workshop,
+            row["repository"],
+            [row.get("test_patch", ""), *patches],
+            row.get("base_commit"),
+            start_patch=row.get("start_patch", ""),
+            remove_paths=row.get("remove_paths", ()),
+        ) as sandbox:
             return await run_suite(sandbox, row["test_command"], row.get("verifier_timeout_sec"))
 
     after = await run_with(row["reference_patch"])

@@ -41,10 +41,11 @@ def git(folder: Path, *arguments: str, variables: Mapping[str, str] | None = Non
 
 
 def copy_working_tree(source: Path, target: Path) -> None:
-    """Copy the files that git tracks, as they are now. Without a `.git`, copy all that no .gitignore names."""
-    if (source / ".git").exists():
-        listing = git(source, "ls-files", "-z")
-    else:
+    """Copy the files that git tracks, as they are now. If it tracks none, copy all that no .gitignore names."""
+    # A package may be one folder of a larger repository, and have no .git or .gitignore of its own.
+    is_in_git = any((folder / ".git").exists() for folder in (source, *source.resolve().parents))
+    listing = git(source, "ls-files", "-z") if is_in_git else b""
+    if not listing:
         with tempfile.TemporaryDirectory() as empty:
             git(Path(empty), "init", "-q", "--bare")
             place = {"GIT_DIR": empty, "GIT_WORK_TREE": "."}

@@ -1,4 +1,8 @@
-"""Finds what a task's tests expect to be spelled as its reference spells it, which no model could guess."""
+"""Finds what a task's tests expect to be spelled as its reference spells it, which no model could guess.
+
+This errs towards telling, since a needless name in a statement does no harm. The code recipe's gate then drops the
+tests that still need something untold. Its rule is narrower, since a test that is dropped in error weakens the task.
+"""
 
 import json
 import re
@@ -9,6 +13,7 @@ from verl_lite.offline.synth.protocol import Rejected
 
 _MIN_PHRASE_CHARS = 8
 _MAX_SPELLINGS = 12
+_PATTERN_SYNTAX = re.compile(r"\\\w|(?<!\\)[.*+?^$|()\[\]{}]")
 
 
 def with_spellings(statement: str, language: Language, start: Files, solution: Files, tests: Files) -> str:
@@ -22,7 +27,7 @@ def with_spellings(statement: str, language: Language, start: Files, solution: F
     theirs = _vocabulary_of(language, tests.values())
     names = sorted(name for name in ours.names & theirs.names if not mentions(visible, name))
     new_texts = [text for text in ours.texts if text not in visible]
-    shared_texts = {_shared_part(new_text, their_text) for new_text in new_texts for their_text in theirs.texts}
+    shared_texts = {part for new in new_texts for expected in theirs.texts for part in _shared_parts(new, expected)}
     texts = sorted(text for text in shared_texts if len(text) > 1 and text not in visible)
 
     refuse_private_names(names)
@@ -57,8 +62,14 @@ def _vocabulary_of(language: Language, sources: Iterable[str]) -> Vocabulary:
     return Vocabulary(names, texts)
 
 
-def _shared_part(first: str, second: str) -> str:
-    """Return a text that equals the other, or is a phrase of it, as when a test looks for part of a message."""
-    shorter, longer = (first, second) if len(first) <= len(second) else (second, first)
-    is_phrase = len(shorter) >= _MIN_PHRASE_CHARS and " " in shorter.strip()
-    return shorter if shorter == longer or (is_phrase and shorter in longer) else ""
+def _shared_parts(text: str, expected: str) -> list[str]:
+    """Return what a text of the reference shares with one of the tests, which may be part of a message or a pattern."""
+    shorter, longer = sorted((text, expected), key=len)
+    if shorter == longer or (_is_phrase(shorter) and shorter in longer):
+        return [shorter]
+    literal_parts = [re.sub(r"\\(\W)", r"\1", part).strip() for part in _PATTERN_SYNTAX.split(expected)]
+    return [part for part in literal_parts if _is_phrase(part) and part in text]
+
+
+def _is_phrase(text: str) -> bool:
+    return len(text) >= _MIN_PHRASE_CHARS and " " in text.strip()

@@ -15,6 +15,16 @@ def language_of_command(test_command: str) -> Language | None:
     return next((language for language in LANGUAGES.values() if language.is_runner_call(test_command)), None)
 
 
+def language_to_narrow(test_command: str) -> Language:
+    """Return the language of a test command. Raise UsageError unless the tests to run can be added to its end."""
+    language = language_of_command(test_command)
+    if language is None:
+        raise UsageError(
+            "test_command must end in a call of pytest or of node --test, to which each task adds its own tests"
+        )
+    return language
+
+
 def language_of_files(paths: Collection[str]) -> Language:
     """Return the language in which a repository has the most test files, or else the most source files."""
 

@@ -15,6 +15,7 @@ from verl_lite.offline.synth.languages.protocol import (
     Files,
     Observation,
     Vocabulary,
+    file_of,
     is_in_product,
     replaced,
     text_at,
@@ -69,7 +70,7 @@ class JavaScript:
         return "node --test"
 
     def narrowed(self, command: str, tests: Collection[str]) -> str:
-        paths = dict.fromkeys(test.partition("::")[0] for test in tests)
+        paths = dict.fromkeys(map(file_of, tests))
         return f"{command.rstrip()} {shlex.join(paths)}"
 
     def definitions(self, source: str) -> list[Definition]:
@@ -88,7 +89,7 @@ class JavaScript:
         self, sandbox: Sandbox, files: Files, run: Callable[[], Awaitable[list[str]]]
     ) -> dict[str, set[str]]:
         """Node does not say which test called a function, so a test may call any that its file names."""
-        paths_with_passes = sorted({test.partition("::")[0] for test in await run()}.intersection(files))
+        paths_with_passes = sorted(set(map(file_of, await run())).intersection(files))
         functions = []
         for path in filter(self.is_source, files):
             for definition in self.definitions(files[path]):

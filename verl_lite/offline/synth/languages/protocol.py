@@ -103,6 +103,11 @@ class Language(Protocol):
         """Return the file for `test_path`, with a test for each observation."""
 
 
+def file_of(test: str) -> str:
+    """Return the file of the test with this id."""
+    return test.partition("::")[0]
+
+
 def is_in_test_folder(path: str) -> bool:
     """Return whether a file lies below a folder of tests."""
     return not _TEST_FOLDERS.isdisjoint(path.split("/")[:-1])

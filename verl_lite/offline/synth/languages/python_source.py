@@ -5,7 +5,8 @@ import functools
 import itertools
 import re
 import warnings
-from collections.abc import Collection
+from collections import Counter
+from collections.abc import Collection, Iterable
 
 from verl_lite.offline.synth.languages.protocol import Definition, Vocabulary, replaced, text_at
 
@@ -59,10 +60,10 @@ class PythonFile:
         return {name: text_at(self._source, self._place(node)) for name, _, node in self._tests()}
 
     def without_tests(self, names: Collection[str]) -> str:
-        """Return the file without these test functions, and without the blank lines after them."""
+        """Return the file without these test functions, the blank lines after them, and the data that only they use."""
         removed = [(owner, node) for name, owner, node in self._tests() if name in names]
         removed_nodes = {node for _, node in removed}
-        replacements = {}
+        replacements = {self._place(node): "" for node in self._data_of(removed_nodes)}
         for owner, node in removed:
             place = self._place(node)
             end = self._last_line(node)
@@ -74,6 +75,19 @@ class PythonFile:
             else:
                 replacements[range(place.start, self._line_starts[end])] = ""
         return replaced(self._source, replacements)
+
+    def _data_of(self, tests: Collection[ast.stmt]) -> list[ast.stmt]:
+        """Return the assignments at the top level that only these tests need, such as a table of expected values."""
+        uses = Counter(_names_in([self._module]))
+        uses_by_tests = Counter(_names_in(tests))
+        data = []
+        for node in reversed(self._module.body):  # A table may be made of earlier ones.
+            names = _assigned_names([node])
+            # The assignment itself is one use.
+            if names and all(uses[name] - 1 == uses_by_tests[name] > 0 for name in names):
+                data.append(node)
+                uses_by_tests.update(_names_in([node]))
+        return data
 
     def _tests(self) -> list[tuple[str, ast.ClassDef | None, _Function]]:
         tests: list[tuple[str, ast.ClassDef | None, _Function]] = []
@@ -173,6 +187,10 @@ def _assigned_names(statements: list[ast.stmt]) -> list[str]:
         elif isinstance(statement, ast.AnnAssign):
             targets.append(statement.target)
     return [target.id for target in targets if isinstance(target, ast.Name)]
+
+
+def _names_in(trees: Iterable[ast.AST]) -> list[str]:
+    return [node.id for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Name)]
 
 
 def _does_nothing(first_statement: ast.stmt) -> bool:

@@ -15,9 +15,9 @@ from typing import ClassVar
 
 from verl_lite.offline.synth import checkout
 from verl_lite.offline.synth.diffs import patch_between
-from verl_lite.offline.synth.languages.protocol import Files, Language
+from verl_lite.offline.synth.languages import language_to_narrow
+from verl_lite.offline.synth.languages.protocol import Files, Language, file_of
 from verl_lite.offline.synth.leaks import copies_of, refuse_installed_copy
-from verl_lite.offline.synth.narrowing import file_of, language_to_narrow, narrowed
 from verl_lite.offline.synth.paths.feature.removal import Feature, Removal, features_in, remove
 from verl_lite.offline.synth.paths.feature.specification import write_specification
 from verl_lite.offline.synth.paths.feature.survey import survey_tests
@@ -110,8 +110,10 @@ class FeaturePath:
             # The statement shows the examples, so to return their results would do.
             raise Rejected("no test covers it", f"No hidden test fails without {feature.name}.")
         if examples_path not in deciding_files | set(map(file_of, row["pass_to_pass"])):
-            row["test_patch"] = patch_between(start, hidden_files)  # The original itself fails its examples.
-        return narrowed(row, language, command)
+            # There are no examples, or the original itself fails them.
+            row["test_patch"] = patch_between(start, hidden_files)
+            row["test_command"] = language.narrowed(command, targets)
+        return row
 
 
 def _id_of(feature: Feature) -> str:

@@ -4,8 +4,7 @@ import logging
 
 from verl_lite.core.errors import UsageError
 from verl_lite.offline.synth import checkout
-from verl_lite.offline.synth.languages.protocol import Files, Language
-from verl_lite.offline.synth.narrowing import MAX_REGRESSION_TESTS, file_of
+from verl_lite.offline.synth.languages.protocol import Files, Language, file_of
 from verl_lite.offline.synth.paths.feature.removal import Feature
 from verl_lite.offline.synth.protocol import Workshop
 from verl_lite.offline.synth.spellings import mentions
@@ -14,6 +13,7 @@ log = logging.getLogger(__name__)
 _SUITE_TIMEOUT_S = 1800.0
 _MAX_TESTS = 30  # test functions of one feature
 _MAX_FILES = 2
+_MAX_REGRESSION_TESTS = 5
 
 
 class Survey:
@@ -53,7 +53,7 @@ class Survey:
             is_nearby = file_of(test) in paths or not paths
             if is_nearby and feature.path in map(file_of, functions) and not self._is_caller(test, feature):
                 others.append(test)
-        return others[: MAX_REGRESSION_TESTS // 2]
+        return others[:_MAX_REGRESSION_TESTS]
 
     def _is_caller(self, test: str, feature: Feature) -> bool:
         return any(f"{feature.path}::{function.short_name}" in self._calls[test] for function in feature.functions)

@@ -12,9 +12,8 @@ from typing import ClassVar
 
 from verl_lite.core.errors import UsageError
 from verl_lite.offline.synth import checkout
-from verl_lite.offline.synth.languages import language_of_files
+from verl_lite.offline.synth.languages import language_of_files, language_to_narrow
 from verl_lite.offline.synth.leaks import copies_of, refuse_installed_copy
-from verl_lite.offline.synth.narrowing import file_of, language_to_narrow, narrowed
 from verl_lite.offline.synth.paths.history.commits import Commit, History
 from verl_lite.offline.synth.paths.history.issues import Tracker, read_tracker
 from verl_lite.offline.synth.paths.history.statement import Material, ready_statement, written_statement
@@ -89,7 +88,10 @@ async def _row_of(candidate: Candidate, commit: Commit, workshop: Workshop, repo
     # What costs least comes first: a statement that is at hand, then the runs of the tests, and then the writer.
     statement = ready_statement(material, has_writer=workshop.writer is not None)
 
-    command = await checkout.test_command_of(workshop, repository)
+    # The change may bring the repository's first source file.
+    command = workshop.config.synth.test_command or await language.test_command(
+        workshop, {**start, **material.solution}
+    )
     test_files = [path for path in material.tests if language.runner.is_test_file(path)]
     if not test_files:
         raise Rejected("no test fails before", "The change only deletes tests.")
@@ -104,8 +106,7 @@ async def _row_of(candidate: Candidate, commit: Commit, workshop: Workshop, repo
     }
     row = await checkout.with_test_lists(workshop, row)
     row["problem_statement"] = statement or await written_statement(material, workshop)
-    may_not_load = set(test_files).difference(map(file_of, row["pass_to_pass"]))
-    return narrowed(row, language, command, whole_files=may_not_load)
+    return row
 
 
 def _emptied(folder: Path) -> Path:

@@ -10,7 +10,7 @@ from verl_lite.data.files import read_rows
 from verl_lite.offline.synth.paths.history.commits import Commit
 
 # GitHub and GitLab close an issue that is named after one of these words.
-_CLOSES = re.compile(r"\b(?:clos|fix|resolv)\w*:? +(?:issue +)?(?:#|gh-|https?://\S+/issues/)(\d+)", re.IGNORECASE)
+_CLOSES = re.compile(r"\b(?:clos|fix|resolv)\w*:? +(?:issue +)?(?:#|gh-|(https?://\S+/issues/))(\d+)", re.IGNORECASE)
 # A subject ends in the number when a pull request is squashed.
 _MERGES = re.compile(r"\AMerge pull request #(\d+)|\A.*\(#(\d+)\)$|^See merge request \S*!(\d+)", re.MULTILINE)
 _PULL_REQUEST_FIELDS = ("pull_request", "mergeCommit", "merge_commit_sha", "mergedAt", "headRefName", "source_branch")
@@ -22,17 +22,20 @@ class Ticket:
     """An issue or a pull request."""
 
     number: int
+    url: str  # It is empty if the export has none.
     text: str
     is_pull_request: bool
     merge_commit: str | None
-    closes: list[int]
+    closes: list[int | str]  # the number or the URL of each issue
 
 
 class Tracker:
     """The tickets of a repository. GitLab numbers its issues and its merge requests apart."""
 
     def __init__(self, tickets: list[Ticket]) -> None:
-        self._issues = {ticket.number: ticket for ticket in tickets if not ticket.is_pull_request}
+        issues = [ticket for ticket in tickets if not ticket.is_pull_request]
+        self._issues: dict[int | str, Ticket] = {issue.number: issue for issue in issues}
+        self._issues.update((issue.url, issue) for issue in issues)
         self._pull_requests = {ticket.number: ticket for ticket in tickets if ticket.is_pull_request}
         self._by_commit = {ticket.merge_commit: ticket for ticket in tickets if ticket.merge_commit}
 
@@ -51,11 +54,12 @@ class Tracker:
         return self._by_commit.get(commit.id) or (self._pull_requests.get(number) if number else None)
 
     def _issues_of(self, commit: Commit) -> list[Ticket]:
-        numbers = _closed_by("\n".join([commit.message, *commit.merged_messages]))
+        closed = _closed_by("\n".join([commit.message, *commit.merged_messages]))
         pull_request = self._pull_request_of(commit)
         if pull_request:
-            numbers += pull_request.closes
-        return [self._issues[number] for number in dict.fromkeys(numbers) if number in self._issues]
+            closed += pull_request.closes
+        issues = [self._issues[reference] for reference in closed if reference in self._issues]
+        return list({issue.number: issue for issue in issues}.values())
 
 
 def read_tracker(path: str) -> Tracker:
@@ -77,6 +81,7 @@ def _ticket_of(row: Row, place: str) -> Ticket:
     linked = [_field_of(issue, "number") for issue in references] if isinstance(references, list) else []
     return Ticket(
         number=int(number),
+        url=url,
         text=text,
         is_pull_request=any(row.get(name) for name in _PULL_REQUEST_FIELDS) or bool(_PULL_REQUEST_URL.search(url)),
         merge_commit=str(merge_commit) if merge_commit else None,
@@ -88,8 +93,9 @@ def _field_of(value: object, name: str) -> Any:
     return value.get(name) if isinstance(value, dict) else None
 
 
-def _closed_by(text: str) -> list[int]:
-    return [int(number) for number in _CLOSES.findall(text)]
+def _closed_by(text: str) -> list[int | str]:
+    """Return the issues that a text closes. A URL stays whole, since it may lead to another project's issue."""
+    return [address + number if address else int(number) for address, number in _CLOSES.findall(text)]
 
 
 def _merged_number(message: str) -> int | None:
