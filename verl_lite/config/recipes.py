@@ -4,6 +4,7 @@ recipes/NAME/config.yaml is the recipe NAME. A VARIANT.yaml beside it is the rec
 names the recipe whose keys it changes.
 """
 
+import functools
 from typing import Any
 
 import yaml
@@ -12,8 +13,9 @@ from verl_lite.config.defaults import RECIPES_DIR
 from verl_lite.config.sources import merged
 
 
+@functools.cache
 def read_recipes() -> dict[str, dict[str, Any]]:
-    """Return the keys of each recipe by its name. Their interpolations are not yet resolved."""
+    """Return the keys of each recipe by its name, with unresolved interpolations. Callers must not change them."""
     written = {}
     for file in sorted(RECIPES_DIR.glob("*/*.yaml")):
         values = yaml.safe_load(file.read_bytes())
