@@ -77,6 +77,19 @@ def test_only_the_models_turns_are_trained_and_a_control_token_in_one_stays_text
     assert [[token in chat.stop_ids for token in ids].index(True) for ids in turns] == [len(ids) - 1 for ids in turns]
 
 
+@pytest.mark.slow
+def test_the_environment_is_set_up_only_for_a_transcript_that_borrows_its_tools(agent_model, tmp_path):
+    source = "class Game:\n    def setup(self, task):\n        self.level = task.extra_info['level']\n"
+    (tmp_path / "game.py").write_text(source)
+    overrides = SFT | TOOLS | {"agent.env": f"{tmp_path}/game.py:Game"}
+    _, [task] = loaded(agent_model(), tmp_path, [{"messages": MESSAGES, "tools": []}], overrides)
+    assert task.tools == []
+    _, [task] = loaded(agent_model(), tmp_path, [{"messages": MESSAGES, "level": 1}], overrides)
+    assert [tool["function"]["name"] for tool in task.tools] == ["add"]
+    with pytest.raises(UsageError, match=r"a transcript without the field tools gets the agent's tools.*'level'"):
+        loaded(agent_model(), tmp_path, [{"messages": MESSAGES}], overrides)
+
+
 def test_each_model_turn_gives_a_prefix_on_which_the_student_writes_one_turn(agent_model, tmp_path):
     overrides = TOOLS | {"distill.prefixes": True, "distill.teacher": "other", "reward.fn": None}
     config, tasks = loaded(agent_model(), tmp_path, [{"messages": MESSAGES}], overrides)

@@ -34,7 +34,7 @@ class TranscriptReader:
     config: TaskDataConfig
     as_prefixes: bool
     opening: Callable[[list[Message]], list[Message]] | None = None  # adds the harness's system prompt
-    agent_tools: list[ToolSchema] | None = None
+    agent_tools: Callable[[], list[ToolSchema]] = list  # It may set an environment up, so it is called only at need.
 
     def tasks(self, row: Row, place: str) -> list[Task]:
         """Return one task with the conversation up to its last trained turn, or the prefix before each such turn."""
@@ -60,7 +60,7 @@ class TranscriptReader:
         tools = offered_tools(row, place, config.tools_key)
         if tools is None and self.opening:
             messages = self.opening(messages)
-            tools = self.agent_tools
+            tools = self.agent_tools()
             turns = trained_turns(messages)
         rest = {name: value for name, value in row.items() if name not in (key, config.tools_key, config.prompt_key)}
         task = replace(parse_task(rest, place, config, needs_answer=False, needs_prompt=False), tools=tools or [])

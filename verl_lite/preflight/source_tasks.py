@@ -1,6 +1,7 @@
 """Loads and measures the tasks of one source, after trying its agent on the first task."""
 
 import asyncio
+import functools
 import itertools
 import logging
 from dataclasses import replace
@@ -12,6 +13,7 @@ from verl_lite.chat.template import ChatTemplate
 from verl_lite.config.schema import RewardConfig, SourceSpec
 from verl_lite.core.errors import UsageError
 from verl_lite.core.task import Task
+from verl_lite.core.trajectory import ToolSchema
 from verl_lite.data.dataset import Dataset, Render, TaskReader
 from verl_lite.data.task import is_blank
 from verl_lite.preflight.prompt_checks import check_prompts, check_tool_support
@@ -36,8 +38,12 @@ def load_source(
     Prompts are measured with the harness that makes them longest, tools included. Without `chat` they are not measured.
     """
     source = agent_spec.source
-    is_plain = source.agent.is_plain
-    if is_plain:  # A single reply has nothing to try, and the first task may be slow to read.
+    if reader.transcripts and not source.agent.is_plain:
+        agent_tools = functools.cache(functools.partial(_tools_for_transcripts, agent_spec, harnesses[0], reader))
+        transcripts = replace(reader.transcripts, opening=harnesses[0].opening, agent_tools=agent_tools)
+        reader = replace(reader, transcripts=transcripts)
+    is_plain = source.agent.is_plain or not agent_spec.batch_source.uses_environment
+    if is_plain:  # A single reply or a transcript has nothing to try, and the first task may be slow to read.
         surveyed = [Survey(harnesses[0], tools=[], first_messages=[])]
     else:
         surveyed = asyncio.run(_survey(agent_spec, harnesses, reader))
@@ -62,10 +68,6 @@ def load_source(
             return [len(render(task)) for task in tasks]
         return chat.lengths([longest.harness.opening(task.prompt) for task in tasks], longest.tools)
 
-    if reader.transcripts and not is_plain:  # Transcripts borrow the system prompt and the tools of the first harness.
-        first = surveyed[0]
-        transcripts = replace(reader.transcripts, opening=first.harness.opening, agent_tools=first.tools)
-        reader = replace(reader, transcripts=transcripts)
     dataset = reader.load(render, seed, count, positions=chat.max_positions, evaluates_train=evaluates_train)
     _require_scorers(source.reward, dataset)
     check_prompts(agent_spec, dataset, surveyed, chat, model_path)
@@ -81,6 +83,18 @@ async def _survey(agent_spec: AgentSpec, harnesses: list[Harness], reader: TaskR
     distinct = {harness.name: harness for harness in harnesses}.values()
     task_streams = itertools.tee(reader.tasks(), len(distinct))  # The first tasks are read only once.
     return [await agent_spec.survey(harness, tasks) for harness, tasks in zip(distinct, task_streams, strict=True)]
+
+
+def _tools_for_transcripts(agent_spec: AgentSpec, harness: Harness, reader: TaskReader) -> list[ToolSchema]:
+    """Return the tools that an episode of the first transcript's row would have."""
+    try:
+        [survey] = asyncio.run(_survey(agent_spec, [harness], reader))
+    except UsageError as error:
+        raise UsageError(
+            f"a transcript without the field {reader.config.tools_key} gets the agent's tools, and {error}. "
+            "To do without the agent, give each row that field, as [] if it has no tools"
+        ) from error
+    return survey.tools
 
 
 def _opening_length(chat: ChatTemplate, entry: Survey) -> int:
