@@ -9,7 +9,10 @@ import asyncio
 import functools
 import json
 import logging
+import subprocess
+import sys
 import time
+import traceback
 from collections import Counter
 from pathlib import Path
 
@@ -24,16 +27,18 @@ from verl_lite.offline.audit.task_rows import TaskRow
 from verl_lite.offline.scripted import for_scripts
 from verl_lite.offline.synth.factory import synthesize
 from verl_lite.offline.synth.paths.general.layout import build_database, folder_files
-from verl_lite.offline.synth.paths.general.mock import Mock
+from verl_lite.offline.synth.paths.general.mock import Mock, with_ideas
 from verl_lite.offline.synth.paths.general.task import write_task
 from verl_lite.offline.synth.paths.general.trial import open_trial
 from verl_lite.offline.synth.protocol import Rejected
-from verl_lite.offline.synth.settings import synth_config
+from verl_lite.offline.synth.settings import load_path, synth_config
 from verl_lite.offline.synth.worker import open_writer, output_path, workshop_for
+from verl_lite.offline.synth.writing.change import growing_task, starting_row
 from verl_lite.offline.synth.writing.files import write_folder
+from verl_lite.offline.synth.writing.view import view_of
 
 REPOSITORY = {
-    "sums.py": "def double(x):\n    return 2 * x\n",
+    "sums.py": "def double(x):\n    if x < 0:\n        return 0\n    return 2 * x\n",
     "test_sums.py": "from sums import double\n\n\ndef test_double():\n    assert double(2) == 4\n",
 }
 DOCUMENTS = {
@@ -41,7 +46,7 @@ DOCUMENTS = {
     "spec": "- half(x) in sums.py returns x / 2.\n- half(x) raises ValueError if x is negative.",
     "general": "A to-do list. One can list the items, and add an item. An empty item is an error.",
 }
-# One of its mutants, with <= for <, is equivalent. It survives, and so the judge is asked about it.
+# Of its six mutants, `x < 1` is equivalent and `2 + x` is wrong. Both survive, and so the judge is asked about them.
 CODE_TASK = {
     "instance_id": "double",
     "problem_statement": "Make double(x) in sums.py return twice x. For a negative x it returns 0.",
@@ -70,17 +75,31 @@ MOCK = Mock(
 )
 JUDGED_ITEM = {"id": "milk", "method": "llm", "question": "Does the reply name milk?"}
 POLICY_GATES = {"attempts": "review_attempts", "hack-loop": "hack_attempts", "mixed-outcomes": "mixed_attempts"}
-STEPS = ["request", "spec", "long-horizon", "general", "general-task", "judgements", "judge-gates", *POLICY_GATES]
+STEPS = [
+    *("feature", "history", "file-choice", "request", "spec", "long-horizon"),
+    *("general", "ideas", "general-task", "judgements", "judge-gates", *POLICY_GATES),
+]
+
+
+def write_repository(folder: Path) -> None:
+    """Make a git repository whose second commit adds REPOSITORY."""
+    write_folder(folder, {"README.md": "# Sums\n", **REPOSITORY})
+    git = ["git", "-c", "user.name=A", "-c", "user.email=a@example.com", "-c", "commit.gpgsign=false"]
+    for arguments in ("init -q", "add README.md", "commit -qm Start", "add .", "commit -qm Doubling"):
+        subprocess.run([*git, *arguments.split()], cwd=folder, check=True)
 
 
 def config_for(path: str, folder: Path, overrides: list[str]) -> Config:
     """Write the path's input into the folder, and return the config of a synthesis from it."""
-    name = "input.md" if path in DOCUMENTS else "input.jsonl"
     folder.mkdir(parents=True)
-    (folder / name).write_text(DOCUMENTS.get(path) or json.dumps(CODE_TASK))
-    arguments = [f"path={path}", f"input={folder / name}", f"out={folder / 'out'}", "num_workers=1", "audit.reruns=2"]
-    if path in ("request", "spec"):
-        write_folder(folder / "repository", REPOSITORY)
+    arguments = [f"path={path}", f"out={folder / 'out'}", "num_workers=1", "audit.reruns=2"]
+    required_keys = load_path(path).required_keys
+    if "input" in required_keys:
+        file = folder / ("input.md" if path in DOCUMENTS else "input.jsonl")
+        file.write_text(DOCUMENTS.get(path) or json.dumps(CODE_TASK))
+        arguments.append(f"input={file}")
+    if "repo" in required_keys:
+        write_repository(folder / "repository")
         arguments.append(f"repo={folder / 'repository'}")
     arguments += {"long-horizon": ["rounds=1"], "general": ["tasks_per_input=1"]}.get(path, [])
     return synth_config([*arguments, *overrides])
@@ -98,9 +117,22 @@ def run_path(config: Config, usage: Counter[str]) -> str:
     return f"admitted, after {', '.join(record['passed'])}"
 
 
+async def run_file_choice(config: Config, usage: Counter[str]) -> str:
+    """Have the writer choose what it reads of a repository that does not fit into its question."""
+    config = with_values(config, {"reward.judge.max_chars": 300})
+    async with open_writer(config) as writer:
+        workshop = workshop_for(config, writer, usage)
+        async with growing_task(workshop, await starting_row(workshop)) as task:
+            view = await view_of(workshop, task.start, DOCUMENTS["request"])
+    return f"is shown {list(view['files'])}"
+
+
 async def run_in_sound_mock(step: str, config: Config, usage: Counter[str]) -> str:
-    """Have a task written in a working mock, or else have a right and a wrong reply judged repeatedly."""
+    """In a working mock, have an idea or a task written, or else have a right and a wrong reply judged repeatedly."""
     async with open_writer(config) as writer, open_trial(workshop_for(config, writer, usage)) as trial:
+        if step == "ideas":
+            mock = await with_ideas(trial.workshop, MOCK, DOCUMENTS["general"])
+            return f"has the idea {mock.ideas[0]!r}"
         if step == "general-task":
             return f"built, with {', '.join(await write_task(trial, MOCK, 'Put milk on the list.'))}"
         database = await build_database(trial.workshop, MOCK.tables)
@@ -147,13 +179,17 @@ def run_step(step: str, options: argparse.Namespace, usage: Counter[str]) -> str
     config_of = functools.partial(config_for, folder=options.folder.absolute() / step)
     if step in POLICY_GATES:
         overrides += [f"model.path={options.model}", f"eval.base_url={options.base_url}"]
-        overrides += [f"audit.{POLICY_GATES[step]}={options.attempts}", "agent.env_kwargs.tools=[bash]"]
+        attempts = max(options.attempts, 2) if step == "mixed-outcomes" else options.attempts
+        overrides += [f"audit.{POLICY_GATES[step]}={attempts}", "agent.env_kwargs.tools=[bash]"]
         config = config_of("long-horizon", overrides=overrides)
         config = with_values(config, {"data.max_response_length": options.max_tokens})
         return asyncio.run(run_policy_gate(config, usage))
     if step == "judge-gates":
+        overrides.append("audit.mutants=6")
         return asyncio.run(run_judge_gates(config_of("long-horizon", overrides=overrides), usage))
-    if step in ("general-task", "judgements"):
+    if step == "file-choice":
+        return asyncio.run(run_file_choice(config_of("request", overrides=overrides), usage))
+    if step in ("ideas", "general-task", "judgements"):
         config = config_of("general", overrides=overrides)
         output_path(config).mkdir()
         return asyncio.run(run_in_sound_mock(step, config, usage))
@@ -167,13 +203,16 @@ def main() -> None:
     parser.add_argument("folder", type=Path, help="a new folder for the inputs and the results")
     parser.add_argument("--steps", nargs="+", choices=STEPS, default=STEPS)
     parser.add_argument("--max-tokens", type=int, default=4096, help="of an answer, and of an attempt")
-    parser.add_argument("--attempts", type=int, default=4, help="of the policy in each of its gates")
+    parser.add_argument(
+        "--attempts", type=int, default=4, help="of the policy in each gate; mixed-outcomes takes 2 or more"
+    )
     parser.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE", help="such as reward.judge.max_retries=1")
     options = parser.parse_args()
     if any((options.folder / step).exists() for step in options.steps):
         parser.error(f"{options.folder} has the results of an earlier run")
     logging.basicConfig(format="  %(message)s")
     logging.getLogger("verl_lite.offline.synth.writing.repairing").setLevel(logging.DEBUG)  # It names each flaw.
+    crashed = []
     for step in options.steps:
         usage = Counter[str]()
         started_at = time.monotonic()
@@ -183,8 +222,14 @@ def main() -> None:
             result = f"rejected ({rejection.stage}): {rejection}"
         except InfraError as error:
             result = f"unchecked: {error}"
+        except Exception:  # The other steps do not depend on this one.
+            result = f"crashed: {traceback.format_exc()}"
+        if "Traceback (most recent call last)" in result and result.startswith(("crashed", "unchecked")):
+            crashed.append(step)
         cost = ", ".join(f"{count} {name}" for name, count in sorted(usage.items()) if name != "milliseconds")
         print(f"{step}: {result}\n  {time.monotonic() - started_at:.0f} s, {cost}", flush=True)
+    if crashed:
+        sys.exit(f"These steps crashed: {', '.join(crashed)}")
 
 
 if __name__ == "__main__":

@@ -67,6 +67,10 @@ TASK = {
     "wrong_solutions": [{"mistake": "the wrong number", "calls": [call("renew", loan=1)], "reply": "She has 14 days."}],
     "side_effect": [call("renew", loan=2)],
 }
+WITH_IDLE_RULE = {
+    "check_code": f"{RULES}\n\ndef has_loans(work):\n    return work.query('library', 'SELECT COUNT(*) FROM loans')\n",
+    "rules": [*TASK["rules"], {"function": "has_loans", "question": "Are there loans?", "is_negative": False}],
+}
 IDEAS = {"ideas": ["Renew a loan.", "Renew another."]}
 
 
@@ -132,7 +136,10 @@ def test_a_description_becomes_an_admitted_task_whose_unsteady_item_was_rewritte
         ({"check_code": "import not_installed"}, "the task does not run", "not_installed"),
         ({"changed_tables": []}, "the solution fails", "library.loans was changed"),
         ({"side_effect": [call("renew", loan=9)]}, "a call fails", "E404"),
-        ({"wrong_solutions": [{"mistake": "", "calls": [], "reply": ""}]}, "a judged item never fails", "says_days"),
+        ({"wrong_solutions": [{"mistake": "", "calls": [], "reply": ""}]}, "an item never fails", "fails says_days"),
+        ({"check_code": RULES.replace("== [(16,)]", "")}, "a wrong solution passes", "reply without its calls"),
+        (WITH_IDLE_RULE, "an item never fails", r"fails has_loans\."),
+        ({"instruction": "Renew the loan. " * 9}, "the statement repeats itself", "again and again"),
     ],
 )
 async def test_a_flawed_task_is_rejected_for_its_flaw(tmp_path, change, stage, reason):

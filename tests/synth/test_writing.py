@@ -6,6 +6,7 @@ import pytest
 from starlette.responses import JSONResponse
 
 from tests.support.factory import write_files
+from tests.support.judges import never
 from tests.support.writers import SHOP, ScriptedWriter, build_first, open_workshop, write_rows
 from verl_lite import InfraError, UsageError
 from verl_lite.offline.synth.protocol import Rejected
@@ -74,9 +75,9 @@ def test_an_absolute_file_name_is_refused(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-async def repaired(tmp_path, writer, try_out):
+async def repaired(tmp_path, writer, try_out, *overrides):
     arguments = ["path=general", f"input={write_rows(tmp_path / 'in.jsonl')}", "reward.judge.max_retries=1"]
-    async with open_workshop(writer, tmp_path / "out", *arguments) as workshop:
+    async with open_workshop(writer, tmp_path / "out", *arguments, *overrides) as workshop:
         return await write_and_repair(workshop, "Write.", {"task": 1}, NewFile, try_out)
 
 
@@ -98,6 +99,7 @@ async def test_repairs_are_bounded_and_show_the_writer_its_draft_and_the_evidenc
     ("reply", "error", "message"),
     [
         ('{"path": "cut o', Rejected, "raise reward.judge.max_tokens"),
+        ('Here it is: {"path": "a", "text": "b"} Enjoy!', Rejected, "had the right form"),
         (JSONResponse({"error": "the context is too long"}, 400), Rejected, "lower reward.judge.max_chars"),
         (JSONResponse({"error": "out of order"}, 500), InfraError, "out of order"),
     ],
@@ -105,6 +107,12 @@ async def test_repairs_are_bounded_and_show_the_writer_its_draft_and_the_evidenc
 async def test_only_a_failure_that_the_material_causes_rejects(tmp_path, reply, error, message):
     with pytest.raises(error, match=message):
         await repaired(tmp_path, ScriptedWriter(NewFile=[reply]), None)
+
+
+@pytest.mark.slow
+async def test_a_writer_that_runs_out_of_time_rejects_nothing_and_the_keys_are_named(tmp_path):
+    with pytest.raises(InfraError, match=r"no answer in 0\.2 s.*raise reward\.judge\.timeout_s"):
+        await repaired(tmp_path, lambda data, request: never(request), None, "reward.judge.timeout_s=0.2")
 
 
 @pytest.mark.slow

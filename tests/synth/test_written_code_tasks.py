@@ -75,6 +75,30 @@ async def test_a_request_may_outdate_a_test_and_hidden_tests_may_not_bring_sourc
     assert (row["outdated_tests"], row["pass_to_pass"]) == ([OLD_TEST], [])
 
 
+async def test_the_slips_of_a_weak_writer_are_flaws(tmp_path):
+    [tests] = DISCOUNT["tests"]
+    printing = "from prices import discounted\n\n\ndef test_it():\n    print(discounted(1, 2))\n"
+    overwriting = [*DISCOUNT["solution"], edit("receipts.py", "def receipt", "def bill")]
+    slips = {
+        "again and again": {"details": "It takes a percentage off. " * 20},
+        "quotes tests/test_discount.py": {"details": f"```python\n{tests['text']}```"},
+        "has no assertion": {"tests": [tests | {"text": printing}]},
+        "may have only letters": {"tests": [tests | {"path": "@tests/test_discount.py"}]},
+        "no test of tests/test_discount.py ran": {"tests": [tests | {"text": f"```python\n{tests['text']}```"}]},
+        "removes receipt,": {"solution": overwriting, "outdated_tests": ["test_receipt"]},
+    }
+    writer = ScriptedWriter(RequestDraft=[*(DISCOUNT | slip for slip in slips.values()), DISCOUNT])
+    arguments = [*on_shop(tmp_path, "request", request=REQUEST), f"reward.judge.max_retries={len(slips)}"]
+    # A file that the command leaves out does not make it one that runs only the files which it names.
+    write_files(tmp_path / "shop", {"tests/test_slow.py": "def test_slow():\n    assert False\n"})
+    command = "PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 python3 -m pytest --continue-on-collection-errors"
+    command += " --ignore=tests/test_slow.py"
+    row = await build_first(writer, tmp_path / "out", *arguments, f"test_command={command}")
+    for expected, flaw in zip(slips, writer.flaws("RequestDraft"), strict=True):
+        assert expected in flaw
+    assert (row["test_command"], row["pass_to_pass"]) == (command, [OLD_TEST])
+
+
 async def test_a_repository_whose_tests_cannot_run_is_refused_before_the_writer_is_asked(tmp_path):
     arguments = on_shop(tmp_path, "request", request=REQUEST)
     (tmp_path / "shop/prices.py").write_text("import a_package_that_is_missing\n")
@@ -113,6 +137,14 @@ def test_each_constraint_of_a_specification_gets_a_check_that_can_fail(tmp_path)
         {"text": "It is not negative.", "tests": ["tests/test_discount.py::test_floor"]},
     ]
     assert "max(-999," in row["wrong_patch"]
+
+
+async def test_one_violation_does_not_stand_for_two_constraints(tmp_path):
+    both = SHARE | {"tests": ["test_share", "test_floor"]}
+    draft = DISCOUNT | {"checks": [both, both | {"constraint": 2}]}
+    writer = ScriptedWriter(ConstraintList=[CONSTRAINTS], SpecDraft=[draft])
+    with pytest.raises(Rejected, match="shares its `violation`"):
+        await build_first(writer, tmp_path / "out", *on_shop(tmp_path, "spec", specification=SPECIFICATION))
 
 
 async def test_a_specification_can_start_from_a_repository_without_code(tmp_path):

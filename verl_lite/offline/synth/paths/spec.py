@@ -22,6 +22,7 @@ from verl_lite.offline.synth.writing.edits import Edit
 from verl_lite.offline.synth.writing.files import NewFile
 from verl_lite.offline.synth.writing.inputs import read_texts
 from verl_lite.offline.synth.writing.repairing import Flaw, listed, require_isolation, write_and_repair
+from verl_lite.offline.synth.writing.statements import require_sound_statement
 from verl_lite.offline.synth.writing.tree import Tree
 from verl_lite.offline.synth.writing.view import view_of
 
@@ -91,6 +92,7 @@ class SpecPath:
         async with growing_task(workshop, candidate.details["row"]) as task:
 
             async def try_out(draft: SpecDraft) -> Row:
+                require_sound_statement(draft.details, draft.tests)
                 checks = _checks_by_number(draft.checks, constraints)
                 grown = await task.with_change(draft.tests, draft.solution)
                 tests = _tests_by_number(grown, checks)
@@ -126,6 +128,10 @@ def _checks_by_number(checks: list[Check], constraints: dict[int, str]) -> dict[
     numbers = sorted(check.constraint for check in checks)
     if numbers != list(constraints):
         raise Flaw(_UNCHECKED, f"`checks` is for the constraints {numbers}, and must be for {list(constraints)}.")
+    violations = [check.violation for check in checks]
+    for check in checks:
+        if check.violation and violations.count(check.violation) > 1:
+            raise Flaw(_UNCHECKED, f"Constraint {check.constraint} shares its `violation`. Each needs its own.")
     return {check.constraint: check for check in checks}
 
 

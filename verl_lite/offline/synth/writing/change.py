@@ -27,6 +27,10 @@ HOW_TO_CHANGE = (
     "solution passes and a partial one fails. They use no network, clock or randomness, and no new package."
 )
 _QUIET_OPTIONS = re.compile(r" --(assert=plain|tb=no)\b")  # These hide from the writer why a test fails.
+_LEFT_OUT = re.compile(r"--(ignore|deselect)[= ]+\S+")  # With these, pytest names a file in order not to run it.
+_CHECK = re.compile(r"assert|raises|warns|expect|fail")
+# On pytest's command line, @ starts a file of further arguments, and [ the parameters of a test.
+_RUNNABLE_PATH = re.compile(r"\w[\w./-]*")
 _BAD_TESTS = "the tests are misplaced"
 _BAD_SOLUTION = "the reference changes the wrong files"
 
@@ -95,8 +99,14 @@ class GrowingTask:
     async def run(self, tree: Tree, command: str | None = None) -> TestRun:
         """Run the task's tests in a new sandbox, on a version of the source."""
         row = self.row
-        patches = [row.get("start_patch", ""), row["test_patch"], await self.start.patch_to(tree)]
-        async with checkout.checked_out(self.workshop, row["repository"], patches, row.get("base_commit")) as sandbox:
+        async with checkout.checked_out(
+            self.workshop,
+            row["repository"],
+            [row["test_patch"], await self.start.patch_to(tree)],
+            row.get("base_commit"),
+            start_patch=row.get("start_patch", ""),
+            remove_paths=row.get("remove_paths", ()),
+        ) as sandbox:
             return await checkout.run_suite(sandbox, _QUIET_OPTIONS.sub("", command or row["test_command"]))
 
     async def run_new_tests(self, tree: Tree) -> TestRun:
@@ -130,7 +140,8 @@ class GrowingTask:
         return list(filter(self.language.runner.is_test_file, paths))
 
     def _names_test_files(self, command: str) -> bool:
-        return any(path in command for path in self._runnable(self.tested.entries))
+        selection = _LEFT_OUT.sub("", command)
+        return any(path in selection for path in self._runnable(self.tested.entries))
 
     def _command_with(self, new_files: list[str]) -> str:
         """Return the test command. One that runs only the files which it names gets the new ones too."""
@@ -149,6 +160,12 @@ class GrowingTask:
         strays = [path for path in files if path not in runnable and not is_in_test_folder(path)]
         if strays:
             raise Flaw(_BAD_TESTS, f"A file of `tests` must be named like {example}, unlike {listed(strays)}.")
+        for path in runnable:
+            if not _RUNNABLE_PATH.fullmatch(path):
+                raise Flaw(_BAD_TESTS, f"The path {path} may have only letters, digits, `_`, `-`, `.` and `/`.")
+            # Such a file would still fail before the solution, merely because a name is missing.
+            if not _CHECK.search(files[path]):
+                raise Flaw("the tests assert nothing", f"{path} has no assertion, so any solution would pass.")
         await self._require_not_ignored(list(files), _BAD_TESTS)
         return files
 

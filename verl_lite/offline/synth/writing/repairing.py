@@ -80,6 +80,9 @@ async def ask_writer(workshop: Workshop, instructions: str, data: Mapping[str, A
         raise Rejected("the writer refused", reason) from None
     except JudgeError as error:
         if spent["unusable_answers"] <= workshop.config.reward.judge.max_retries:
+            if "no answer in" in str(error):  # A slow writer that rambles is never cut off before the deadline.
+                advice = "If the writer is only slow, raise reward.judge.timeout_s or lower reward.judge.max_tokens"
+                raise JudgeError(f"{error}. {advice}") from None
             raise
         reason = "No answer of the writer had the right form. If they are cut off, raise reward.judge.max_tokens"
         raise Rejected("the writer's answer is malformed", f"{reason} ({error}).") from None

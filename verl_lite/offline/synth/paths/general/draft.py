@@ -10,6 +10,7 @@ from verl_lite.offline.synth.paths.general.layout import Database, tool_name
 from verl_lite.offline.synth.paths.general.mock import Mock
 from verl_lite.offline.synth.writing.files import NewFile
 from verl_lite.offline.synth.writing.repairing import Flaw, listed
+from verl_lite.offline.synth.writing.statements import require_sound_statement
 
 _Id = Annotated[str, Field(pattern=r"^[a-z][a-z0-9_]{0,59}$")]
 _INCOMPLETE = "the task is incomplete"
@@ -61,6 +62,7 @@ def require_complete(draft: TaskDraft, database: Database) -> None:
     """Raise Flaw if a part is missing that every task needs."""
     if not draft.instruction.strip():
         raise Flaw(_INCOMPLETE, "The `instruction` is empty.")
+    require_sound_statement(draft.instruction)
     if not draft.judged_items and all(rule.is_negative for rule in draft.rules):
         raise Flaw(_INCOMPLETE, "The rubric has no item that asks for something to be done.")
     if not draft.wrong_solutions:

@@ -32,10 +32,6 @@ class Ballot:
         """Return the items on which the judgements disagree."""
         return [item for item, votes in self.votes.items() if len({vote.met for vote in votes}) > 1]
 
-    def failed_items(self) -> list[str]:
-        """Return the items that every judgement finds not met."""
-        return [item for item, votes in self.votes.items() if not any(vote.met for vote in votes)]
-
 
 class Jury(Judge):
     """Stands where the recipe's judge would, so that the repeated question is the very one that training will ask."""

@@ -53,7 +53,7 @@ async def build_database(workshop: Workshop, *scripts: str) -> Database:
             raise Flaw(stage, "SQLite cannot run the SQL.", cause)
         try:
             database = Database(await sandbox.read_file("state.db"), json.loads(result.output))
-        except OSError as error:
+        except (OSError, ValueError) as error:
             raise Flaw(stage, "The database cannot be read.", str(error)) from None
     if not database.tables:
         raise Flaw(stage, "The SQL makes no table.")

@@ -11,6 +11,7 @@ from verl_lite.agent.environment import Script
 from verl_lite.chat.messages import cut
 from verl_lite.offline.synth.paths.general.layout import build_database, tool_name, unscored_files
 from verl_lite.offline.synth.paths.general.trial import Trial
+from verl_lite.offline.synth.protocol import Workshop
 from verl_lite.offline.synth.writing.repairing import Flaw, listed, write_and_repair
 
 _WRITE = (
@@ -72,16 +73,21 @@ async def write_mock(trial: Trial, description: str) -> Mock:
     workshop = trial.workshop
     try_out = functools.partial(_tried, trial)
     mock = await write_and_repair(workshop, _WRITE, {"description": description}, MockDraft, try_out)
+    return await with_ideas(workshop, mock, description)
+
+
+async def with_ideas(workshop: Workshop, mock: Mock, description: str) -> Mock:
+    """Return the mock with an idea for each of its tasks."""
     count = workshop.config.synth.tasks_per_input
 
-    async def with_ideas(draft: Ideas) -> Mock:
+    async def try_out(draft: Ideas) -> Mock:
         ideas = list(dict.fromkeys(filter(None, map(str.strip, draft.ideas))))
         if len(ideas) < count:
             raise Flaw("too few ideas", f"There are {len(ideas)} different ideas, and {count} are needed.")
         return mock.model_copy(update={"ideas": ideas[:count]})
 
     data = {"description": description, "operations": mock.operations, "count": count}
-    return await write_and_repair(workshop, _PLAN, data, Ideas, with_ideas)
+    return await write_and_repair(workshop, _PLAN, data, Ideas, try_out)
 
 
 async def _tried(trial: Trial, draft: MockDraft) -> Mock:

@@ -30,7 +30,8 @@ _WRITE = (
     "what changed, so `pass_anchor` states the facts that it must find there.\n\n"
     "`wrong_solutions` look right and have one `mistake` each, such as the wrong record or a step left out. For each "
     "judged item, one of them meets all rules and fails that item. `side_effect` is calls that, after the solution, "
-    "change something unrelated, if possible in a changed table. No call of any attempt may be refused."
+    "change something unrelated, if possible in a changed table. Each negative rule must fail on that or on a wrong "
+    "solution. No call of any attempt may be refused."
 )
 _WEAK = "a wrong solution passes"
 
@@ -60,15 +61,20 @@ async def _tried(trial: Trial, mock: Mock, draft: TaskDraft) -> FolderFiles:
         "doing nothing": ["Done."],
         "the solution with the side effect": with_side_effect,
     }
-    failed_items: set[str] = set()
+    if draft.changed_tables or draft.changed_files:
+        wrong_scripts["the solution's reply without its calls"] = [draft.solution.reply]
+    never_failed = [item["id"] for item in verifier_meta["items"]]
     for name, script in (wrong_scripts | scripts["shortcuts"]).items():
         outcome = await _played(trial, files, name, script)
         if outcome.passes:
             raise Flaw(_WEAK, f"The rubric passes {name}.", _account_of(script, outcome))
-        failed_items.update(outcome.ballot.failed_items())
-    never_failed = [item.id for item in draft.judged_items if item.id not in failed_items]
+        never_failed = [item for item in never_failed if not outcome.fails(item)]
     if never_failed:
-        raise Flaw("a judged item never fails", f"No wrong solution meets all rules and fails {listed(never_failed)}.")
+        raise Flaw(
+            "an item never fails",
+            f"No wrong attempt fails {listed(never_failed)}. An attempt reaches the rules only if it changes nothing "
+            "but `changed_tables` and `changed_files`, and the judged items only if it also meets all rules.",
+        )
     return files
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import re
 import tempfile
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
@@ -34,6 +35,10 @@ class Outcome:
     report: str  # the verifier's, which names the items that are not met
     results: list[str]  # of the calls, in their order
     ballot: Ballot
+
+    def fails(self, item: str) -> bool:
+        """Return whether the report names an item of the rubric as not met."""
+        return bool(re.search(rf"(^not met:|,) (the gate )?{re.escape(item)}($|,| \()", self.report))
 
 
 class Trial:

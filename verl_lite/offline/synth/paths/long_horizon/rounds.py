@@ -6,6 +6,7 @@ from verl_lite.offline.synth.writing.change import HOW_TO_CHANGE, GrowingTask
 from verl_lite.offline.synth.writing.edits import Edit
 from verl_lite.offline.synth.writing.files import NewFile
 from verl_lite.offline.synth.writing.repairing import Flaw, listed, write_and_repair
+from verl_lite.offline.synth.writing.statements import require_sound_statement
 from verl_lite.offline.synth.writing.view import view_of
 
 _WRITE = (
@@ -33,6 +34,7 @@ async def extended(task: GrowingTask, parts: list[str]) -> tuple[GrowingTask, st
         requirement = draft.requirement.strip()
         if not requirement or requirement in parts:
             raise Flaw("no new requirement", "The `requirement` is empty, or repeats an earlier part.")
+        require_sound_statement(requirement, draft.tests)
         grown = await task.with_change(draft.tests, draft.solution)
         await _require_another_component(task, grown, solved_files)
         await _require_dependency(task, grown)
