@@ -19,7 +19,7 @@ _Model = TypeVar("_Model", bound=BaseModel)
 _UPGRADE = (
     "manifest.json has a rubric, which belongs in verifier_meta.json. Rename the file to that and its key `rubric` to "
     "`items`, and name the tools in its audit scripts mcp__SERVER__FUNCTION. Every public function in tools/ is a "
-    "tool, so start the names of helpers with an underscore"
+    "tool, so drop the MCPServer and its decorators, and start the names of helpers with an underscore"
 )
 
 

@@ -2,11 +2,13 @@
 
 import asyncio
 import contextlib
+import math
 import shlex
 from collections.abc import Callable
 from typing import Any
 
 from verl_lite import Audit, InfraError, Sandbox, Step
+from verl_lite.agent.tools.protocol import ToolError
 
 from .folder import read_folder
 from .mcp_tools import tools_of
@@ -15,7 +17,7 @@ from .rubric import Script
 from .sandboxes import folders_for, put_files, start_for_model
 from .sidecar import BridgeError, open_sidecar
 from .verifying import NoReward, Verification
-from .workspace import Workspace, with_answer
+from .workspace import Workspace
 
 _MAX_WORKSPACE_MB = 40  # In base64 this still fits into the largest file that a sandbox hands over.
 _checked_rubrics: set[tuple[str | None, ...]] = set()  # each by its image, its rules and its protected tables
@@ -81,21 +83,24 @@ class OfficeRunner:
     async def _call_tool(self, server: str, name: str, arguments: dict[str, Any]) -> str | Step:
         """Run a call in the sidecar, where the tool sees the workspace as it is now."""
         self._call_count += 1
+        is_last_call = self._call_count >= (self._row.max_tool_calls or math.inf)
         try:
             await self._workspace.refresh()
             await self._sidecar.show_workspace(self._workspace.files)
             result = await self._sidecar.ask_bridge("call", {"server": server, "name": name, "arguments": arguments})
         except (BridgeError, OSError) as error:
-            result = f"Error: {error}"
+            result = str(error) if str(error).startswith("Error") else f"Error: {error}"
+            if not is_last_call:  # An exception could not end the episode.
+                raise ToolError(_valid_unicode(result)) from None
         text = _valid_unicode(result)
-        return Step(text, done=True) if self._call_count == self._row.max_tool_calls else text
+        return Step(text, done=True) if is_last_call else text
 
     async def score(self, reply: str) -> tuple[float, str]:
         """Return the verifier's reward, and a line that explains it."""
         with self._sandbox.waiting():  # The sidecar's commands have deadlines of their own.
             try:
                 await self._workspace.refresh()
-                await self._sidecar.show_workspace(with_answer(self._workspace.files, reply))
+                await self._sidecar.show_workspace(self._workspace.with_answer(self._workspace.files, reply))
             except OSError as error:
                 return 0.0, str(error)
             try:
@@ -109,7 +114,7 @@ class OfficeRunner:
         """Raise InfraError if the verifier fails on the untouched task too. Otherwise the model has broken it."""
         try:
             async with open_sidecar(self._sandbox, self._task, self._image) as sidecar:
-                await sidecar.show_workspace(with_answer(self._task.first_workspace(), "No answer."))
+                await sidecar.show_workspace(self._workspace.with_answer(self._task.first_workspace(), "No answer."))
                 await sidecar.start_software(self._builtin_server)
                 await self._verification.score(sidecar)
         except (NoReward, OSError) as failure:

@@ -37,9 +37,7 @@ class RubricItem(JsonObject):
     id: Text
     method: Literal["rule", "llm"]
     fn: Text | None = None
-    arguments: dict[str, Any] = Field(
-        default_factory=dict
-    )  # The function gets them by name, so that tasks can share it.
+    arguments: dict[str, Any] = Field(default_factory=dict)  # They go to `fn` by name, so that tasks can share it.
     question: Text | None = None
     pass_anchor: str = ""  # what the judge must find for the answer to be yes
     files: list[str] = Field(default_factory=list)  # The judge reads these of the workspace even if they are unchanged.

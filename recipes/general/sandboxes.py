@@ -11,9 +11,8 @@ from verl_lite import Sandbox
 
 from .rows import Row
 
-Files = dict[
-    str, Path | bytes | None
-]  # By its path: a file of the host, a file's content, or None for an empty folder.
+# By its path, each is a file of the host, a file's content, or None for an empty folder.
+Files = dict[str, Path | bytes | None]
 
 
 async def start_for_model(sandbox: Sandbox, row: Row, image: str | None, workdir: str, folders: list[str]) -> None:

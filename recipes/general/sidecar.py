@@ -58,6 +58,12 @@ class Sidecar:
         command = setup.command
         if command == SERVER_COMMAND and (builtin_server or SERVER_SCRIPT not in files):
             command = guest_command("tool_server", *server_names(below(files, f"{WORK}/tools")))
+        elif any(path.endswith("/state.sql") for path in files):  # The built-in server does this as it starts.
+            result = await self.sandbox.run(
+                guest_command("databases", with_packages=False), timeout_s=setup.timeout_sec
+            )
+            if result.exit_code:
+                raise InfraError(f"{self.task.path}: a state.sql cannot be run: {last_words(result)}")
         if command:
             result = await self.run(command, variables=setup.env, timeout_s=setup.timeout_sec)
             if result.exit_code:

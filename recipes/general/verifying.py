@@ -115,9 +115,13 @@ class Verification:
         variables |= relay_variables(await sidecar.ask_bridge("open_relay", {}))
         running = asyncio.create_task(sidecar.run(command, variables=variables, timeout_s=NO_TIMEOUT_S, stdin=stdin))
         try:
-            return await _relay_until_done(sidecar, self.judge, running, timeout_s)
+            result = await _relay_until_done(sidecar, self.judge, running, timeout_s)
         finally:
             await _cancel(running)
+        # Such a verifier may have left the item out, so that a slow judge would pass what it should fail.
+        if not result.limit and await sidecar.ask_bridge("count_unanswered", {}):
+            raise InfraError("the verifier stopped waiting for its judge, and went on without the answer")
+        return result
 
 
 async def _relay_until_done(

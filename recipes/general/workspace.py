@@ -54,6 +54,15 @@ class Workspace:
         self.files = unchanged | collected.changed
         self._fingerprint = listing.data
 
+    def with_answer(self, files: Files, reply: str) -> Files:
+        """Return the files with the model's last reply as answer.md, unless the model has written that file itself."""
+        own = files.get("answer.md")
+        is_written = bool(own) and own != self._first_files.get("answer.md")
+        if is_written or not reply:
+            return files
+        others = {path: file for path, file in files.items() if not path.startswith("answer.md/")}
+        return others | {"answer.md": reply.encode(errors="replace")}
+
     async def _collect(self) -> _Collected:
         self._first_digests = self._first_digests or await asyncio.to_thread(self._digest_first_files)
         out = f"/tmp/{uuid.uuid4().hex}"
@@ -77,12 +86,3 @@ class Workspace:
             data = bytes_of(file)
             digests[path] = (len(data), hashlib.sha256(data).hexdigest())
         return digests
-
-
-def with_answer(files: Files, reply: str) -> Files:
-    """Return the files with the model's last reply as answer.md, unless the model has written such a file itself."""
-    own = files.get("answer.md")
-    if not reply or (own is not None and bytes_of(own)):
-        return files
-    others = {path: file for path, file in files.items() if not path.startswith("answer.md/")}
-    return others | {"answer.md": reply.encode(errors="replace")}

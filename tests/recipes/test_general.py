@@ -286,6 +286,23 @@ async def test_a_rule_that_returns_a_score_of_0_in_a_dict_has_failed(variant):
         assert await recipe.scores("task", ["0"], ["1"]) == [0, 1]
 
 
+@pytest.mark.slow
+async def test_a_file_that_makes_an_mcp_server_is_refused_since_its_helpers_would_be_tools(variant, tmp_path):
+    overrides = variant("book_room")
+    file = tmp_path / "task/tools/rooms.py"
+    file.write_text(f"{file.read_text()}from mcp.server import MCPServer\nserver = MCPServer('rooms')\n")
+    [cause] = (await audit("general", overrides))["task"]
+    assert "rooms.py makes an MCP server, and must hold plain functions" in cause
+
+
+@pytest.mark.slow
+async def test_an_answer_md_that_came_with_the_task_does_not_hide_the_reply(variant, tmp_path):
+    overrides = variant(code="\ndef total(work):\n    return '202' in work.reply\n", items=[RULE])
+    (tmp_path / "task/workspace/answer.md").write_text("Write the total, as in 2020.")
+    async with running("general", overrides) as recipe:
+        assert await recipe.scores("task", ["202"], ["7"], [bash("echo 202 >answer.md"), "7"]) == [1, 0, 1]
+
+
 async def test_a_task_folder_is_never_run_on_the_host(variant):
     [cause] = (await audit("general", variant() | {"agent.sandbox": "none"}))["task"]
     assert "never run on the host" in cause

@@ -245,17 +245,47 @@ async def test_tools_have_their_servers_schemas_and_a_crashed_server_costs_no_sc
     missing, refused, ill_typed, _, crashed, gone = results(played)
     assert "wrong arguments" in missing and "whole number" in refused and "pages must fit" in ill_typed
     assert crashed.startswith("Error") and gone.startswith("Error")
+    assert played[0].activity.counts["tool_errors"] == 4
     assert reports([played]) == [(1, "every item is met")]
 
 
 @pytest.mark.slow
-async def test_a_server_may_be_a_command(release):
+async def test_a_server_may_be_a_command_and_its_database_a_script(release):
+    database_path = release.task / "system/crm/state.db"
+    with contextlib.closing(sqlite3.connect(database_path)) as database:
+        database_path.with_suffix(".sql").write_text("\n".join(database.iterdump()))
+    database_path.unlink()
     server = {"name": "crm", "transport": "stdio", "command": "python3"}
     server["args"] = ["/installed-agent/mcp_http.py", "/work/tools/crm.py"]
     release.change_manifest(setup=None, wait_ports=[], mcp_servers=[server])
     with judged() as judge:
         async with running("general", release.rows() | judge) as recipe:
             assert await recipe.scores("task", RIGHT) == [1]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("timeouts", "score"), [([0.3], None), ([0.3, 60], 0)])
+async def test_a_verifier_that_goes_on_without_its_judge_gives_no_score(timeouts, score, release):
+    verifier = f"""if True:
+        import contextlib, json, os, urllib.request
+        body = json.dumps({{"messages": [{{"content": "Is it right?"}}]}}).encode()
+        reward = 1
+        for timeout in {timeouts}:
+            with contextlib.suppress(OSError):
+                urllib.request.urlopen(os.environ["GA_JUDGE_URL"] + "/chat/completions", body, timeout).read()
+                reward = 0
+        json.dump({{"reward": reward}}, open("/logs/verifier/reward.json", "w"))"""
+    release.change_manifest(
+        setup=None, wait_ports=[], mcp_servers=[], verifier={"command": ["python3", "-c", verifier]}
+    )
+
+    async def answer(data, request):
+        await asyncio.sleep(1)
+        return {"met": False}
+
+    with judged(answer) as judge:
+        async with running("general", release.rows() | judge) as recipe:
+            assert await recipe.scores("task", WRONG[-1:]) == [score]
 
 
 @pytest.mark.slow

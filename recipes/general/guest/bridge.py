@@ -56,6 +56,10 @@ class Bridge:
         """Hand over the judge's answer to the last question, and wait for the verifier's next one."""
         return self._relay.next_question(last_answer)
 
+    def count_unanswered(self) -> int:
+        """Return how many of the verifier's questions it has had no answer to."""
+        return len(self._relay.unanswered)
+
 
 def wait_for_port(port: int, deadline: float) -> None:
     while True:

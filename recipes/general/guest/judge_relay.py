@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import queue
+import select
 import socketserver
 import threading
 from http.server import BaseHTTPRequestHandler
@@ -23,6 +24,7 @@ class JudgeRelay(socketserver.TCPServer):
         self.url = f"http://127.0.0.1:{self.server_address[1]}/v1"
         self.questions: queue.Queue[Json] = queue.Queue()
         self.answers: queue.Queue[Json] = queue.Queue()
+        self.unanswered: set[bytes] = set()  # the requests whose answers the verifier has not been sent
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
     def next_question(self, last_answer: Json | None) -> Json:
@@ -37,9 +39,14 @@ class Handler(BaseHTTPRequestHandler):
 
     def do_POST(self) -> None:
         body = self.rfile.read(int(self.headers["Content-Length"]))
+        self.server.unanswered.add(body)
         self.server.questions.put({"path": self.path, "body": json.loads(body)})
         answer = json.dumps(self.server.answers.get()).encode()
-        with contextlib.suppress(OSError):  # A verifier may give up during an outage of the judge, and ask again.
+        has_hung_up, _, _ = select.select([self.connection], [], [], 0)  # Only its end is left to read.
+        if has_hung_up:  # A verifier may give up during an outage of the judge, and ask again.
+            return
+        self.server.unanswered.remove(body)
+        with contextlib.suppress(OSError):
             self.send_response(200)
             self.send_header("Content-Type", "application/json")
             self.send_header("Content-Length", str(len(answer)))

@@ -49,7 +49,7 @@ class McpClient:
         raise McpError(f"its list has more than {MAX_TOOL_PAGES} pages")
 
     def call_tool(self, name: str, arguments: Message) -> str:
-        """Return what the model reads of a call's result, which may be an error."""
+        """Return the text of a call's result. Raise McpError with that text if the tool has failed."""
         result = self._request("tools/call", {"name": name, "arguments": arguments})
         pieces = [text_of(block) for block in result.get("content", [])]
         if not pieces and result.get("structuredContent") is not None:
@@ -57,8 +57,8 @@ class McpClient:
         text = "\n".join(pieces)
         if len(text) > MAX_RESULT_CHARS:
             text = f"{text[:MAX_RESULT_CHARS]}[{len(text) - MAX_RESULT_CHARS} more characters]"
-        if result.get("isError") and not text.startswith("Error"):
-            return f"Error: {text}"
+        if result.get("isError"):
+            raise McpError(text)
         return text
 
     def _request(self, method: str, parameters: Message) -> Message:

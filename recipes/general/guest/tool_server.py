@@ -6,24 +6,24 @@ so a file may keep an SQLite connection in a global.
 
 from __future__ import annotations
 
-import contextlib
 import importlib.util
 import inspect
 import json
 import os
 import select
 import socketserver
-import sqlite3
 import sys
 from http.server import BaseHTTPRequestHandler
 from pathlib import Path
 from typing import Any
 
+from .databases import build_databases
 from .function_tools import FunctionTool
 
 WORK = Path("/work")
 FIRST_PORT = 39101
 METHOD_NOT_FOUND = -32601
+SDK_SERVERS = ("MCPServer", "FastMCP")
 Json = dict[str, Any]
 
 
@@ -84,6 +84,12 @@ def load_tools(file: Path) -> dict[str, FunctionTool]:
     assert spec and spec.loader
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
+    # The helpers of such a file would become tools too, and one of them may run any SQL.
+    if any(type(value).__name__ in SDK_SERVERS for value in vars(module).values()):
+        raise ValueError(
+            f"{file} makes an MCP server, and must hold plain functions. Drop the server and its decorators, and start "
+            "each helper's name with an underscore. Or give the file's command in the mcp_servers of manifest.json"
+        )
     tools = {
         name: FunctionTool(name, function)
         for name, function in inspect.getmembers(module, inspect.isfunction)
@@ -92,15 +98,6 @@ def load_tools(file: Path) -> dict[str, FunctionTool]:
     if not tools:
         raise ValueError(f"{file} defines no public function")
     return tools
-
-
-def build_databases() -> None:
-    """Build each database that is given only as SQL."""
-    for script in WORK.glob("system/*/state.sql"):
-        path = script.with_suffix(".db")
-        if not path.exists():
-            with contextlib.closing(sqlite3.connect(path)) as database:
-                database.executescript("PRAGMA synchronous = OFF;" + script.read_text("utf-8-sig"))
 
 
 def main(names: list[str]) -> None:
