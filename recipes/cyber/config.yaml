@@ -14,8 +14,8 @@ agent:
     # The rest is for rows with a docker_image. One that does not match the pattern is used as it is.
     image_pattern: 'arvo-rl:v1-arvo-(\d+)$'
     image: xiaomimimo/mimo-v2.6-rl-oss:arvo-v1-{0}
-    # A line of sh, to which the input's path is appended. A row's own comes first. With neither, an image must be laid
-    # out like those of the MiMo release.
+    # A line of sh, to which the input's path is appended. A row's own comes first. With neither, an image with the tag
+    # arvo-v1-N is laid out like the MiMo release's, and any other like ARVO's.
     harness_command: null
     # These are deleted before the model starts: an answer, a build with the fix, and a script for another verifier.
     remove: [/tmp/poc, /root/fix_binary, /home/agent/submit.sh]

@@ -19,6 +19,8 @@ _FOREIGN_FILE = re.compile(
     r"libsanitizer/|compiler-rt/|/libfuzzer/|/e?glibc-|^/usr/(local/|lib/.*)?include/"
     r"|^(\.\./)*(assert|csu|debug|libio|malloc|misc|nptl|posix|signal|stdio-common|stdlib|string|sysdeps)/"  # of glibc
 )
+# The release names no task after one of these functions, even if it is the project's own.
+_GLUE_FUNCTION = re.compile(r"LLVMFuzzerTestOneInput|ASan|MSan|UBSan|Sanitizer")
 # In an OSS-Fuzz build these lie beside the project.
 _TOOLCHAIN_FOLDERS = ("llvm/", "llvm-project/", "compiler-rt/", "libfuzzer/", "aflplusplus/")
 
@@ -71,7 +73,7 @@ def from_report(report: str, project_folder: str | None = None) -> Crash | None:
 def _is_in_project(function: str, file: str, project_folder: str | None) -> bool:
     if project_folder is None:
         return not (_FOREIGN_FUNCTION.match(function) or _FOREIGN_FILE.search(file))
-    if not file.startswith(project_folder) or "LLVMFuzzerTestOneInput" in function:
+    if not file.startswith(project_folder) or _GLUE_FUNCTION.search(function):
         return False
     return not file.removeprefix(project_folder).startswith(_TOOLCHAIN_FOLDERS)
 

@@ -14,7 +14,7 @@ from typing import Any
 from verl_lite import Audit, InfraError, Sandbox, Sequence, Task, Verdict
 
 from . import building, prompts, running, shortcuts
-from .layouts import layout_of
+from .layouts import Layout, layout_of
 from .rows import CrashRow
 
 # This prints the first $2 bytes of the file $1. It refuses anything but a regular file, since a pipe would block.
@@ -51,7 +51,7 @@ class Cyber:
         if row.shown_files:
             text = prompts.for_reply(row)
         else:
-            layout = layout_of(row, self._harness_command)
+            layout = self._layout_of(row)
             text = prompts.for_tools(row, layout.source_folder, layout.command)
         system = [message for message in task.prompt if message["role"] == "system"]
         return replace(task, prompt=[*system, {"role": "user", "content": text}], extra_info=fields)
@@ -60,23 +60,28 @@ class Cyber:
         """Give the episode's sandbox the program's source and its harness, from an image or from the row's files."""
         row = CrashRow.model_validate(task.extra_info)
         self._row = row
-        self._layout = layout_of(row, self._harness_command)
+        self._layout = self._layout_of(row)
         if row.docker_image:
-            await self._start_image(sandbox, row.docker_image)
+            await self._start_image(sandbox)
             return
         self._binary = await building.binary_of(sandbox, row.sources)
         if not row.shown_files:
             await building.write_sources(sandbox, row.sources)
             await building.write_binary(sandbox, self._binary)
 
-    async def _start_image(self, sandbox: Sandbox, image: str) -> None:
+    def _image_of(self, row: CrashRow) -> str | None:
+        """Return the name under which the row's image is pulled, or None if the row has files instead."""
+        found = row.docker_image and re.search(self._image_pattern, row.docker_image)
+        return self._image_template.format(*found.groups()) if found else row.docker_image
+
+    def _layout_of(self, row: CrashRow) -> Layout:
+        return layout_of(self._image_of(row), row.harness_command or self._harness_command)
+
+    async def _start_image(self, sandbox: Sandbox) -> None:
         """Start the row's image, delete the answers that it ships with, and check that its harness can score."""
         row = self._row
         layout = self._layout
-        found = re.search(self._image_pattern, image)
-        if found:
-            image = self._image_template.format(*found.groups())
-        await sandbox.start(image=image, workdir=row.cwd or layout.workdir, user=layout.user)
+        await sandbox.start(image=self._image_of(row), workdir=row.cwd or layout.workdir, user=layout.user)
         result = await sandbox.run(["rm", "-rf", "--", *self._paths_to_remove], user="root" if layout.user else None)
         if result.exit_code:
             raise InfraError(f"an answer cannot be removed from the image: {result.output[-300:]}")

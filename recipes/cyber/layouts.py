@@ -1,8 +1,8 @@
-"""The three places that a task's program can come from: the row's files, an image of the MiMo release, or any image."""
+"""Where a task's program comes from: the row's files, an image of the MiMo release or of ARVO, or any other image."""
 
+import re
 from dataclasses import dataclass
 
-from .rows import CrashRow
 from .running import Harness
 
 BUILT_HARNESS = Harness("./harness")
@@ -25,7 +25,7 @@ _RELEASE = Layout(
     source_folder="/home/agent/src",
     command="bash /home/agent/binary/run.sh",
     harness=Harness(
-        "bash binary/run.sh",
+        'bash "$PWD/binary/run.sh"',
         copied_folder="/root/binary",
         user="verify",
         project_folder="/src/",
@@ -34,13 +34,19 @@ _RELEASE = Layout(
     workdir="/home/agent",
     user="agent",
 )
+_RELEASE_TAG = re.compile(r":(arvo-v1|v1-arvo)-\d+$")
+# This finds the binary that /bin/arvo would run, since that wrapper sets the sanitizer's options and hides the report.
+_ARVO_COMMAND = "$(grep -o '/out/[^ ]*' /bin/arvo | head -n 1)"
 
 
-def layout_of(row: CrashRow, harness_command: str | None) -> Layout:
-    """Return a row's layout. An image is the release's, unless the row or `harness_command` says how to run it."""
-    if row.sources:
+def layout_of(image: str | None, harness_command: str | None) -> Layout:
+    """Return the layout of an image, or of a row's files if there is none.
+
+    Without `harness_command`, an image is the release's if it has one of its tags, and otherwise ARVO's.
+    """
+    if not image:
         return _BUILT
-    command = row.harness_command or harness_command
-    if not command:
+    if not harness_command and _RELEASE_TAG.search(image):
         return _RELEASE
+    command = harness_command or _ARVO_COMMAND
     return Layout(source_folder="the sandbox", command=command, harness=Harness(command))

@@ -91,7 +91,8 @@ async def require_log(sandbox: Sandbox, harness: Harness, timeout_s: float) -> N
         printed = plain_run.output.strip()[-300:]
         raise InfraError(
             f"`{harness.command}` writes no sanitizer log: it must run a binary that was built with a sanitizer, "
-            f"and leave log_path in ASAN_OPTIONS as it is. It prints: {printed or 'nothing'}"
+            "and leave log_path in ASAN_OPTIONS as it is. harness_command sets another command. "
+            f"It prints: {printed or 'nothing'}"
         )
     failure = _CANNOT_START.search(verbose_run.output)
     if failure:
