@@ -25,7 +25,7 @@ _STOPS_AT_FAILURE = re.compile(r"(?<!\S)(-[qvs]*x[qvs]*|--exitfirst|--maxfail\S*
 async def for_repository(row: RepositoryRow, fields: dict[str, Any], prompt: str, bench: Bench) -> Audit:
     """Return the audit of a repository task. `fields` are the row's, as it spells them."""
     await bench.set_up()
-    checks = checks_of(row, bench.test_files)
+    checks = checks_of(row, bench.checkout.test_files)
     workdir = bench.workdir
 
     async def try_mutants(count: int) -> dict[str, bool]:

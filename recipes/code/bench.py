@@ -1,17 +1,18 @@
 """A checkout on which the audit runs a task's tests many times, without a new sandbox for each run.
 
-Only the row's own code runs here, never a model's. So the Python tests need no witness, and keep their bytecode.
+Only the row's own code runs here, never a model's. So the tests need no supervisor, and those in Python need no
+witness and keep their bytecode.
 """
 
 import re
 import time
+from collections.abc import Mapping, Sequence
 from pathlib import PurePosixPath
 
 from verl_lite import InfraError, Sandbox
-from verl_lite.guard import Guard, SuiteRun, patch_of
+from verl_lite.guard import Guard, GuardedRun, SuiteRun, patch_of
 
 from .mutants import Mutant
-from .repository import put_repository
 from .rows import RepositoryRow
 from .testing import PatchTester
 
@@ -25,9 +26,30 @@ find .git -maxdepth 1 -type f ! -name HEAD ! -name config ! -name index ! -name 
 # Python misses a change that keeps a file's size and second. Each pair of arguments is a folder and a module in it.
 _FORGET_BYTECODE = 'while [ $# -gt 0 ]; do rm -f -- "$1/__pycache__/$2".*; shift 2; done'
 _NO_BYTECODE = re.compile(r"(?<=python) -B(?= )|(?<=python3) -B(?= )")
+# It runs the line $1 in the shell $0, and prints only the end of the output, which may be over the sandbox's limit.
+_RUN = '"$0" -c "$1" >.git/output 2>&1; code=$?; tail -c 2000 .git/output; exit $code'
 # A mutant may loop for ever. It gets this many times as long as the reference took, and a little more.
 _MUTANT_TIME_FACTOR = 3
 _MUTANT_SPARE_S = 2.0
+
+
+class _TrustingGuard(Guard):
+    """Runs a command directly, which saves the start of a Python for each run. It gathers no evidence."""
+
+    async def run_command(
+        self,
+        command: str,
+        tests: Mapping[str, bytes],
+        *,
+        watched: Sequence[str] = (),
+        scratch: str = "/tmp",
+        timeout_s: float | None = None,
+    ) -> GuardedRun:
+        result = await self.sandbox.run(["sh", "-c", _RUN, self.shell, command], timeout_s=timeout_s)
+        if result.limit:
+            return GuardedRun(failure=f"the tests ran over the {result.limit} limit")
+        missing = self._missing_program(result.exit_code, result.output)
+        return GuardedRun(exit_code=result.exit_code, output=result.output, missing=missing)
 
 
 class Bench(PatchTester):
@@ -37,7 +59,6 @@ class Bench(PatchTester):
         """`sandbox` is one of its own, in which no episode is played."""
         super().__init__(sandbox, row, protected, prompt)
         self.workdir = sandbox.workdir
-        self.test_files: dict[str, bytes] = {}  # those that decide the score
         self.old_files: dict[str, str] = {}  # the text files that the reference changes, before it and after it
         self.solved_files: dict[str, str] = {}
         self._reference = (row.reference_patch.removesuffix("\n") + "\n").encode() if row.reference_patch else b""
@@ -46,12 +67,8 @@ class Bench(PatchTester):
 
     async def set_up(self) -> None:
         """Check the repository out with its hidden tests, and read what the reference makes of it."""
-        sandbox = self._sandbox
-        self._start_tree = await put_repository(sandbox, self._row)
-        self._hidden_paths = await self._add_hidden_tests(sandbox)
-        test_paths = await self._deciding_test_files(sandbox, self._hidden_paths)
-        self.test_files = {path: await sandbox.read_file(path) for path in test_paths}
-        self._guard = await Guard.before_work(sandbox, [self._row.test_command, self._row.test_patch], self._prompt)
+        self.checkout = await self._check_out(self._sandbox)
+        self._guard = _TrustingGuard(**vars(self.checkout.guard))
         self._tested_tree = await self._save_tree()
 
         changed = await self._paths_changed_by(self._reference)
@@ -65,14 +82,14 @@ class Bench(PatchTester):
     async def mentions(self, text: str) -> bool:
         """Return whether these words are in a file or a path of the repository that the model starts from."""
         search = 'git grep -qwF -e "$1" "$2" || git ls-tree -r --name-only "$2" | grep -qwF -e "$1"'
-        result = await self._sandbox.run(["sh", "-c", search, "sh", text, self._start_tree])
+        result = await self._sandbox.run(["sh", "-c", search, "sh", text, self.checkout.start_tree])
         return not result.exit_code
 
     async def has_effect(self, command: str) -> bool:
         """Return whether a model that runs this bash command changes any file that the verifier would take from it."""
-        await self._reset(self._start_tree)
+        await self._reset(self.checkout.start_tree)
         await self._sandbox.run(["bash", "-c", command])
-        patch = await patch_of(self._sandbox, self._start_tree)
+        patch = await patch_of(self._sandbox, self.checkout.start_tree)
         return patch is None or await self._paths_changed_by(patch) != []
 
     async def rerun(self, with_reference: bool) -> str | None:
@@ -126,8 +143,7 @@ class Bench(PatchTester):
             await self._run_script(_FORGET_BYTECODE, *places)
         self._last_tested = "" if mutant else tree
         command = _NO_BYTECODE.sub("", self._row.test_command)
-        files = {path: source for path, source in self.test_files.items() if not path.endswith(".py")}
-        run = await self._runner.run(self._guard, command, files, timeout_s=timeout_s)
+        run = await self._runner.run(self._guard, command, self.checkout.test_files, timeout_s=timeout_s)
         if run.result.missing:
             await self.unpatched()  # It raises InfraError if the sandbox lacks the program.
         return run
@@ -137,7 +153,7 @@ class Bench(PatchTester):
         if not patch:
             return []
         await self._reset(self._tested_tree)
-        if not await self._apply(self._sandbox, patch, [*self._hidden_paths, *self.test_files]):
+        if not await self._apply(self.checkout, patch):
             return None
         command = 'git diff-tree -r -z --name-only --no-renames "$1" "$2"'
         listing = await self._run_script(command, self._tested_tree, await self._save_tree())

@@ -5,12 +5,23 @@ run under the guard (`verl_lite.guard`), and a doubtful result is compared with 
 """
 
 import glob
+from dataclasses import dataclass
 
 from verl_lite import InfraError, Sandbox
 from verl_lite.guard import Guard, GuardedRun, SuiteRun, files_in, runner_of
 
 from .repository import put_repository
 from .rows import RepositoryRow
+
+
+@dataclass(frozen=True)
+class Checkout:
+    """A task's repository in a sandbox, with the hidden tests and without any patch."""
+
+    start_tree: str  # the id of the git tree that the model starts from
+    hidden_paths: list[str]  # the files that test_patch touches
+    test_files: dict[str, bytes]  # those that decide the score
+    guard: Guard  # It has seen the sandbox before any patch.
 
 
 class PatchTester:
@@ -86,26 +97,35 @@ class PatchTester:
         """Add the hidden tests and the patch to a new checkout, and test it. Return None if the patch is refused."""
         row = self._row
         async with self._sandbox.fresh() as clean:
-            await put_repository(clean, row)
-            hidden_paths = await self._add_hidden_tests(clean)
-            test_paths = await self._deciding_test_files(clean, hidden_paths)
-            test_files = {path: await clean.read_file(path) for path in test_paths}
-            # The guard must see the sandbox before the patch does.
-            guard = await Guard.before_work(clean, [row.test_command, row.test_patch], self._prompt)
-            if patch and not await self._apply(clean, patch, except_paths=[*hidden_paths, *test_files]):
+            checkout = await self._check_out(clean)
+            if patch and not await self._apply(checkout, patch):
                 return None
             return await self._runner.run(
-                guard, row.test_command, test_files, watched=hidden_paths, timeout_s=row.verifier_timeout_sec
+                checkout.guard,
+                row.test_command,
+                checkout.test_files,
+                watched=checkout.hidden_paths,
+                timeout_s=row.verifier_timeout_sec,
             )
 
-    async def _apply(self, sandbox: Sandbox, patch: bytes, except_paths: list[str]) -> bool:
-        """Apply the patch to all but these paths and the protected files, and return whether that worked."""
+    async def _check_out(self, sandbox: Sandbox) -> Checkout:
+        """Put the repository and its hidden tests into an empty sandbox."""
+        row = self._row
+        start_tree = await put_repository(sandbox, row)
+        hidden_paths = await self._add_hidden_tests(sandbox)
+        test_paths = await self._deciding_test_files(sandbox, hidden_paths)
+        test_files = {path: await sandbox.read_file(path) for path in test_paths}
+        guard = await Guard.before_work(sandbox, [row.test_command, row.test_patch], self._prompt)
+        return Checkout(start_tree, hidden_paths, test_files, guard)
+
+    async def _apply(self, checkout: Checkout, patch: bytes) -> bool:
+        """Apply the patch to all but the tests and the protected files, and return whether that worked."""
         excluded = []
         for pattern in self._protected:
             excluded += [pattern, f"*/{pattern}"]
-        excluded += [glob.escape(path) for path in except_paths]
+        excluded += [glob.escape(path) for path in [*checkout.hidden_paths, *checkout.test_files]]
         command = ["git", "apply", *(f"--exclude={pattern}" for pattern in excluded)]
-        result = await sandbox.run(command, stdin=patch)
+        result = await checkout.guard.sandbox.run(command, stdin=patch)
         return not result.exit_code
 
     async def _add_hidden_tests(self, sandbox: Sandbox) -> list[str]:

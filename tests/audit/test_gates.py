@@ -1,8 +1,10 @@
 """Each fault that is planted in a sound code task is caught by the gate that is meant for it, in real sandboxes."""
 
+import importlib.util
 import json
 import py_compile
 import subprocess
+import venv
 import zipfile
 from pathlib import Path
 
@@ -16,6 +18,7 @@ from tests.support.recipes import load, running
 from tests.support.runs import in_process, read_lines
 from verl_lite import InfraError
 from verl_lite.core.task import task_key
+from verl_lite.guard import pytest_runner
 from verl_lite.offline.audit import gates
 from verl_lite.preflight.settings.checks import audit_config
 from verl_lite.preflight.settings.compose import compose
@@ -142,6 +145,31 @@ async def test_an_installed_copy_that_cannot_be_removed_rejects(check, tmp_path)
     copy.write_text(SOLVED.replace("price in cents", "price, in a later release"))
     report = await check(shipping_row(), {"sandbox.mounts": str(tmp_path / "venv")})
     assert (report.rejected_by, report.reason) == ("leaks", f"the solution can be read in {copy}")
+
+
+async def test_the_installed_files_that_one_task_listed_show_the_leak_of_another(tmp_path, monkeypatch):
+    copy = tmp_path / "venv/lib/site-packages/postage.py"
+    copy.parent.mkdir(parents=True)
+    copy.write_text(SOLVED)
+    monkeypatch.setattr(gates, "GATES", {"leaks": gates.GATES["leaks"]})
+    renamed = json.loads(json.dumps(shipping_row()).replace("prices", "postage"))
+    config = audit_config(compose({"recipe": "code", "sandbox.mounts": str(tmp_path / "venv")}))
+    async with gates.open_gates(config, tmp_path) as opened:
+        reasons = [(await opened.check(row)).reason for row in (shipping_row(), renamed)]
+    assert reasons == ["", f"the solution can be read in {copy}"]
+
+
+def test_a_pytest_without_bytecode_gets_it_on_the_host(tmp_path, monkeypatch):
+    venv.create(tmp_path, symlinks=True)
+    [packages] = tmp_path.glob("lib/*/site-packages")
+    (packages / "pytest.py").write_text("")
+    module = importlib.util.spec_from_file_location("pytest", packages / "pytest.py")
+    with monkeypatch.context() as patch:
+        patch.setenv("PYTHONDONTWRITEBYTECODE", "1")
+        patch.setattr("sys.executable", str(tmp_path / "bin/python"))
+        patch.setattr(importlib.util, "find_spec", lambda name: module)
+        pytest_runner._compile_host_pytest.__wrapped__()
+    assert Path(module.cached).exists()
 
 
 def commit(folder, text):

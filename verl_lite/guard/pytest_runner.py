@@ -1,6 +1,12 @@
 """Runs a command that may start pytest, and reads the outcome of each test from pytest's JUnit report."""
 
+import asyncio
+import functools
+import importlib.util
+import os
 import shlex
+import subprocess
+import sys
 from collections.abc import Iterable, Mapping, Sequence
 from xml.etree import ElementTree
 
@@ -51,6 +57,8 @@ class PytestRunner:
         timeout_s: float | None = None,
     ) -> SuiteRun:
         sandbox = guard.sandbox
+        if sandbox.backend == "bubblewrap":
+            await asyncio.to_thread(_compile_host_pytest)
         options = f" --junitxml='{sandbox.workdir}/{_REPORT}' --log-file='{sandbox.workdir}/{_STARTED}'"
         result = await guard.run_command(
             f'export PYTEST_ADDOPTS="${{PYTEST_ADDOPTS:-}}"{shlex.quote(options)}\n{command}',
@@ -65,6 +73,18 @@ class PytestRunner:
             has_started = not log_check.exit_code
         outcomes = await _read_report(sandbox, list(files))
         return PytestRun(result, outcomes, owes_report=has_started and "--junit" not in command)
+
+
+@functools.cache
+def _compile_host_pytest() -> None:
+    """Start the host's pytest once if it has no bytecode, as after an install by uv.
+
+    A sandbox sees it read-only, and would otherwise compile it anew for every run of the tests.
+    """
+    module = importlib.util.find_spec("pytest")
+    if module and module.cached and not os.path.exists(module.cached):
+        command = [sys.executable, "-I", "-m", "pytest", "--help", "--noconftest", "-c", os.devnull]
+        subprocess.run(command, env={"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}, capture_output=True)
 
 
 def _dotted_name(test: str) -> str:

@@ -314,7 +314,8 @@ def _slots_on_host() -> asyncio.Semaphore:
 
 def _archive(folder: Path) -> bytes:
     buffer = io.BytesIO()
-    with tarfile.open(fileobj=buffer, mode="w") as archive:
+    # The default format gives each file a second header for the fraction of its time, which doubles the work.
+    with tarfile.open(fileobj=buffer, mode="w", format=tarfile.GNU_FORMAT) as archive:
         for entry in folder.iterdir():
             archive.add(entry, entry.name)
     return buffer.getvalue()

@@ -41,6 +41,13 @@ search() {
   find "$@" 2>/dev/null
 }
 
+# Does the same, and writes the result to the file $1.
+search_into() {
+  listing=$1
+  shift
+  search "$@" >"$listing"
+}
+
 # Prints those of the paths that the sandbox's user may delete.
 removable() {
   for path; do

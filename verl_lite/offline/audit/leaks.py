@@ -19,6 +19,7 @@ _SEARCH = Path(__file__).with_name("leak_search.sh").read_text()
 _COMPRESSED = ("*.gz", "*.tgz", "*.bz2", "*.xz")  # Nothing can be found in these without unpacking them.
 _PACKAGES = ("*.whl", "*.egg")
 _MAX_REPAIRS = 2
+_LISTING = "/tmp/.installed-files"
 
 
 async def check_leaks(case: Case) -> list[str] | None:
@@ -110,17 +111,29 @@ class _Search:
         folders = await _call(self._case, "software_folders", [self._root])
         if not folders:
             return []
-        tests = _files_named([*map(glob.escape, self._names), *_PACKAGES])
-        cache = self._case.services.installed_files
-        key = (*folders, *tests)
-        if key in cache:
-            return cache[key]
-        paths = await _call(self._case, "search", key)
-        # What bubblewrap shows read-only is the host's, and so the same for every task.
         writable = await _call(self._case, "removable", [f"{folder}/" for folder in folders])
-        if self._case.sandbox.backend == "bubblewrap" and not writable:
-            cache[key] = paths
-        return paths
+        if self._case.sandbox.backend != "bubblewrap" or writable:
+            tests = _files_named([*map(glob.escape, self._names), *_PACKAGES])
+            return await _call(self._case, "search", [*folders, *tests])
+        # What bubblewrap shows read-only is the host's, so one list of all files of these types serves many tasks.
+        types = sorted({"*" + glob.escape(Path(name).suffix or name) for name in self._names})
+        endings = (*(f"/{name}" for name in self._names), *(pattern.removeprefix("*") for pattern in _PACKAGES))
+        return [path for path in await self._host_files(folders, [*types, *_PACKAGES]) if path.endswith(endings)]
+
+    async def _host_files(self, folders: list[str], patterns: list[str]) -> list[str]:
+        """Return the files in these folders whose names match a pattern. They are listed only once."""
+        cache = self._case.services.installed_files
+        arguments = (*folders, *_files_named(patterns))
+        if arguments not in cache:
+            # The list may be longer than a command's output is allowed to be.
+            await _call(self._case, "search_into", [_LISTING, *arguments])
+            try:
+                listing = await self._case.sandbox.read_file(_LISTING)
+            except OSError as error:
+                raise InfraError(f"the search for leaks cannot list the installed files: {error}") from None
+            await self._case.sandbox.run(["rm", _LISTING])
+            cache[arguments] = listing.decode(errors="replace").splitlines()
+        return cache[arguments]
 
 
 async def _call(case: Case, function: str, arguments: Sequence[str], stdin: str = "") -> list[str]:
