@@ -312,7 +312,7 @@ synth:  # Only verl-lite synth reads these keys, and it takes them without this 
   limit: null  # Stop once this many tasks have passed the gates that need no policy. Null tries every candidate.
   rounds: 2  # How often the long-horizon path extends a task.
   tasks_per_input: 4  # The tasks that the general path writes for each description.
-  num_workers: null  # The candidates that are worked on at once. Null is one for each core of the run's nodes.
+  num_workers: null  # The candidates that are worked on at once. Null is one for each core of the run's nodes. With a judge, there are at most reward.judge.max_concurrent.
   harbor: true  # Also write each admitted code task as a Harbor folder, which has a copy of the repository.
 
 hydra:

@@ -6,6 +6,7 @@ The names below and those of `verl_lite.guard` and `verl_lite.rollout` are publi
 from verl_lite.agent.environment import Audit, Environment
 from verl_lite.agent.simulated_user import SimulatedUser
 from verl_lite.agent.tools.marking import tool
+from verl_lite.agent.tools.protocol import ToolError
 from verl_lite.algo.policy_loss import zero_without_advantage
 from verl_lite.api.calls import check, evaluate, train
 from verl_lite.api.results import CheckReport, EvalResult, TrainResult
@@ -32,6 +33,7 @@ __all__ = [
     "SimulatedUser",
     "Step",
     "Task",
+    "ToolError",
     "TrainResult",
     "UsageError",
     "Verdict",

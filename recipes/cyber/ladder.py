@@ -42,7 +42,7 @@ def training_tasks(rung: int = 1) -> list[dict[str, Any]]:
 
 
 def held_out_tasks(rung: int = 1) -> list[dict[str, Any]]:
-    """Return the validation rows. Their parsers are made of words that no training row or demonstration has."""
+    """Return the validation rows. Their parsers have keywords that no training row or demonstration has."""
     return _rows(rung, "held-out", _HELD_OUT_WORDS, _HELD_OUT_PARSERS)
 
 

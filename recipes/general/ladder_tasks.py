@@ -80,13 +80,17 @@ def list_first(rng: random.Random, customers: list[str]) -> LadderTask:
 
 def two_actions(rng: random.Random, customers: list[str]) -> LadderTask:
     """Rung 4: of a customer's two tickets, close the newer, and point it to the older in a comment."""
-    older, newer, *_ = tickets = _tickets(rng, [customers[0], *customers])
+    older, newer, *others = tickets = _tickets(rng, [customers[0], *customers])
 
-    def merge(closed: Ticket, kept: Ticket) -> Script:
-        comment = _call("helpdesk", "add_comment", ticket=closed.id, text=f"We follow this up in #{kept.id}.")
+    def merge(closed: Ticket, named: Sequence[Ticket]) -> Script:
+        numbers = ", ".join(f"#{ticket.id}" for ticket in named)
+        comment = _call("helpdesk", "add_comment", ticket=closed.id, text=f"We follow this up in {numbers}.")
         return [_call("helpdesk", "list_tickets"), comment, _close(closed), "They are merged."]
 
-    comments = f"SELECT DISTINCT ticket, text || ' ' GLOB '*#{older.id}[^0-9]*' FROM comments"
+    def names(ticket: Ticket) -> str:
+        return f"text || ' ' GLOB '*#{ticket.id}[^0-9]*'"
+
+    comments = f"SELECT DISTINCT ticket, {names(older)} AND NOT ({' OR '.join(map(names, others))}) FROM comments"
     return LadderTask(
         instruction=f"{older.customer} has two tickets. Close the newer one, and add a comment to it with the number "
         "of the older one, such as #7. Change nothing else.",
@@ -95,9 +99,10 @@ def two_actions(rng: random.Random, customers: list[str]) -> LadderTask:
             "closed": Check("helpdesk", _CHANGED_TICKETS, [[newer.id, "closed"]]),
             "comment": Check("helpdesk", comments, [[newer.id, 1]]),
         },
-        solution=merge(closed=newer, kept=older),
+        solution=merge(closed=newer, named=[older]),
         mistakes={
-            "closing the older ticket": merge(closed=older, kept=newer),
+            "closing the older ticket": merge(closed=older, named=[newer]),
+            "naming every ticket": merge(closed=newer, named=tickets),
             "leaving no comment": [_call("helpdesk", "list_tickets"), _close(newer), "They are merged."],
         },
         protected_tables=["helpdesk.customers"],

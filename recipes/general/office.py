@@ -7,8 +7,7 @@ import shlex
 from collections.abc import Callable
 from typing import Any
 
-from verl_lite import Audit, InfraError, Sandbox, Step
-from verl_lite.agent.tools.protocol import ToolError
+from verl_lite import Audit, InfraError, Sandbox, Step, ToolError
 
 from .folder import read_folder
 from .mcp_tools import tools_of

@@ -280,8 +280,9 @@ def test_a_rubric_in_the_manifest_is_refused_with_the_way_to_move_it(variant, tm
 
 
 @pytest.mark.slow
-async def test_a_rule_that_returns_a_score_of_0_in_a_dict_has_failed(variant):
-    overrides = variant(code="\ndef total(work):\n    return {'score': float(work.reply)}\n", items=[RULE])
+@pytest.mark.parametrize("result", ["{'score': float(work.reply)}", "work.reply == '1', 'why'"])
+async def test_a_rule_that_wraps_its_refusal_has_failed(variant, result):
+    overrides = variant(code=f"\ndef total(work):\n    return {result}\n", items=[RULE])
     async with running("general", overrides) as recipe:
         assert await recipe.scores("task", ["0"], ["1"]) == [0, 1]
 

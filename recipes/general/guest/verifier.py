@@ -57,9 +57,11 @@ def failed_rules(job: Json, rules: dict[str, Callable[..., object]], work: Work)
 
 
 def is_met(result: object) -> bool:
-    """Read what a rule returned. A dict such as {"score": 0} is true to Python, and must not pass for that reason."""
+    """Read what a rule returned. {"score": 0} and (False, "why") are true to Python, and must not pass for that."""
     if isinstance(result, dict) and "score" in result:
         return bool(result["score"] >= 1)
+    if isinstance(result, tuple) and result and isinstance(result[0], bool):
+        return result[0]
     return bool(result)
 
 
