@@ -30,6 +30,11 @@ def cases_in(fields: Mapping[str, Any], ground_truth: Any) -> list[Case]:
     values = {name: fields[name] for name in TEST_FIELDS if isinstance(fields.get(name), str | list | dict)}
     if not values and _may_hold_tests(ground_truth):
         values = {"ground_truth": ground_truth}
+    return read_cases(values)
+
+
+def read_cases(values: Mapping[str, Any]) -> list[Case]:
+    """Return the tests in all these fields, each once."""
     pairs = []
     for name, value in values.items():
         try:

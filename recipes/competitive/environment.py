@@ -13,7 +13,7 @@ from pydantic import validate_call
 from verl_lite import Audit, Sandbox, Sequence, Task, Verdict
 
 from . import judging, shortcuts
-from .published import BULKY_FIELDS, read_problem
+from .published import BULKY_FIELDS, ROW_FIELDS, read_problem
 from .replies import program_in
 from .rows import Language, Limit, Problem, Ungradable
 from .running import Failed, Limits
@@ -23,6 +23,8 @@ _NAMES = {"python": "Python", "cpp": "C++"}
 
 class Competitive:
     """One episode of a programming contest, with no tools. config.yaml explains its `agent.env_kwargs`."""
+
+    row_fields = ROW_FIELDS
 
     @validate_call
     def __init__(
@@ -37,9 +39,8 @@ class Competitive:
 
     def read_task(self, task: Task, folder: Path) -> Task:
         """Bring a row into the recipe's own fields, and write its prompt unless it has one."""
-        own_prompt = str(task.prompt[-1]["content"]) if task.prompt else None
         try:
-            statement, problem = read_problem(task.extra_info, own_prompt, task.answer)
+            statement, problem = read_problem(task.extra_info, task.prompt, task.answer)
         except Ungradable as reason:
             raise ValueError(
                 f"the row cannot be graded, since {reason}. recipe=competitive_gradable leaves such rows out"

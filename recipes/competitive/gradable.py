@@ -22,14 +22,10 @@ def tasks(path: str | None, **arguments: Any) -> Iterator[dict[str, Any]]:
     for row in rows:
         ground_truth = (row.get("reward_model") or {}).get("ground_truth")
         try:
-            read_problem(row, _text_of(row.get("prompt")), ground_truth)
+            read_problem(row, row.get("prompt"), ground_truth)
         except Ungradable as reason:
             left_out[str(reason)] += 1
         else:
             yield row
     for reason_text, count in left_out.most_common():
         log.warning("%d of %d rows are left out, since %s.", count, len(rows), reason_text)
-
-
-def _text_of(prompt: str | list[dict[str, str]] | None) -> str | None:
-    return prompt[-1]["content"] if isinstance(prompt, list) else prompt

@@ -3,23 +3,38 @@
 import json
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from .cases import CALLS_A_FUNCTION, TEST_FIELDS, cases_in
+from pydantic import TypeAdapter, ValidationError
+
+from .cases import CALLS_A_FUNCTION, TEST_FIELDS, cases_in, read_cases
 from .comparing import DEFAULT_TOLERANCE
 from .replies import fenced
 from .rows import MAX_OUTPUT_BYTES, Case, Language, Problem, Ungradable
 
 Fields = Mapping[str, Any]
+Prompt = str | Sequence[Mapping[str, Any]] | None
 # The fields that a task need not keep once they are read. They can take megabytes.
 BULKY_FIELDS = (*TEST_FIELDS, "solutions", "incorrect_solutions", "generated_checker", "editorial")
 _STATEMENT_FIELDS = ("problem", "question", "question_content", "description")
 _CODEFORCES_SECTIONS = {"input_format": "Input", "output_format": "Output"}
+ROW_FIELDS = frozenset(  # all that this file reads
+    [
+        *Problem.model_fields,
+        *BULKY_FIELDS,
+        *_STATEMENT_FIELDS,
+        *_CODEFORCES_SECTIONS,
+        *("examples", "note", "has_one_answer", "memory_limit_bytes"),
+        *("starter_code", "interaction_format", "input_file", "output_file", "input_mode", "executable"),
+    ]
+)
 _CODE_CONTESTS_LANGUAGES: dict[int, Language] = {3: "python", 2: "cpp"}  # Its 1 is Python 2.
 _SECONDS = {"": 1.0, "s": 1.0, "sec": 1.0, "second": 1.0, "ms": 1e-3, "millisecond": 1e-3}
+_MAX_SECONDS_WITHOUT_UNIT = 100
 _MEBIBYTES = {"": 1.0, "mb": 1.0, "mib": 1.0, "megabyte": 1.0, "gb": 1024.0, "gigabyte": 1024.0}
 _MEBIBYTES |= {"kb": 2**-10, "kilobyte": 2**-10, "byte": 2**-20}
+_FLAG: TypeAdapter[bool | None] = TypeAdapter(bool | None)
 _QUANTITY = re.compile(
     r"(?:[\d.]+ *- *)?(?P<number>\d+(?:\.\d+)?(?:e[-+]?\d+)?) *(?P<unit>[a-z]*)"
 )  # "2 seconds" or "1 - 4 seconds"
@@ -32,7 +47,7 @@ _SEVERAL_ANSWERS = re.compile(
 _STATED_ERROR = re.compile(r"\berror\b[^.]{0,120}?(?:10[\s^{(]*|1e)[-−]\s*(?P<exponent>[1-9]\d?)", re.IGNORECASE)
 
 
-def read_problem(fields: Fields, prompt: str | None, ground_truth: Any) -> tuple[str, Problem]:
+def read_problem(fields: Fields, prompt: Prompt, ground_truth: Any) -> tuple[str, Problem]:
     """Return the row's statement, which is its `prompt` if it has one, and its problem.
 
     Raise Ungradable if its tests cannot tell right from wrong, and ValueError if it is malformed.
@@ -42,10 +57,10 @@ def read_problem(fields: Fields, prompt: str | None, ground_truth: Any) -> tuple
     tests = cases_in(fields, ground_truth)
     if not tests:
         raise Ungradable("it has no tests")
-    statement = prompt or _statement(fields)
+    statement = _users_text(prompt) or _statement(fields)
     checker = fields.get("checker") or fields.get("generated_checker") or None
     # open-r1/codeforces has a checker for each problem that needs one.
-    may_need_checker = not (checker or fields.get("official_tests") or fields.get("has_one_answer") is True)
+    may_need_checker = not (checker or fields.get("official_tests") or _flag(fields, "has_one_answer"))
     plain_statement = _spaced(statement)
     _refuse_weak_grading(plain_statement, tests, may_need_checker)
     problem = Problem(
@@ -69,7 +84,7 @@ def _refuse_other_kinds(fields: Fields) -> None:
         raise Ungradable("it is interactive")
     if fields.get("input_file") or fields.get("output_file") or fields.get("input_mode") == "file":
         raise Ungradable("its program must read or write named files")
-    if fields.get("executable") is False:
+    if _flag(fields, "executable") is False:
         raise Ungradable("its data set marks it as not executable")
 
 
@@ -84,6 +99,14 @@ def _refuse_weak_grading(statement: str, tests: list[Case], may_need_checker: bo
         raise Ungradable("its statement shows all its tests, so a program could print their outputs")
 
 
+def _flag(fields: Fields, name: str) -> bool | None:
+    """Return a field that is true or false, which a table has as text."""
+    try:
+        return _FLAG.validate_python(fields.get(name))
+    except ValidationError:
+        raise ValueError(f"the field {name} is {fields[name]!r:.60}, which is neither true nor false") from None
+
+
 def _is_nan(value: Any) -> bool:
     return isinstance(value, float) and math.isnan(value)
 
@@ -93,6 +116,13 @@ def _spaced(text: str) -> str:
     return " ".join(["", *text.split(), ""])
 
 
+def _users_text(prompt: Prompt) -> str | None:
+    """Return what a prompt asks. Its last message may instead be the start of the reply."""
+    if prompt is None or isinstance(prompt, str):
+        return prompt
+    return "\n\n".join(str(message["content"]) for message in prompt if message["role"] == "user")
+
+
 def _statement(fields: Fields) -> str:
     """Return the problem's text. open-r1/codeforces has its sections and its examples in fields of their own."""
     texts = [fields[name] for name in _STATEMENT_FIELDS if isinstance(fields.get(name), str) and fields[name].strip()]
@@ -100,7 +130,7 @@ def _statement(fields: Fields) -> str:
         raise Ungradable(f"it has no statement in prompt, {', '.join(_STATEMENT_FIELDS)}")
     parts = [texts[0].strip()]
     parts += [f"{title}\n{fields[name]}" for name, title in _CODEFORCES_SECTIONS.items() if fields.get(name)]
-    for example in cases_in({"tests": fields.get("examples")}, None):
+    for example in read_cases({"examples": fields.get("examples") or []}):
         parts.append(f"Example input\n{example.input.rstrip()}\n\nExample output\n{example.output.rstrip()}")
     if fields.get("note"):
         parts.append(f"Note\n{fields['note']}")
@@ -110,7 +140,11 @@ def _statement(fields: Fields) -> str:
 def _time_limit(value: Any) -> float | None:
     if isinstance(value, dict):  # CodeContests
         return (value.get("seconds") or 0) + (value.get("nanos") or 0) / 1e9 or None
-    return _quantity(value, _SECONDS, "time_limit")
+    seconds = _quantity(value, _SECONDS, "time_limit")
+    has_unit = str(value).strip()[-1:].isalpha()
+    if seconds and seconds > _MAX_SECONDS_WITHOUT_UNIT and not has_unit:
+        raise ValueError(f"the field time_limit is {seconds:g}, which may be milliseconds. Add the unit s or ms")
+    return seconds
 
 
 def _memory_limit(fields: Fields) -> float | None:

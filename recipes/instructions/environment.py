@@ -26,6 +26,8 @@ class _Options(BaseModel):
 class Instructions:
     """One episode of following instructions, with no tools. config.yaml explains its `agent.env_kwargs`."""
 
+    row_fields = ("instruction_id_list", "kwargs", "ground_truth", "messages", *_Options.model_fields)
+
     @validate_call
     def __init__(self, partial_credit: bool, min_words: NonNegativeInt, ask_judge: bool) -> None:
         self._partial_credit = partial_credit
@@ -49,7 +51,9 @@ class Instructions:
             raise InfraError("agent.env_kwargs.ask_judge needs reward.judge.base_url and reward.judge.model")
         self._constraints: list[Constraint] = constraints_in(task.extra_info, None)
         self._options = _Options.model_validate(task.extra_info)
-        self._request = str(task.prompt[-1]["content"])
+        # The last message may be the start of the reply, which is no part of the request.
+        asking = [message for message in task.prompt if message["role"] != "assistant"]
+        self._request = str(asking[-1]["content"])
 
     async def verify(self, episode: Sequence, judge: Judge | None) -> Verdict:
         """Score 1 if the reply is a real one and meets every constraint. `constraints_met` logs the share it meets."""
@@ -68,7 +72,7 @@ class Instructions:
     def audit(self) -> Audit:
         """Return the replies that `verl-lite audit` tries.
 
-        A stock sentence is among them, so the audit rejects a task that one reply passes whatever it asks.
+        A stock sentence is among them, so the audit rejects a task that any ordinary sentence passes.
         """
         dictated = " ".join(substance.dictated_phrases(self._constraints))
         replies = {

@@ -1,6 +1,7 @@
 """The rows are made up, in the layouts of the public data sets."""
 
 import base64
+import csv
 import json
 import os
 import pickle
@@ -24,6 +25,7 @@ TESTS = [{"input": given, "output": expected} for given, expected in zip(INPUTS,
 SUM = "print(sum(map(int, input().split())))"
 SUM_IN_CPP = '#include <cstdio>\nint main() { int a, b; scanf("%d %d", &a, &b); printf("%d", a + b); }'
 ROW = {"problem": STATEMENT, "tests": TESTS, "time_limit": 0.25, "memory_limit": 64}
+PREFILL = {"role": "assistant", "content": "Here it is:"}
 INPUT_OUTPUT = json.dumps({"inputs": INPUTS, "outputs": OUTPUTS})
 
 
@@ -178,6 +180,11 @@ async def test_each_published_layout_gives_the_same_tests_and_its_limits(rows):
         ("apps", {"question": "If there are several, print\xa0any of them."}, "allows several answers"),
         ("apps", {"question": "This is an interactive problem."}, "it is interactive"),
         ("apps", {"question": "Examples: 1 2 gives 3 and 40 2 gives 42 and -5 3 gives -2"}, "shows all its tests"),
+        ("taco", {"time_limit": 2000}, "may be milliseconds"),
+        ("taco", {"has_one_answer": "maybe"}, "neither true nor false"),
+        ("codeforces", {"executable": "False"}, "not executable"),
+        ("codeforces", {"examples": "1 2"}, "the field examples cannot be read"),
+        ("verl", {"prompt": [{"role": "user", "content": "Print any divisor."}, PREFILL]}, "allows several answers"),
         ("taco", {"starter_code": "class Solution:"}, "call a function"),
         ("taco", {"time_limit": "a while"}, "the field time_limit is 'a while'"),
         ("code_contests", {"input_file": "input.txt"}, "named files"),
@@ -192,6 +199,18 @@ async def test_each_published_layout_gives_the_same_tests_and_its_limits(rows):
 def test_a_row_that_cannot_be_graded_is_refused(layout, change, cause, rows):
     with pytest.raises(UsageError, match=cause):
         load("competitive", rows(task=PUBLISHED[layout] | change))
+
+
+@pytest.mark.slow
+def test_a_spreadsheets_headers_flags_and_empty_cells_are_read(tmp_path):
+    header = ["Problem", "Tests", "Time_Limit", "Memory Limit", "Tolerance", "Has one answer"]
+    with (tmp_path / "rows.csv").open("w", newline="") as file:
+        csv.writer(file).writerows([header, ["Print any sum.", json.dumps(TESTS), "0.5", "128", "", "TRUE"]])
+    _, tasks = load("competitive", {"data.train_files": str(tmp_path / "rows.csv")})
+    assert tasks[0].extra_info == {"problem": "Print any sum.", "tests": TESTS, "has_one_answer": "TRUE"} | {
+        "time_limit": 0.5,
+        "memory_limit": 128,
+    }
 
 
 @pytest.mark.slow

@@ -169,6 +169,14 @@ async def test_dictated_words_do_not_count_and_a_task_may_ask_for_a_short_reply(
     assert (await verdict_on("Calm", NO_COMMA | {"min_words": 1})).score == 1
 
 
+async def test_repeating_the_request_earns_nothing_after_a_prefill():
+    environment = Instructions(partial_credit=False, min_words=5, ask_judge=False)
+    prompt = [{"role": "user", "content": NO_COMMA["prompt"]}, {"role": "assistant", "content": "Sure:"}]
+    environment.setup(Task(prompt, None, "test", NO_COMMA), None)
+    episode = Sequence(({"role": "assistant", "content": f"Sure: {NO_COMMA['prompt']}"},))
+    assert (await environment.verify(episode, None)).score == 0
+
+
 async def test_partial_credit_is_the_share_of_constraints():
     row = NO_COMMA | {"instruction_id_list": ["punctuation:no_comma", "startend:quotation"], "kwargs": [{}, None]}
     assert [(await verdict_on(REAL, row, partial_credit=partial)).score for partial in (False, True)] == [0, 0.5]
@@ -185,6 +193,12 @@ async def test_each_published_layout_is_read_and_reasoning_is_not_graded(rows):
         "lists": {
             "messages": messages,
             "ground_truth": str([{"instruction_id": ["punctuation:no_comma"], "kwargs": [None]}]),
+        },
+        "typed": {
+            "Messages": messages,
+            "Instruction ID list": ["punctuation:no_comma"],
+            "Kwargs": [{}],
+            "min_words": "",
         },
         "verl": {"prompt": messages, "reward_model": {"ground_truth": truth}},
     }
