@@ -11,6 +11,5 @@ agent:
   env_kwargs:
     abc2midi: abc2midi  # a name on the host's PATH, or a path; outside /usr, add its folder to sandbox.mounts
     timeout_s: 20  # for abc2midi; a tune that takes longer scores 0
-    miss_factor: 0.0  # multiplies the score for each missed constraint; above 0, a good tune that disobeys can win
 trainer:
   project_name: music

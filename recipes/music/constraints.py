@@ -3,8 +3,10 @@
 The checks read the MIDI and not the tune's headers, which can claim anything.
 """
 
+from bisect import bisect_right
 from collections import Counter
 from dataclasses import dataclass
+from itertools import pairwise
 
 from .keys import C_MAJOR, Key
 from .midi import QUARTER, Note, Piece, Voice
@@ -89,13 +91,29 @@ def _meter_miss(piece: Piece, meter: Meter, grid: Grid) -> str | None:
         commonest_other = next(declared for declared, _ in piece.meters.most_common() if declared != meter)
         return f"meter: it is in {commonest_other}, not {meter}"
     notes = [note for voice in piece.voices for note in voice]
-    played = {note.start for note in notes if note.opens_bar}
-    expected = {note.start for note in notes if grid.offset_of(note.start) == 0}
-    if len(played & expected) <= _MIN_BAR_LINES * max(len(played), len(expected)):
+    if _right_bar_lines(notes, grid) <= _MIN_BAR_LINES:
         return f"meter: its bars are not of {meter}"
     if meter.units in (3, 6):
         return _grouping_miss(notes, meter, grid)
     return None
+
+
+def _right_bar_lines(notes: list[Note], grid: Grid) -> float:
+    """Return the share of the bar lines that are in the right place, of those that are played or are missing.
+
+    One short bar, such as the pickup of a second part, moves all later bar lines off the grid. So a bar line is right
+    too if it is whole bars after the one before.
+    """
+    played = sorted({note.start for note in notes if note.opens_bar})
+    if not played:
+        return 0.0
+    right = {time for time in played if grid.offset_of(time) == 0}
+    right |= {time for before, time in pairwise(played) if (time - before) % grid.size == 0}
+    missing = 0
+    for time in {note.start for note in notes}.difference(played):
+        last_bar_line = played[bisect_right(played, time) - 1]
+        missing += (time - last_bar_line) % grid.size == 0
+    return len(right) / max(len(played), len(right) + missing)
 
 
 def _grouping_miss(notes: list[Note], meter: Meter, grid: Grid) -> str | None:
@@ -120,11 +138,13 @@ def _grouping_miss(notes: list[Note], meter: Meter, grid: Grid) -> str | None:
 
 
 def _length_miss(piece: Piece, row: TuneRow, as_written: Piece | None) -> str | None:
-    counts = [bars_of(version, row.meter) for version in (piece, as_written) if version]
+    played = bars_of(piece, row.meter)
+    written = bars_of(as_written, row.meter) if as_written else played
+    written = min(written, played)  # A part that is never played must not make a tune long enough.
     fewest, most = row.length
-    if any(fewest <= count <= most for count in counts):
+    if fewest <= played <= most or fewest <= written <= most:
         return None
-    return f"length: it plays {counts[0]} bars, not {row.wanted_bars}"
+    return f"length: it plays {played} bars, not {row.wanted_bars}"
 
 
 def _key_miss(piece: Piece, key: Key) -> str | None:

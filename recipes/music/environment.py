@@ -20,12 +20,9 @@ from .rows import TuneRow
 class Music:
     """One episode of composing, with no tools. Its arguments are `agent.env_kwargs`, which config.yaml explains."""
 
-    def __init__(self, abc2midi: str, timeout_s: float, miss_factor: float = 0.0) -> None:
-        if not 0 <= miss_factor < 1:
-            raise ValueError("agent.env_kwargs.miss_factor must be at least 0 and below 1")
+    def __init__(self, abc2midi: str, timeout_s: float) -> None:
         self._abc2midi = abc2midi
         self._timeout_s = timeout_s
-        self._miss_factor = miss_factor
         self._corpus = scoring.load_corpus()
 
     def read_task(self, task: Task, folder: Path) -> Task:
@@ -46,7 +43,7 @@ class Music:
         """Play the reply's tune, and score it from 0 to 1. A reply that cannot be played scores 0."""
         artifacts: dict[str, str | bytes] = {"constraints": self._row.summary}
         try:
-            tune = await asyncio.to_thread(notation.tune_in, episode.messages[-1]["content"])
+            tune = await asyncio.to_thread(notation.tune_in, episode.response)
             async with sandbox.fresh(on_host=True) as host:
                 midi_file = await self._play(host, tune)
                 as_written = await self._as_written(host, tune)
@@ -89,7 +86,7 @@ class Music:
             return None
 
     def _score(self, midi_file: bytes, as_written: midi.Piece | None) -> tuple[float, str]:
-        return scoring.score(midi.read(midi_file), self._row, self._corpus, self._miss_factor, as_written)
+        return scoring.score(midi.read(midi_file), self._row, self._corpus, as_written)
 
 
 def _row_of(task: Task) -> TuneRow:

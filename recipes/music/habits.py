@@ -23,8 +23,9 @@ _STEP_OF = (0, 1, 1, 2, 2, 3, 3, 4, 5, 5, 6, 6)  # the step of the scale, for ea
 _LARGEST_MOVE = 7  # A move is in steps of the scale, and a larger one counts as an octave.
 _MOVE_COUNT = 2 * _LARGEST_MOVE + 1
 _PRIOR_MOVES = 20  # The prediction from a shorter context weighs as much as this many counted moves.
-_FULL_EVIDENCE = 0.05
-_HALVING = 0.1
+# A tune of another idiom has an evidence near 0, and must lose nothing. The typical walk has −0.6.
+_FULL_EVIDENCE = -0.05
+_HALVING = 0.05
 
 
 class Context(NamedTuple):
@@ -78,7 +79,7 @@ class Habits:
         return fmean(ratios or [0.0])
 
     def fit(self, piece: Piece, grid: Grid) -> float:
-        """Return 1 from an evidence of 0.05, and half as much for each 0.1 below that."""
+        """Return 1 from an evidence of −0.05, and half as much for each 0.05 below that."""
         shortfall = max(_FULL_EVIDENCE - self.evidence(piece, grid), 0)
         return math.pow(0.5, shortfall / _HALVING)
 

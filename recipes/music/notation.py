@@ -49,8 +49,9 @@ def tune_in(reply: str) -> str:
 
 def _last_block(reply: str) -> str:
     """Return the answer's last stretch between fences that has a key and a bar line, or else the whole answer."""
-    after_reasoning = reply.rpartition("</think>")[2]
-    answer = after_reasoning.partition("<think>")[0]  # Reasoning that was cut off is no answer.
+    answer = reply.rpartition("</think>")[2]
+    if "<think>" in answer:  # A reply that was cut off in its reasoning has no answer.
+        return ""
     answer = "\n".join(answer.splitlines())
     blocks = [block for block in _FENCE.split(answer) if _KEY.search(block) and "|" in block]
     return blocks[-1] if blocks else answer

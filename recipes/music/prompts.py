@@ -29,6 +29,11 @@ _METER = re.compile(r"(?<![\d/])(?<!L:)([2-9]|1\d)/(2|4|8|16)(?![\d/]| ?=| notes
 _VOICES = re.compile(
     rf"{_NOT_IN_A_RANGE}(\d+|\bsingle)[ -]?(?:independent |distinct )?(?:voices?\b|个?(?:独立)?的?声部)", re.IGNORECASE
 )
+# These speak of one voice among several, as in "one voice leads" and "第二声部".
+_ONE_OF_THE_VOICES = re.compile(
+    r"第\d+个?声部|[每同另某任中]1个?声部|(?<!\d)1个声部(?=[^\W的])|\b1 voice (?!(?:only|in|at)\b)(?=[a-z])",
+    re.IGNORECASE,
+)
 _SIGNS = {"#": "#", "♯": "#", "sharp": "#", "升": "#", "b": "b", "♭": "b", "flat": "b", "降": "b"}
 _CHINESE_MODES = {"大调": "major", "小调": "minor"}
 _KEY = re.compile(
@@ -39,6 +44,8 @@ _KEY = re.compile(
 _ABOUT = r"about|around|approximately|approx\.|roughly|circa|~|大约|大概|约|左右|or so"
 _AT_LEAST = r"at least|no fewer than|no less than|more than|over|minimum of|至少|不少于|最少|or more|以上"
 _AT_MOST = r"at most|no more than|not more than|up to|under|fewer than|less than|maximum of|不超过|最多|or fewer|以内"
+_BOUND_BEFORE = re.compile(rf"(?:{_AT_LEAST}|{_AT_MOST}|(?:faster|slower) than) ?[有用]?$", re.IGNORECASE)
+_BOUND_AFTER = re.compile(rf" ?(?:{_AT_LEAST}|{_AT_MOST}|or faster|or slower)(?! ?[a-z\d])", re.IGNORECASE)
 _BARS = re.compile(
     rf"(?:(?P<before>{_ABOUT}|{_AT_MOST}|{_AT_LEAST}|between) ?)?(?<![\d/.])(?P<first>\d+)"
     r"(?: ?(?:[-–~到至或]|to|or|(?<=\d )and) ?(?P<second>\d+))?[ -]?(?:bars?\b|measures?\b|个?小节)"
@@ -54,6 +61,7 @@ _PART = (
 _WHICH_BARS = r"\b(?:each|every|first|last|final|opening|next|after)|[每前后第头各]"
 _BEFORE_A_PART = re.compile(rf"(?:{_WHICH_BARS}|(?:{_PART})(?: (?:of|is|has|lasts)|[为是])?) ?$", re.IGNORECASE)
 _AFTER_A_PART = re.compile(rf" ?(?:each\b|per (?!voice)|(?:of |[A-D] |的|为1个?)?(?:{_PART}))", re.IGNORECASE)
+_BEFORE_A_REQUEST = re.compile(r"(?:write|compose|exactly|写) ?$", re.IGNORECASE)
 _BEFORE_THE_WHOLE = re.compile(r"(?:篇幅|全曲|共|长度|total|length)(?: of|:|为)? ?$", re.IGNORECASE)
 _AFTER_THE_WHOLE = re.compile(r" (?:long|in total|total|in all|altogether)\b", re.IGNORECASE)
 
@@ -71,11 +79,12 @@ def read_row(fields: dict[str, Any], prompt: str) -> TuneRow:
     """Return the constraints of the row's fields and of its prompt. Raise ValueError if they contradict each other."""
     row = TuneRow(**fields)
     text = in_digits(unicodedata.normalize("NFKC", prompt))
+    voice_counts = _asked_exactly(_VOICES, _ONE_OF_THE_VOICES.sub(" ", text))
     constraints = dict(row)
     stated: dict[str, set[Any]] = {
-        "bpm": {float(found[1] or found[2]) for found in _asked(_TEMPO, text)},
+        "bpm": {float(found[1] or found[2]) for found in _asked_exactly(_TEMPO, text)},
         "meter": {Meter(int(found[1]), int(found[2])) for found in _asked(_METER, text)},
-        "nvoice_want": {int(found[1]) if found[1].isdigit() else 1 for found in _asked(_VOICES, text)},
+        "nvoice_want": {int(found[1]) if found[1].isdigit() else 1 for found in voice_counts},
         "key": _keys(text),
     }
     for name, values in stated.items():
@@ -127,6 +136,15 @@ def _asked(pattern: re.Pattern[str], text: str) -> list[re.Match[str]]:
     return [found for found in pattern.finditer(text) if not _NEGATION.search(text[: found.start()])]
 
 
+def _asked_exactly(pattern: re.Pattern[str], text: str) -> list[re.Match[str]]:
+    """Return what `_asked` does, without the numbers that are only bounds, as in "at least two voices"."""
+    return [
+        found
+        for found in _asked(pattern, text)
+        if not (_BOUND_BEFORE.search(text[: found.start()]) or _BOUND_AFTER.match(text, found.end()))
+    ]
+
+
 def _keys(text: str) -> set[Key]:
     keys = set()
     for found in _asked(_KEY, text):
@@ -157,7 +175,10 @@ def _bar_count(found: re.Match[str], text: str) -> _BarCount:
     before = text[: found.start()]
     after = text[found.end() :]
     is_named_whole = bool(_BEFORE_THE_WHOLE.search(before))
-    is_of_a_part = not is_named_whole and bool(most < 4 or _BEFORE_A_PART.search(before) or _AFTER_A_PART.match(after))
+    is_too_few = most < 4 and not _BEFORE_A_REQUEST.search(before)
+    is_of_a_part = not is_named_whole and bool(
+        is_too_few or _BEFORE_A_PART.search(before) or _AFTER_A_PART.match(after)
+    )
     return _BarCount(fewest, most, is_of_a_part, is_named_whole or is_about or bool(_AFTER_THE_WHOLE.match(after)))
 
 

@@ -44,10 +44,8 @@ def load_corpus() -> Corpus:
     return Corpus(json.loads(PERCENTILES_FILE.read_text())["styles"], Habits.load())
 
 
-def score(
-    piece: Piece, row: TuneRow, corpus: Corpus, miss_factor: float = 0.0, as_written: Piece | None = None
-) -> tuple[float, str]:
-    """Return likeness × miss_factor ^ (missed constraints), from 0 to 1, and a line that explains it.
+def score(piece: Piece, row: TuneRow, corpus: Corpus, as_written: Piece | None = None) -> tuple[float, str]:
+    """Return the likeness from 0 to 1, or 0 if a constraint is missed, and a line that explains it.
 
     The likeness is the product of the melody's fit to the corpus's habits and of every feature's fit to its
     percentiles, so one gross fault is enough to score low. `as_written` is the piece without its repeats.
@@ -78,7 +76,7 @@ def score(
         if fits[name] < 0.8:
             _, low, _, _ = best_style[name]
             report.append(f"{name} is too {'low' if values[name] < low else 'high'}")
-    return likeness * miss_factor ** len(missed), "; ".join(report)
+    return 0.0 if missed else likeness, "; ".join(report)
 
 
 def _fit(name: str, value: float, percentiles: list[float]) -> float:

@@ -92,9 +92,9 @@ def _fond_of_the_tonic_chord(rng: random.Random, middle: int) -> Iterator[int]:
             yield step
 
 
-# The score was designed with these kinds in view.
+# The habits were designed with these kinds in view, and the audit tries them.
 SEEN: dict[str, Walk] = {"an aimless walk": _aimless, "a walk with momentum": _with_momentum}
-# These were first scored once it was fixed, so they show how well it generalises.
+# These had no part in that design, so they show how well it generalises. Only its threshold was set with them in view.
 UNSEEN: dict[str, Walk] = {
     "a walk that is drawn to the middle": _drawn_to_the_middle,
     "pink noise": _pink_noise,

@@ -9,9 +9,10 @@ from xml.etree.ElementTree import fromstring
 import pytest
 
 from recipes.music import corpus, habits, ladder, midi, notation, percentiles, prompts, samples, scoring, walks
+from recipes.music.environment import Music
 from recipes.music.rows import TuneRow
 from tests.support.recipes import audit, load, running
-from verl_lite import InfraError, UsageError
+from verl_lite import InfraError, Sequence, UsageError
 
 pytestmark = [pytest.mark.bubblewrap, pytest.mark.needs("abc2midi")]
 SAMPLES = {row["instance_id"]: row for row in samples.tasks()}
@@ -87,7 +88,7 @@ async def test_what_cannot_be_played_scores_zero(recipe):
         "the tune is above 32768 characters": head + "GAB cde|\n" * 5000,
         "the tune has more than 16 voices or 8192 quarter notes": head + "G99999|",
         "the MIDI file is above 256 KiB": "X:1\nM:6/8\nL:1/8\nP:A90\nK:G\nP:A\n" + "GAB cde|\n" * 90,
-        "the reply has no tune in ABC notation": f"<think>\n{JIG}",
+        "the reply has no tune in ABC notation": f"{JIG}<think>\n{JIG}",
     }
     *refused, nine = await outcomes(recipe, "jig", *replies.values(), head + "GAB cde|" + "GABc|" * 9)
     for reason, (score, report) in zip(replies, refused, strict=True):
@@ -256,10 +257,39 @@ def test_the_key_and_the_opening_follow_what_is_played():
     assert missed(JIG, opening="D G B D") == "opening: the melody does not begin with D G B D"
 
 
-def test_a_miss_costs_what_the_factor_says():
-    piece, row = percentiles.play(JIG), TuneRow(**FIELDS | {"length": 32, "key": "D"})
-    likeness, _ = scoring.score(piece, TuneRow(**FIELDS), scoring.load_corpus())
-    assert scoring.score(piece, row, scoring.load_corpus(), 0.2)[0] == pytest.approx(0.04 * likeness)
+def test_a_poor_tune_that_obeys_beats_a_good_one_that_does_not():
+    row = TuneRow(**FIELDS)
+    poor, good = map(percentiles.play, (SAMPLES["jig"]["poor_tune"], JIG.replace("|]", ":|")))
+    assert scoring.score(poor, row, scoring.load_corpus())[0] > scoring.score(good, row, scoring.load_corpus())[0] == 0
+
+
+def test_a_plain_waltz_is_not_taken_for_a_walk():
+    row = TuneRow(**SAMPLES["waltz"])
+    assert scoring.score(percentiles.play(WALTZ), row, scoring.load_corpus())[0] > 0.9
+
+
+def test_one_short_bar_does_not_change_the_meter():
+    head = "X:1\nM:4/4\nL:1/8\nQ:1/4=112\nK:G\n"
+    part = "G2Bd g2dB|c2ec B2dB|" * 4
+    fields = {"meter": "4/4", "length": "1/8"}
+    assert missed(f"{head}{part}d2|{part}", **fields) == MET
+    assert missed(head + part + part.replace("|", " "), **fields) == "meter: its bars are not of 4/4"
+    assert missed(head + "G2Bd|g2dB|" * 4, meter="4/4", length=4) == "meter: its bars are not of 4/4"
+
+
+def test_a_part_that_is_never_played_adds_no_bars():
+    tune = JIG.replace("K:G\n", "P:A\nK:G\nP:A\n") + "P:B\n" + "G6|" * 16
+    piece, as_written = map(percentiles.play, (tune, notation.without_repeats(tune)))
+    row = TuneRow(**FIELDS | {"length": [30, 34]})
+    score, report = scoring.score(piece, row, scoring.load_corpus(), as_written)
+    assert score == 0 and report.startswith("length: it plays 16 bars")
+
+
+async def test_a_tune_that_is_only_in_the_prompt_earns_nothing():
+    music = Music("abc2midi", timeout_s=1)
+    music._row = TuneRow(**FIELDS)
+    without_a_reply = Sequence(({"role": "user", "content": f"Write a jig like this:\n{JIG}"},))
+    assert (await music.verify(without_a_reply, sandbox=None)).score == 0
 
 
 @pytest.mark.slow

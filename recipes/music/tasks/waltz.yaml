@@ -13,7 +13,7 @@ reference_tune: |
   V:1
   A2 c2 fe|d2 c2 AF|G2 B2 dc|A3 G F2|
   A2 c2 fe|d2 f2 ed|c2 BA GE|F4 c2|
-  f2 a2 gf|e2 g2 ec|d2 f2 dB|c2 cB AG|
+  f2 a2 gf|e2 g2 ec|d2 f2 dB|c3 B AG|
   A2 c2 fe|d2 f2 ed|c2 BA GE|F6|]
   V:2 clef=bass
   F,4 A,2|B,2 A,2 F,2|E,2 G,2 B,2|F,2 C2 A,2|
