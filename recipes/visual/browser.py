@@ -28,6 +28,12 @@ _SETTLE_S = 0.25
 _DESIGN_SETTLE_S = 1.5  # A site may show a loading screen, or draw itself with a framework.
 _SCROLL_STEP_S = 0.1
 _MAX_PAGE_HEIGHT = 12_000  # The judge sees a page down to this many pixels.
+# This avoids the window's own scrollTo, since many pages replace it with a function of that name for their menu.
+_SCROLL_TO = """top => {
+    const root = document.scrollingElement ?? document.documentElement;
+    root.scrollTo({top, behavior: "instant"});
+    return root.scrollHeight;
+}"""
 # A fixed background is painted only behind the first screen of a long screenshot.
 _SCROLLING_BACKGROUNDS = """() => {
     const sheet = new CSSStyleSheet();
@@ -58,13 +64,12 @@ def binary_of(program: str) -> Path:
 
 async def scroll_through(page: "Page", window_height: int) -> None:
     """Scroll to the end of the page and back, since many pages reveal a section only once it comes into view."""
-    scroll_to = "top => { scrollTo({top, behavior: 'instant'}); return document.documentElement.scrollHeight }"
     for top in range(0, _MAX_PAGE_HEIGHT, max(window_height * 3 // 4, 400)):
-        page_height = await page.evaluate(scroll_to, top)
+        page_height = await page.evaluate(_SCROLL_TO, top)
         await asyncio.sleep(_SCROLL_STEP_S)
         if not isinstance(page_height, int) or top + window_height >= page_height:
             break
-    await page.evaluate(scroll_to, 0)
+    await page.evaluate(_SCROLL_TO, 0)
     await page.evaluate(_SCROLLING_BACKGROUNDS)
     await asyncio.sleep(_SETTLE_S)
 

@@ -2,6 +2,7 @@
 
 import base64
 import io
+import math
 from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
@@ -52,6 +53,17 @@ def size_of(data: bytes) -> tuple[int, int]:
     """Return the width and height of an image."""
     with Image.open(io.BytesIO(data)) as image:
         return image.size
+
+
+def shrunk(data: bytes, max_pixels: int, max_side: int) -> bytes:
+    """Return the image as it is if it is within these limits, and else as a JPEG that is scaled down to them."""
+    width, height = size_of(data)
+    scale = min(math.sqrt(max_pixels / (width * height)), max_side / max(width, height))
+    if scale >= 1:
+        return data
+    file = io.BytesIO()
+    _open(data).resize((max(int(width * scale), 1), max(int(height * scale), 1))).save(file, "jpeg")
+    return file.getvalue()
 
 
 def is_blank(data: bytes) -> bool:

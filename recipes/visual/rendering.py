@@ -49,10 +49,9 @@ async def delivered_files(sandbox: Sandbox, max_mb: float) -> dict[str, bytes]:
 
 def files_in_reply(reply: str) -> dict[str, bytes]:
     """Return as index.html the last code block with a tag after any reasoning, or else the whole answer."""
-    after_reasoning = reply.rpartition("</think>")[2]
-    answer = after_reasoning.partition("<think>")[0]  # Reasoning that was cut off is no answer.
+    answer = reply.rpartition("</think>")[2]
     pages = [text for text in (answer, *_CODE_BLOCK.findall(answer)) if _TAG.search(text)]
-    if not pages:
+    if not pages or "<think>" in answer:  # A reply that was cut off in its reasoning has no answer.
         raise PageError("the reply has no HTML")
     return {"index.html": pages[-1].strip().encode(errors="replace")}
 

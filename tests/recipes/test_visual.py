@@ -258,8 +258,12 @@ def release_row(request):
 
 @pytest.mark.slow
 async def test_the_judge_of_a_release_row_sees_all_of_a_long_site(tmp_path):
-    """The footer is far down, is drawn by a module, and appears only once it is scrolled to."""
+    """The footer is far down, is drawn by a module, and appears only once it is scrolled to.
+
+    The page has a scrollTo of its own, as those with a menu often do.
+    """
     html = """<!doctype html><body style="margin: 0"><h1 style="height: 5000px; margin: 0">Tea</h1>
+        <script>function scrollTo(id) { document.getElementById(id).scrollIntoView() }</script>
         <script type=module src="/assets/app.js"></script>"""
     script = """const footer = document.body.appendChild(document.createElement("footer"));
         footer.style = "height: 200px; background: black; opacity: 0; transition: opacity 2s";
@@ -270,7 +274,7 @@ async def test_the_judge_of_a_release_row_sees_all_of_a_long_site(tmp_path):
     def answer(data, request):
         images = [Image.open(io.BytesIO(image)).convert("L") for image in images_in(request)]
         sizes.update(image.size for image in images)
-        has_footer = [image.getpixel((700, image.height - 20)) < 30 for image in images]
+        has_footer = [image.getpixel((300, image.height - 20)) < 30 for image in images]
         if "images" in data:
             return {"reason": "", "marks": ["good" if has else "bad" for has in has_footer]}
         return {"reason": "", "coverage": float(has_footer[0])}
@@ -281,7 +285,13 @@ async def test_the_judge_of_a_release_row_sees_all_of_a_long_site(tmp_path):
             assert "1440 x 900" in recipe.tasks["a"].prompt[-1]["content"]
             scores = await recipe.scores("a", site, page("<h1>Coffee"), [], training=True)
     assert scores == [1, 0, 0]
-    assert sizes == {(1440, 5200), (1440, 900)}
+    assert sizes == {(1440, 5200), (744, 2687), (1440, 900)}
+
+
+def test_an_image_is_scaled_down_to_its_limits():
+    assert pixels.shrunk(picture(), max_pixels=6000, max_side=100) == picture()
+    assert pixels.size_of(pixels.shrunk(picture(), max_pixels=1500, max_side=100)) == (50, 30)
+    assert pixels.size_of(pixels.shrunk(picture(), max_pixels=6000, max_side=25)) == (25, 15)
 
 
 @pytest.mark.slow
@@ -309,7 +319,7 @@ def test_the_last_page_of_a_reply_is_found(reply):
     assert rendering.files_in_reply(reply) == {"index.html": BOX.encode()}
 
 
-@pytest.mark.parametrize("reply", ["", "Done, since 1 < 2.", f"<think>{BOX}"])
+@pytest.mark.parametrize("reply", ["", "Done, since 1 < 2.", f"<think>{BOX}", f"{BOX}<think>No, wait"])
 def test_a_reply_may_have_no_page(reply):
     with pytest.raises(rendering.PageError, match="the reply has no HTML"):
         rendering.files_in_reply(reply)
