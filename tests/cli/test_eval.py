@@ -77,6 +77,31 @@ def test_a_local_model_meets_every_task_under_every_harness(agent_model, tmp_pat
         assert summary["avg@k"] == pytest.approx(sum(episode["score"] for episode in own) / 20)
 
 
+@pytest.mark.slow
+async def test_a_held_out_harness_gets_its_gap_to_the_trained_one(tmp_path):
+    async def forgetful(request):
+        """Under the held-out harness, it gets only the even tasks right."""
+        system, question = (await request.json())["messages"]
+        task = int(question["content"].split()[2])
+        answer = -1 if system["content"] == "unseen" and task % 2 else task + 7
+        choice = {"index": 0, "finish_reason": "stop", "message": {"role": "assistant", "content": f"It is {answer}"}}
+        return JSONResponse({"choices": [choice], "usage": {"prompt_tokens": 20, "completion_tokens": 4}})
+
+    seen, unseen = harnesses = [tmp_path / "seen.yaml", tmp_path / "unseen.yaml"]
+    for file in harnesses:
+        file.write_text(f"system_prompt: {file.stem}")
+    overrides = {"agent.harness": str(seen), "agent.val_harness": [str(seen), str(unseen)], "reward.fn": "math"}
+    async with serving([Route("/v1/chat/completions", forgetful, methods=["POST"])]) as url:
+        arguments = as_arguments(settings(tmp_path, "hosted", overrides | {"eval.base_url": f"{url}/v1"}))
+        result = await asyncio.to_thread(command, "eval", *arguments)
+    assert result.returncode == 0, result.stderr
+    trained, held_out = map(json.loads, result.stdout.splitlines())
+    assert "harness_gap" not in trained and 0 < held_out["avg@k"] < trained["avg@k"] == 1
+    accuracy = held_out["avg@k"]
+    expected = {"trained": 1, "held_out": accuracy, "mean": 1 - accuracy, "stderr": held_out["stderr"]}
+    assert held_out["harness_gap"] == pytest.approx(expected)
+
+
 def test_every_task_counts_and_an_episode_without_a_score_is_wrong():
     def task(*scores):
         return [Attempt(Verdict(s, error=None if s is not None else "down"), "finished", 3, 10) for s in scores]

@@ -2,8 +2,9 @@ import pytest
 
 from tests.support.config import make_config
 from tests.support.episodes import sample
+from verl_lite.agent.spec import AgentSpec
 from verl_lite.core.trajectory import Draw
-from verl_lite.metrics.harness_gap import harness_gap_metrics, is_under_held_out_harness
+from verl_lite.metrics.harness_gap import harness_gap_metrics
 
 
 def of_task(scores, index):
@@ -20,12 +21,8 @@ def test_the_gap_compares_the_same_tasks_and_a_failure_counts_as_wrong():
 
 @pytest.mark.parametrize(
     ("trained", "validated", "expected"),
-    [
-        (["bash"], [], [False, False, False]),
-        (["bash"], ["bash", "editor"], [False, True, False]),
-        ([], ["editor", "default"], [True, False, True]),
-    ],
+    [(["bash"], [], set()), (["bash"], ["bash", "editor"], {"editor"}), ([], ["editor", "default"], {"editor"})],
 )
 def test_only_a_harness_that_training_lacks_is_held_out(trained, validated, expected):
-    agent = make_config({"agent.harness": trained, "agent.val_harness": validated}).agent
-    assert [is_under_held_out_harness(agent, index) for index in range(3)] == expected
+    config = make_config({"agent.harness": trained, "agent.val_harness": validated})
+    assert AgentSpec(config.top_level_spec).held_out_harness_names == expected

@@ -127,6 +127,9 @@ class Environment(Protocol):
         """Return the task, completed or corrected, while its row is loaded from a file in `folder`.
 
         Raise ValueError to refuse the row. This method must be sync, and its instance plays no episode.
+
+        If the class lists the fields that it reads in `row_fields`, a column `Time Limit` arrives as `time_limit`, and
+        an empty cell of such a field is left out.
         """
 
     def score_group(self, episodes: list[Sequence]) -> list[float | None]:

@@ -22,7 +22,7 @@ from verl_lite.core.partial import Observation
 from verl_lite.core.plugins import describe_error
 from verl_lite.core.task import Task
 from verl_lite.core.trajectory import Message, ToolSchema
-from verl_lite.data.adapting import Adapt
+from verl_lite.data.adapting import with_row_fields
 from verl_lite.data.dataset import TaskReader
 from verl_lite.reward.function import BUILT_INS
 from verl_lite.reward.grading.judge import Judge, open_judge, require_judge
@@ -75,6 +75,8 @@ class AgentSpec:
         validation_harnesses = [_configured_harness(spec, agent) for spec in agent.val_harness]
         self.validation_harnesses = validation_harnesses or self.training_harnesses
         _require_distinct_names(self.training_harnesses + self.validation_harnesses)
+        trained_names = {harness.name for harness in self.training_harnesses}
+        self.held_out_harness_names = {harness.name for harness in validation_harnesses} - trained_names
 
     def session(self, task: Task, judge: Judge | None, user: SimulatedUser | None = None) -> EnvSession:
         """Return a new session for one episode of the task. It has yet to be opened."""
@@ -88,11 +90,14 @@ class AgentSpec:
         transcripts = self.batch_source.transcript_reader()
         if transcripts:
             return TaskReader(data, needs_answer=False, source=source_name, transcripts=transcripts)
+        adapt = None
+        if method_of(self.environment, "read_task"):
+            adapt = with_row_fields(self._bound_method("read_task"), getattr(self.environment, "row_fields", ()))
         return TaskReader(
             data,
             needs_answer=any(function in BUILT_INS for function in self.source.reward.functions.values()),
             source=source_name,
-            adapt=cast(Adapt, self._bound_method("read_task")) if method_of(self.environment, "read_task") else None,
+            adapt=adapt,
             has_environment=bool(self.environment),
             has_first_message=self.has_first_message,
             environment_method=self._bound_method,

@@ -1,7 +1,7 @@
 """Makes tasks of the rows that an environment reads itself, with its `read_task` method."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,9 +12,10 @@ from verl_lite.core.errors import UsageError
 from verl_lite.core.limits import is_deeper
 from verl_lite.core.plugins import describe_error
 from verl_lite.core.task import Task
+from verl_lite.data.columns import Columns
 from verl_lite.data.files import folder_of
 from verl_lite.data.messages import as_messages
-from verl_lite.data.task import Row, parse_task
+from verl_lite.data.task import Row, is_blank, parse_task
 from verl_lite.data.values import MAX_DEPTH, TOO_DEEP
 
 Adapt = Callable[[Task, Path], Task]  # an environment's read_task
@@ -46,6 +47,18 @@ def adapted_task(row: Row, place: str, config: TaskDataConfig, adapt: Adapt, *, 
     if not (task.prompt or needs_prompt):
         return replace(task, prompt=[])
     return replace(task, prompt=as_messages(task.prompt, f"{place}: the field {config.prompt_key}"))
+
+
+def with_row_fields(adapt: Adapt, names: Collection[str]) -> Adapt:
+    """Return `adapt` with a step before it, which gives these fields our spelling and drops their empty cells."""
+    columns = Columns(others=names)
+
+    def respelling(task: Task, folder: Path) -> Task:
+        fields = columns.tidied(task.extra_info)
+        filled = {name: value for name, value in fields.items() if not (name in names and is_blank(value))}
+        return adapt(replace(task, extra_info=filled), folder)
+
+    return respelling
 
 
 def _describe(error: Exception) -> str:

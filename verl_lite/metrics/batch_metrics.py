@@ -1,14 +1,14 @@
 """The metrics that the controller computes from metadata. The manual describes each."""
 
 import contextlib
-import math
 import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from statistics import fmean, stdev
+from statistics import fmean
 
 from verl_lite.core.trajectory import PASS_SCORE, Sample, Verdict, accuracies
 from verl_lite.metrics.agent_metrics import agent_metrics, harness_metrics, player_metrics
+from verl_lite.metrics.uncertainty import standard_error
 from verl_lite.schedule.curriculum import BINS, pass_rate_bin
 from verl_lite.schedule.plan import BatchItem
 
@@ -98,7 +98,7 @@ def validation_metrics(samples: list[Sample]) -> Metrics:
 
         prefix = f"val-aux/{source}"
         if len(task_means) > 1:
-            metrics[f"{prefix}/acc/stderr"] = stdev(task_means) / math.sqrt(len(task_means))
+            metrics[f"{prefix}/acc/stderr"] = standard_error(task_means)
         metrics |= {
             f"{prefix}/tasks": len(groups),
             f"{prefix}/failed_attempt/seq_rate": fmean(episode.verdict.is_failed_attempt for episode in episodes),

@@ -55,6 +55,7 @@ class Run:
     total_steps: int
     probe: Request  # a short request, on which the engines and the trainer are compared before training
     harnesses: dict[str, int]  # how many harnesses each source is trained under
+    held_out_harnesses: dict[str | None, set[str]]  # for each source, the names of those that only validation uses
     folder: RunFolder
     lock: FolderLock
     origin: Origin
@@ -194,6 +195,7 @@ def prepare(config: Config) -> Run:
         total_steps=_count_steps(config, tasks),
         probe=probe,
         harnesses=harnesses,
+        held_out_harnesses={name: spec.held_out_harness_names for name, spec in agent_specs.by_source.items()},
         folder=folder,
         lock=FolderLock(folder),
         origin=origin,

@@ -4,9 +4,9 @@ from verl_lite.agent.batch_sources import batch_source_of
 from verl_lite.cluster.pools.actor import ActorClient
 from verl_lite.cluster.train_batch import TrainBatch
 from verl_lite.config.schema import Config
-from verl_lite.core.trajectory import Draw
+from verl_lite.core.trajectory import Sample
 from verl_lite.metrics.batch_metrics import Metrics, unscored_metrics, validation_metrics
-from verl_lite.metrics.harness_gap import harness_gap_metrics, is_under_held_out_harness
+from verl_lite.metrics.harness_gap import harness_gap_metrics
 from verl_lite.preflight.run import Run
 from verl_lite.train.collector import Collector
 from verl_lite.train.recorder import StepRecorder
@@ -38,15 +38,16 @@ class ScoreValidator(Validator):
     async def measure(self) -> Metrics:
         samples = await self._collector.validate()
         metrics = validation_metrics(samples)
-        held_out = [sample.draw.task_index for sample in samples if self._had_held_out_harness(sample.draw)]
+        held_out = [sample.draw.task_index for sample in samples if self._had_held_out_harness(sample)]
         if held_out:
             under_trained_harnesses = await self._collector.validate_under_trained_harnesses(held_out)
             metrics |= harness_gap_metrics(samples, under_trained_harnesses)
         return metrics
 
-    def _had_held_out_harness(self, draw: Draw) -> bool:
-        source = self._run.config.source_spec(draw.source)
-        return is_under_held_out_harness(source.agent, draw.task_index)
+    def _had_held_out_harness(self, sample: Sample) -> bool:
+        source = self._run.config.source_spec(sample.draw.source)
+        held_out = self._run.held_out_harnesses[source.name]
+        return any(episode.activity.harness in held_out for episode in sample.episodes if episode.activity)
 
 
 class LikelihoodValidator(Validator):

@@ -1,13 +1,13 @@
 """The figures of an evaluation. The manual defines each."""
 
-import math
 from collections import Counter
 from dataclasses import dataclass
-from statistics import fmean, stdev
+from statistics import fmean
 from typing import Any
 
 from verl_lite.core.errors import RunError
 from verl_lite.core.trajectory import PASS_SCORE, Ending, Verdict, accuracies
+from verl_lite.metrics.uncertainty import standard_error
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ def summarise(tasks: list[list[Attempt]]) -> dict[str, Any]:
         "tasks": len(tasks),
         "k": max(map(len, tasks)),  # A player may not have had a turn in every game.
         "avg@k": fmean(means),
-        "stderr": stdev(means) / math.sqrt(len(means)) if len(means) > 1 else None,
+        "stderr": standard_error(means) if len(means) > 1 else None,
         "pass@k": fmean(any(attempt.passed for attempt in task) for task in tasks),
         "turns_per_solved": fmean(attempt.turns for attempt in solved) if solved else None,
         "tokens_per_solved": fmean(attempt.tokens for attempt in solved) if solved else None,
@@ -65,8 +65,10 @@ def describe(summary: dict[str, Any]) -> str:
         return "n/a" if summary[name] is None else f"{summary[name]:.{digits}f}"
 
     k = summary["k"]
-    return (
+    line = (
         f"{summary['source']}, harness {summary['harness']}, {summary['tasks']} tasks: "
         f"avg@{k} {figure('avg@k', 3)} ± {figure('stderr', 3)}, pass@{k} {figure('pass@k', 3)}; a solved task took "
         f"{figure('turns_per_solved', 1)} turns and {figure('tokens_per_solved', 0)} tokens"
     )
+    gap = summary.get("harness_gap")
+    return f"{line}; the trained harnesses score {gap['mean']:+.3f} against it" if gap else line
