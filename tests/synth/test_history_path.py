@@ -126,6 +126,13 @@ def test_a_commit_leads_through_its_pull_request_to_its_issue(message, pull_requ
     assert description.startswith("The guard")
 
 
+def test_a_table_with_capital_headings_still_tells_pull_requests_from_issues(tmp_path):
+    rows = "7,It crashes,,https://host/a/b/issues/7\n8,Guard,Closes #7,https://host/a/b/pull/8\n"
+    (tmp_path / "issues.csv").write_text(f"Number,Title,Body,URL\n{rows}")
+    change = Commit("abc", "", "Guard (#8)", [], [], [], [], 0)
+    assert read_tracker(str(tmp_path / "issues.csv")).texts_of(change) == ("It crashes", "Guard\n\nCloses #7")
+
+
 def test_a_ticket_without_a_number_is_refused_by_its_row(tmp_path):
     (tmp_path / "issues.jsonl").write_text(f"{json.dumps(ISSUE)}\n{json.dumps({'title': 'a', 'body': 'b'})}\n")
     with pytest.raises(UsageError, match="row 2 needs the fields number"):

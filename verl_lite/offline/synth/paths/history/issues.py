@@ -64,7 +64,7 @@ class Tracker:
 
 def read_tracker(path: str) -> Tracker:
     """Read tickets as GitHub's API, the program gh or GitLab's API give them, in any format of rows."""
-    columns = Columns(["number", "iid", "title", "body", "description"])
+    columns = Columns(["number", "iid", "title", "body", "description", "url"])
     return Tracker([_ticket_of(row, place) for place, row in read_rows(path, "issues", columns)])
 
 
