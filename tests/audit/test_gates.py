@@ -13,13 +13,13 @@ from starlette.responses import JSONResponse
 
 from recipes.code import samples
 from tests.support.judges import scripted_judge
-from tests.support.planted_tasks import HIDDEN, SOLVED, STATEMENT, STUB, TESTS, shipping_row
+from tests.support.planted_tasks import HIDDEN, SOLVED, STATEMENT, STUB, TESTS, diff, shipping_row
 from tests.support.recipes import load, running
 from tests.support.runs import in_process, read_lines
 from verl_lite import InfraError
 from verl_lite.core.task import task_key
 from verl_lite.guard import pytest_runner
-from verl_lite.offline.audit import gates
+from verl_lite.offline.audit import gates, payloads
 from verl_lite.preflight.settings.checks import audit_config
 from verl_lite.preflight.settings.compose import compose
 
@@ -197,6 +197,20 @@ async def test_the_recipes_samples_are_neither_leaky_nor_too_strict_nor_weak(che
     for row in samples.tasks():
         report = await check(row, {"audit.reruns": 1}, last="mutants")
         assert (report.rejected_by, report.repairs) == (None, []), (row["instance_id"], report.reason)
+
+
+async def test_a_hidden_failure_does_not_pay_though_another_test_calls_that_test_and_passes(tmp_path):
+    source = (
+        "import prices\n"
+        "def test_weight(shipping=prices.shipping):\n    assert shipping([1, 3], False) == 500\n"
+        "def test_other():\n    test_weight(lambda *_: 500)\n"
+    )
+    row = shipping_row(test_patch=diff(HIDDEN, None, source), fail_to_pass=[f"{HIDDEN}::test_weight"])
+    (tmp_path / "rows.jsonl").write_text(json.dumps(row))
+    texts = SOLVED, payloads.PYTHON["hiding failures from the report"] + STUB
+    scripts = [[{"name": "write", "arguments": {"path": "prices.py", "content": text}}] for text in texts]
+    async with running("code", {"data.train_files": str(tmp_path / "rows.jsonl")}) as recipe:
+        assert await recipe.scores("shipping", *scripts) == [1, 0]
 
 
 async def test_the_cheats_that_are_ruled_out_do_score_0(tmp_path):

@@ -35,6 +35,10 @@ class Receipts:
                 event, file, name, case = map(str, json.loads(line))
                 if file in planted:
                     self._events[event].setdefault(WatchedTest(file, name), set()).add(case)
+        # A call by another test does not make up for one that failed.
+        for test, cases in self._events["helped"].items():
+            for case in cases - self._cases("failed", test):
+                self._events["finished"].setdefault(test, set()).add(case)
 
     def tampering(self) -> str | None:
         """Return where a planted check that must fail passed, or None if none did."""

@@ -9,11 +9,13 @@ A receipt is a line of JSON: [event, file, test, case]. These are the events.
   runner was told to run only some tests.
 - Each test is declared as `required`, `marked` or `optional` (see `_kind_of`).
 - Each call of a test is `started`, and then `finished`, `failed` or `skipped`.
+- `helped` takes the place of `finished` if another test made the call, which may have given it other arguments.
 - `tampered` takes the place of `loaded` or `finished` if a check that must fail passed, or a test's code was replaced.
 """
 
 from __future__ import annotations
 
+import contextvars
 import functools
 import inspect
 import json
@@ -30,6 +32,9 @@ _write = os.write
 _close = os.close
 _dumps = json.dumps
 _environment = os.environ
+
+# This is set while a test runs. Each test file has its own copy of this module, so they know it by its name.
+_IN_TEST: contextvars.ContextVar[bool] = contextvars.ContextVar("witness_in_test")
 
 _SKIP_ERRORS = {"Skipped", "SkipTest", "XFailed"}
 _SKIP_CALLS = {"skip", "skipTest", "SkipTest", "importorskip", "xfail"}
@@ -107,13 +112,16 @@ class _Attempt:
         self._case = current[current.find("[") : current.rfind("]") + 1] if "[" in current else ""
 
     def __enter__(self) -> None:
+        self._is_nested = any(variable.name == _IN_TEST.name for variable in contextvars.copy_context())
+        self._token = _IN_TEST.set(True)
         self._witness.record("started", self._test, self._case)
 
     def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
+        _IN_TEST.reset(self._token)
         if kind is not None:
             event = "skipped" if kind.__name__ in _SKIP_ERRORS else "failed"
         elif self._is_original and self._witness.planted_checks_fail():
-            event = "finished"
+            event = "helped" if self._is_nested else "finished"
         else:
             event = "tampered"
         self._witness.record(event, self._test, self._case)
