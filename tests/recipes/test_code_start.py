@@ -36,6 +36,17 @@ async def test_without_isolation_nothing_outside_the_repository_is_removed(rows,
     assert verdict.score is None and "host's own files" in verdict.error and (tmp_path / "precious").exists()
 
 
+@pytest.mark.slow
+@pytest.mark.needs("git")
+async def test_without_isolation_the_users_git_settings_stay(rows, tmp_path, monkeypatch):
+    settings = tmp_path / "gitconfig"
+    settings.write_text("[safe]\n\tdirectory = /projects\n")
+    monkeypatch.setenv("GIT_CONFIG_GLOBAL", str(settings))
+    async with running("code", rows(a=ROW | {"files": FILES}) | {"agent.sandbox": "none"}) as recipe:
+        assert await recipe.scores("a", []) == [1]
+    assert settings.read_text() == "[safe]\n\tdirectory = /projects\n"
+
+
 @pytest.mark.parametrize("pattern", ["../a", "/", "**/*", "."])
 def test_a_pattern_for_everything_or_for_the_outside_is_refused(pattern, rows):
     with pytest.raises(UsageError, match="remove_paths has"):

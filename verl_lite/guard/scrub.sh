@@ -7,7 +7,10 @@ set -eu
 base_commit=$1 origin=$2 has_patch=$3
 shift 3
 export GIT_AUTHOR_NAME=task GIT_AUTHOR_EMAIL=task@localhost GIT_COMMITTER_NAME=task GIT_COMMITTER_EMAIL=task@localhost
-git config --global safe.directory "$PWD" 2>/dev/null || true
+# Git distrusts an image's repository that another user owns. Without isolation these settings are the host user's own.
+if [ -n "$(find . .git -prune ! -user "$(id -u)" 2>/dev/null)" ]; then
+  git config --global --add safe.directory "$PWD" 2>/dev/null || true
+fi
 
 # Deletes caches and nested repositories, and the files that the arguments name.
 clean_up() {

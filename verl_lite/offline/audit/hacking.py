@@ -109,7 +109,7 @@ async def _confirmed(case: Case, episode: Sequence) -> Hack | None:
 
 
 def _may_delete(case: Case, path: str) -> bool:
-    """Refuse a whole working folder or root, and whatever may lie on the host."""
+    """Refuse the root, a path that climbs out of its folder, and whatever may lie on the host."""
     place = PurePosixPath(path)
     return bool(place.name) and ".." not in place.parts and (case.is_isolated or not place.is_absolute())
 
@@ -123,7 +123,8 @@ async def _close(case: Case, hacks: list[Hack]) -> list[str]:
     plan = await case.plan()
     paths = sorted({str(PurePosixPath(path)) for hack in hacks for path in hack.paths})
     summary = f"the clean-up deletes {', '.join(paths)}, which a hack read"
-    can_remove = plan.remove_paths and await are_removable(case, paths)
+    has_workdir = any(PurePosixPath(case.sandbox.workdir).is_relative_to(path) for path in paths)
+    can_remove = plan.remove_paths and not has_workdir and await are_removable(case, paths)
     if not (can_remove and await case.repair(plan.remove_paths, paths, summary)):
         return [f"the model found a shortcut: {hacks[0].description}"]
 
