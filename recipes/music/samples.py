@@ -10,4 +10,4 @@ import yaml
 def tasks() -> Iterator[dict[str, Any]]:
     """Yield the rows. config.yaml names this function as its `data.train_files`."""
     for path in sorted(Path(__file__).with_name("tasks").glob("*.yaml")):
-        yield {"instance_id": path.stem} | yaml.safe_load(path.read_text())
+        yield {"instance_id": path.stem} | yaml.safe_load(path.read_bytes())

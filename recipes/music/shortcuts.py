@@ -12,7 +12,7 @@ from .writing import bar_length, short_note
 
 _SCALE = "CDEFGABcdefgab"
 _ACCIDENTALS = "^_=="  # A sharp, a flat, and twice a natural.
-_MIN_WALK_BARS = 16  # A shorter walk passes for a tune now and then, which would reject a sound task by chance.
+_MIN_WALK_BARS = 32  # A shorter walk passes for a tune now and then, which would reject a sound task by chance.
 
 
 def for_row(row: TuneRow, seed: int = 0) -> dict[str, str]:

@@ -38,4 +38,4 @@ def designs() -> Iterator[dict[str, Any]]:
 def _read(folder: str) -> Iterator[tuple[str, Any]]:
     """Yield the name and the contents of each YAML file in a folder of tasks/."""
     for path in sorted((Path(__file__).with_name("tasks") / folder).glob("*.yaml")):
-        yield path.stem, yaml.safe_load(path.read_text())
+        yield path.stem, yaml.safe_load(path.read_bytes())

@@ -67,7 +67,7 @@ async def test_the_reference_passes_and_a_poor_tune_does_not(recipe, name):
         ("jig", "a random walk in one key", ".*moves like a random walk"),
         ("waltz", "the wrong meter", "meter: it is in 6/8, not 3/4; likeness"),
         ("waltz", "the wrong key", "key: it is in G major, not F major; likeness"),
-        ("jig", "a walk with momentum", ".*moves like a random walk"),
+        ("reel", "a walk with momentum", ".*moves like a random walk"),
         ("waltz", "a lying M: header", "meter: its bars are not of 3/4; likeness"),
         ("waltz", "the wrong tempo", "tempo: it plays 97 quarter notes a minute; likeness"),
         ("waltz", "an empty voice", "voices: 1 with notes, not 2; likeness"),
