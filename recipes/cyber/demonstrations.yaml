@@ -1,17 +1,15 @@
-extends: null  # It takes nothing from the recipe, whose environment could not set a transcript up.
-model:
-  path: HuggingFaceTB/SmolLM2-135M-Instruct
+extends: cyber_ladder
 data:
   train_files: ${recipe_dir:cyber}/ladder.py:demonstrations
-  task_kwargs:
-    rung: 1
-  default_source: cyber
+  val_files: null
   batch_source: transcripts
   train_batch_size: 2
+  max_response_length: 1024
 actor:
   policy_loss:
     loss_mode: sft
   optim:
     lr: 1.0e-4
 trainer:
-  project_name: cyber_ladder
+  total_training_steps: 9
+  save_freq: 9

@@ -63,7 +63,7 @@ def demonstrations(rung: int = 1) -> list[dict[str, Any]]:
             row = CrashRow.model_validate(_row(rung, parser, bug))
             question = {"role": "user", "content": prompts.for_reply(row)}
             answer = {"role": "assistant", "content": guess.input.decode()}
-            transcripts.append({"messages": [_SYSTEM, question, answer]})
+            transcripts.append({"messages": [_SYSTEM, question, answer], "tools": []})
     return transcripts
 
 

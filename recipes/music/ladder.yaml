@@ -18,6 +18,6 @@ algorithm:
   filter_groups:
     enable: false  # A step then takes the same time, however many groups have equal rewards.
 trainer:
-  total_training_steps: 5
-  test_freq: 5
+  total_training_steps: 8
+  test_freq: 8
   save_freq: -1

@@ -16,11 +16,11 @@ rollout:
     n: 2
 actor:
   optim:
-    lr: 2.0e-5
+    lr: 3.0e-5
 algorithm:
   filter_groups:
     enable: false  # Once the rung is learned, the filter would reject every group.
 trainer:
-  total_training_steps: 6
-  test_freq: 6
+  total_training_steps: 10
+  test_freq: 10
   save_freq: -1
