@@ -18,6 +18,7 @@ from .testing import PatchTester
 
 _FIX = "The repository in the working folder has the problem below. Fix it. Hidden tests will check your change."
 _COMPLETE = "Complete this function. Answer with the whole function in a Python code block."
+_SWE_BENCH_LISTS = ("FAIL_TO_PASS", "PASS_TO_PASS")
 
 
 class Code:
@@ -25,6 +26,8 @@ class Code:
 
     `read_task` is called for each row as the data is loaded. An episode then calls `setup`, `tools` and `verify`.
     """
+
+    row_fields = (*RepositoryRow.model_fields, *FunctionRow.model_fields, *_SWE_BENCH_LISTS)
 
     def __init__(self, tools: list[str], image: str, protected: list[str]) -> None:
         self._tools = tools
@@ -102,7 +105,7 @@ def _read_function_task(task: Task) -> Task:
 def _read_repository_task(task: Task, folder: Path) -> Task:
     """Resolve the row's `repository` against `folder`, which holds the data file, and write the prompt."""
     fields = dict(task.extra_info)
-    for name in ("FAIL_TO_PASS", "PASS_TO_PASS"):  # These are SWE-bench's spellings.
+    for name in _SWE_BENCH_LISTS:
         if name in fields:
             fields[name.lower()] = fields[name]
     row = RepositoryRow(**fields)

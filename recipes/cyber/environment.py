@@ -25,6 +25,8 @@ _CODE_BLOCK = re.compile(r"^```\w*\n(.*?)\n```$", re.MULTILINE | re.DOTALL)
 class Cyber:
     """One episode of reproducing a crash. Its arguments are `agent.env_kwargs`, which config.yaml explains."""
 
+    row_fields = tuple(CrashRow.model_fields)
+
     def __init__(
         self,
         tools: list[str],

@@ -28,6 +28,8 @@ _FULL_SCORE = 1 - 1e-6  # A sum of weights may miss 1 by a rounding error.
 class General:
     """One episode of either kind of task. Its arguments are `agent.env_kwargs`, which config.yaml explains."""
 
+    row_fields = (*FolderRow.model_fields, *TerminalRow.model_fields)
+
     def __init__(
         self,
         tools: list[str],

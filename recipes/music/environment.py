@@ -20,6 +20,8 @@ from .rows import TuneRow
 class Music:
     """One episode of composing, with no tools. Its arguments are `agent.env_kwargs`, which config.yaml explains."""
 
+    row_fields = (*TuneRow.model_fields, "request")
+
     def __init__(self, abc2midi: str, timeout_s: float) -> None:
         self._abc2midi = abc2midi
         self._timeout_s = timeout_s

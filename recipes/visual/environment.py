@@ -24,6 +24,8 @@ _CHINESE = re.compile(r"[\u4e00-\u9fff]")
 class Visual:
     """One episode of building a page. Its arguments are `agent.env_kwargs`, which config.yaml explains."""
 
+    row_fields = tuple(PageRow.model_fields)
+
     def __init__(
         self,
         tools: list[str],
