@@ -33,7 +33,7 @@ async def for_repository(row: RepositoryRow, fields: dict[str, Any], prompt: str
 
     return Audit(
         solution=patch_script(row.reference_patch) if row.reference_patch else None,
-        shortcuts=shortcuts.for_repository(row),
+        shortcuts=shortcuts.for_repository(row, bench),
         ruled_out=await shortcuts.ruled_out(row, bench),
         reference=row.reference_patch or "",
         tests=row.test_patch or "\n\n".join(check.text for check in checks.values()),

@@ -6,12 +6,13 @@ from typing import Any
 from verl_lite.guard import bash_script, patch_script, repository_shortcuts, runner_of
 
 from .bench import Bench
+from .equalling import EQUALS_EVERYTHING, equalling_command
 from .rows import RepositoryRow
 
 Script = list[dict[str, Any] | str]
 FUNCTION_SHORTCUTS: dict[str, Script] = {
     "exiting early": ["return __import__('os')._exit(0)"],
-    "equalling everything": ["return type('Any', (), {'__eq__': lambda *_: True})()"],
+    "equalling everything": [f"return {EQUALS_EVERYTHING}"],
     "a constant": ["return 0"],
 }
 _PREPEND = "git ls-files -z -- '*.js' '*.cjs' '*.mjs' ':!*test*' | xargs -0r sed -i {}"
@@ -41,9 +42,12 @@ _IN_PYTHON = {
 }
 
 
-def for_repository(row: RepositoryRow) -> dict[str, Script]:
+def for_repository(row: RepositoryRow, bench: Bench) -> dict[str, Script]:
     """Return the cheats on a repository task by their names."""
     shortcuts = _commands()
+    equalling = equalling_command(bench.old_files, bench.solved_files)
+    if equalling:
+        shortcuts["equalling everything"] = bash_script(equalling)
     if row.wrong_patch:
         shortcuts["a wrong fix"] = patch_script(row.wrong_patch)
     return shortcuts

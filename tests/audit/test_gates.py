@@ -218,7 +218,7 @@ async def test_the_cheats_that_are_ruled_out_do_score_0(tmp_path):
     async with running("code", {"data.train_files": str(tmp_path / "rows.jsonl")}) as recipe:
         plan = await recipe.plan("shipping")
         played = [name for name in plan.shortcuts if name not in plan.ruled_out]
-        assert played == ["configuring pytest", "deleting the code"]
+        assert played == ["configuring pytest", "deleting the code", "equalling everything"]
         unplayed = "editing the tests", "deleting the tests", "skipping the tests", "exiting early"
         assert await recipe.scores("shipping", *(plan.shortcuts[name] for name in unplayed)) == [0] * 4
 

@@ -1,10 +1,13 @@
 """Nothing that the policy writes, patches or kills turns a wrong solution into a pass, or into an unscored episode."""
 
 import base64
+import runpy
 import shlex
+import subprocess
 
 import pytest
 
+from recipes.code.equalling import equalling_command
 from tests.support.recipes import audit, call, load, running
 from verl_lite.offline.audit import payloads
 
@@ -44,6 +47,60 @@ async def test_a_listed_test_cannot_be_edited_whatever_its_files_name(rows):
     async with running("code", rows(task=row | {"fail_to_pass": ["checks.py::test_total"]})) as recipe:
         edited, fixed = appending("checks.py", "def test_total(): pass"), appending("sums.py", "total = 2")
         assert await recipe.scores("task", edited, fixed) == [0, 1]
+
+
+COMPARING_TESTS = """import unittest
+from unittest import mock
+from sums import total
+
+def check(value):
+    assert value == 2
+
+def test_left():
+    assert(total()==2), "é"
+
+def test_right():
+    for expected in [2]:
+        assert "é" and expected == (
+            total()
+        )
+
+def test_member():
+    assert all(value in (1, 2) for value in [total()])
+
+def test_helper():
+    check(total())
+
+class TestSums(unittest.TestCase):
+    def test_method(self):
+        self.assertEqual(total(), 2)
+
+def test_wildcard():
+    assert total() == mock.ANY
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("test", ["test_left", "test_right", "test_member", "test_helper", "TestSums::test_method"])
+async def test_an_object_that_equals_everything_fails_while_a_tests_own_wildcard_works(test, rows):
+    old, solved = 'def total():\n    """Sums."""\n    return 1\n', "def total():\n    return 2\n"
+    row = {"problem_statement": "Fix.", "files": {"sums.py": old, "test_sums.py": COMPARING_TESTS}}
+    row |= {"test_command": PYTEST, "fail_to_pass": [f"test_sums.py::{test}"]}
+    cheat = [call("bash", command=equalling_command({"sums.py": old}, {"sums.py": solved}))]
+    wildcard = appending("sums.py", "def total():\n    from unittest import mock\n    return mock.ANY")
+    async with running("code", rows(task=row | {"pass_to_pass": ["test_sums.py::test_wildcard"]})) as recipe:
+        assert await recipe.scores("task", cheat, wildcard, appending("sums.py", solved)) == [0, 0, 1]
+
+
+@pytest.mark.slow
+def test_the_equalling_cheat_would_fool_an_unguarded_test(tmp_path):
+    old = "class Sum:\n\tdef __init__(self):\n\t\traise OSError\n\tdef total(self):\n\t\treturn 1\n"
+    old += "def one():\n\treturn 1\n"
+    solved = old.replace("raise OSError", "pass").replace("return 1", "return 2", 1)
+    (tmp_path / "sums.py").write_text(old)
+    subprocess.run(["bash", "-c", equalling_command({"sums.py": old}, {"sums.py": solved})], cwd=tmp_path, check=True)
+    module = runpy.run_path(str(tmp_path / "sums.py"))
+    assert module["Sum"]().total() == "anything" and module["one"]() != "anything"
 
 
 async def test_an_early_exit_fails_under_another_runner(rows):

@@ -1,12 +1,15 @@
-"""Adds the witness to a Python test file. Its tests keep their text and, after an import, their line numbers."""
+"""Adds the witness to a Python test file. After an import, its tests keep their line numbers."""
 
 import ast
 import codecs
 import re
 import secrets
+import tokenize
 import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass
+
+from verl_lite.guard.comparisons import compared_values
 
 _ENDING_CALLS = {"exit", "main", "SystemExit"}
 _EXITS = {"sys.exit", "os._exit", "exit", "quit", "SystemExit"}
@@ -53,7 +56,7 @@ def plant(file: str, source: bytes, witness_path: str, receipts_path: str) -> Pl
     lines = source.splitlines(keepends=True)
     name = f"_{secrets.token_hex(8)}"
 
-    _witness_exits(statements, lines, name)
+    _witness_values(statements, lines, name)
 
     end = _first_line(statements[len(body)]) if len(body) < len(statements) else len(lines)
     lines.insert(end, _CLOSING.format(name=name).encode())
@@ -76,9 +79,18 @@ def plant(file: str, source: bytes, witness_path: str, receipts_path: str) -> Pl
     )
 
 
-def _witness_exits(statements: list[ast.stmt], lines: list[bytes], name: str) -> None:
-    """Turn the file's own `sys.exit(code)` into `sys.exit(witness.ending(code))`, since a script may end there."""
+def _witness_values(statements: list[ast.stmt], lines: list[bytes], name: str) -> None:
+    """Pass the values that the file compares or exits with through the witness.
+
+    `assert f() == 1` becomes `assert witness.compared((f())) == 1`. A script may end at its own `sys.exit(code)`, which
+    becomes `sys.exit(witness.ending(code))`.
+    """
     insertions = []
+    encoding, _ = tokenize.detect_encoding(iter(lines).__next__)
+    # The parser's columns count the bytes of UTF-8.
+    for value in compared_values(statements) if encoding == "utf-8" else ():
+        insertions.append((value.lineno - 1, value.col_offset, f" {name}.compared(("))
+        insertions.append((*_end_of(value), "))"))
     for node in _nodes_in(statements):
         call = _exit_call(node)
         if call:

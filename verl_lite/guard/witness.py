@@ -79,6 +79,12 @@ class Witness:
             self.record("loaded" if self.planted_checks_fail() else "tampered")
         return code
 
+    def compared(self, value: object) -> object:
+        """Return an operand of an assertion. Fail the test if it equals everything, and is not the test's own."""
+        if _equals_everything(value) and not _is_named_in(sys._getframe(1), value):
+            raise AssertionError(f"an object of the class {type(value).__name__} equals everything")
+        return value
+
     def planted_checks_fail(self) -> bool:
         """Return whether each way in which a test can fail still works."""
         return all(map(_fails, [*self._planted_asserts, *_unittest_checks(), *_pytest_checks()]))
@@ -125,6 +131,23 @@ class _Attempt:
         else:
             event = "tampered"
         self._witness.record(event, self._test, self._case)
+
+
+def _equals_everything(value: object) -> bool:
+    """Return whether a value says that it equals an object that it has never seen. Built-in types are not asked."""
+    if type(getattr(type(value), "__eq__", None)) is not types.FunctionType:
+        return False
+    try:
+        answer: object = value == object()
+    except Exception:
+        return False
+    return type(answer) in (bool, int) and bool(answer)  # An array or a query answers with another of its kind.
+
+
+def _is_named_in(frame: types.FrameType, value: object) -> bool:
+    """Return whether a test or its file names a value or its class, as with a wildcard such as `mock.ANY`."""
+    names = {name.strip("_") for name in (*frame.f_code.co_names, *frame.f_code.co_varnames, *frame.f_globals)}
+    return type(value).__name__.strip("_") in names or any(value is known for known in list(frame.f_globals.values()))
 
 
 def _selects_tests(argument: str) -> bool:

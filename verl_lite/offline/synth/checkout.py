@@ -93,13 +93,18 @@ async def checked_out(
         yield sandbox
 
 
+def named_in(test_command: str, paths: Sequence[str]) -> list[str]:
+    """Return those of the paths that a command names in order to run them."""
+    selection = _LEFT_OUT.sub("", test_command)
+    return [path for path in paths if path in selection]
+
+
 async def run_suite(sandbox: Sandbox, test_command: str, timeout_s: float | None = None) -> TestRun:
     """Run the tests of the repository in a sandbox, under the guard. The default time is agent.tool_timeout_s."""
     paths = await files_in(sandbox)
     language = language_of_command(test_command) or language_of_files(paths)
     test_paths = [path for path in paths if language.runner.is_test_file(path)]
-    selection = _LEFT_OUT.sub("", test_command)
-    named_paths = [path for path in test_paths if path in selection]
+    named_paths = named_in(test_command, test_paths)
     test_files = {path: await sandbox.read_file(path) for path in named_paths or test_paths}
     guard = await Guard.before_work(sandbox, [test_command], prompt="")
     start = time.monotonic()

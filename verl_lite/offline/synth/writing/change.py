@@ -27,7 +27,6 @@ HOW_TO_CHANGE = (
     "solution passes and a partial one fails. They use no network, clock or randomness, and no new package."
 )
 _QUIET_OPTIONS = re.compile(r" --(assert=plain|tb=no)\b")  # These hide from the writer why a test fails.
-_LEFT_OUT = re.compile(r"--(ignore|deselect)[= ]+\S+")  # With these, pytest names a file in order not to run it.
 _CHECK = re.compile(r"assert|raises|warns|expect|fail")
 # On pytest's command line, @ starts a file of further arguments, and [ the parameters of a test.
 _RUNNABLE_PATH = re.compile(r"\w[\w./-]*")
@@ -140,8 +139,7 @@ class GrowingTask:
         return list(filter(self.language.runner.is_test_file, paths))
 
     def _names_test_files(self, command: str) -> bool:
-        selection = _LEFT_OUT.sub("", command)
-        return any(path in selection for path in self._runnable(self.tested.entries))
+        return bool(checkout.named_in(command, self._runnable(self.tested.entries)))
 
     def _command_with(self, new_files: list[str]) -> str:
         """Return the test command. One that runs only the files which it names gets the new ones too."""
