@@ -17,6 +17,6 @@ actor:
   optim:
     lr: 2.0e-5
 trainer:
-  total_training_steps: 8
-  test_freq: 8
+  total_training_steps: 6
+  test_freq: 6
   save_freq: -1
