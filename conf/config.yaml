@@ -67,6 +67,12 @@ rollout:
   gpu_memory_utilization: null  # Planned. The share of a GPU for the engine's weights and KV cache.
   max_num_seqs: 256  # The most sequences that one replica decodes at once.
   sync_bucket_mb: 256  # The size of one weight transfer. A larger tensor travels alone.
+  quantization: null  # fp8 makes vLLM sample with 8-bit weights and activations, on a GPU. The trainer is unchanged.
+  kv_offload_gib: 0  # The CPU memory in which a vLLM replica keeps KV cache that its GPUs have no room for. 0 is off.
+  speculative:  # Speculative decoding on vLLM. Tokens and log-probs are still those of the policy.
+    method: null  # ngram drafts from the episode's own text, draft_model with a small model, and mtp with the model's MTP head. Null is off.
+    num_tokens: 3  # The tokens that are drafted for one pass of the policy.
+    draft_path: null  # The small model of method=draft_model. It needs the policy's vocabulary.
   engine_kwargs: {}  # The engine's own settings. vllm takes fields of AsyncEngineArgs, and torch takes kv_cache_memory_bytes and max_num_batched_tokens.
   dispatch:  # These keys apply only to agents. Single replies queue in the engines.
     max_episodes: null  # The most episodes on one replica, counting those in a tool call. Null takes max_num_seqs.
@@ -155,7 +161,8 @@ actor:
   entropy_coeff: 0.0  # The weight of the entropy bonus.
   ppo_mini_batch_size: null  # The number of prompts in an optimizer step. Null is the whole batch.
   ppo_max_token_len_per_gpu: null  # Planned. The tokens of a micro-batch. A longer row gets one to itself.
-  ulysses_sequence_parallel_size: null  # Planned. The number of ranks that split each micro-batch's tokens, and in attention its heads.
+  context_parallel_size: null  # Planned. The number of ranks that split each micro-batch's tokens, so that a row can be longer than one GPU holds.
+  expert_parallel_size: null  # Planned. The number of ranks that split each layer's experts. Tokens then travel to the experts, and not the experts to every rank.
   logits_chunk_mb: null  # Planned. The size of the fp32 logits that are computed at once.
   use_torch_compile: false  # Compile the layers and the head. It is meant for long runs, and needs a C++ compiler.
   freeze_router: true  # Keep the routers of a mixture of experts fixed.

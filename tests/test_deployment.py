@@ -210,7 +210,7 @@ def test_an_image_passes_hadolint_and_has_what_it_installs(device):
     wanted = re.search(r"^ARG EXTRAS=(.*)", text, re.M)[1].split(",")
     assert {"cluster", "s3"} <= set(wanted) <= set(extras)
     if device == "cuda":
-        assert re.search(r"vllm==(\S+)", text)[1] in Requirement(*extras["vllm"]).specifier
+        assert re.search(r"vllm==(\S+)", text)[1] in Requirement(extras["vllm"][0]).specifier
         # The kernels must match the FlashInfer that vLLM brings, and only root can install them.
         assert text.index("vllm==") < text.index("python -m flashinfer download-kernels") < text.index("\nUSER ")
     home = re.search(r"^ENV HOME=(\S+) RAY_USAGE_STATS_ENABLED=0 RAY_USAGE_STATS_REPORT_URL=\"\"", text, re.M)[1]

@@ -25,11 +25,11 @@ class Rung:
     preset: str
     longest: int = _DEFAULT_ROW
     overrides: dict[str, Any] = field(default_factory=dict)
-    has_dry_run: bool = True
+    label: str = ""  # It tells rungs with the same model, preset and length apart.
 
     @property
     def name(self) -> str:
-        return f"{self.model}:{self.preset}:{self.longest}"
+        return f"{self.model}:{self.label or self.preset}:{self.longest}"
 
     def config(self, folder: Path) -> Config:
         """Write the model's config.json under `folder`, and return the job's config."""
@@ -54,8 +54,25 @@ def _preset_values(name: str) -> dict[str, Any]:
     return inherited | dict(leaves(values))
 
 
-# These are the sizes of scripts/general.sh, which is the launcher with the fewest GPUs.
-_LAUNCHER = {"trainer.nnodes": 4, "data.train_batch_size": 64}
+def _launcher(name: str, nodes: int, prompts: int, group: int, longest: int = 262_144) -> Rung:
+    """Return the rung with the sizes of scripts/NAME.sh."""
+    sizes = {"trainer.nnodes": nodes, "data.train_batch_size": prompts, "rollout.n": group}
+    return Rung("Qwen3.5-9B", "node", longest, sizes, label=f"{name}.sh")
+
+
+LAUNCHERS = [
+    _launcher("code", nodes=8, prompts=64, group=16),
+    _launcher("cyber", nodes=8, prompts=64, group=16),
+    _launcher("general", nodes=4, prompts=64, group=8),
+    _launcher("visual", nodes=8, prompts=32, group=8),
+    _launcher("music", nodes=8, prompts=32, group=8, longest=116_384),
+]
+_FLASH = {
+    "trainer.nnodes": 32,
+    "trainer.device_memory_gib": 139,  # an H200
+    "data.train_batch_size": 256,
+    "rollout.n": 16,
+}
 
 LADDER = [
     Rung("SmolLM2-360M", "gpu24"),
@@ -70,7 +87,6 @@ LADDER = [
     Rung("Qwen3-8B", "cluster"),
     Rung("Qwen3-30B-A3B", "cluster"),
     Rung("Qwen3-8B", "cluster", 131_072),
-    Rung("Qwen3.5-9B", "node", 262_144, _LAUNCHER, has_dry_run=False),
-    # Each linear-attention layer takes minutes to dry-run at that length. With offloads, the depth hardly matters.
-    Rung("Qwen3.5-9B-2-layers", "node", 262_144, _LAUNCHER),
+    *LAUNCHERS,
+    Rung("MiMo-V2-Flash", "node", 262_144, _FLASH, label="32x8-H200"),
 ]

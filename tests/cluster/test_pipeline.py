@@ -96,7 +96,7 @@ def test_a_split_lora_student_nears_each_sources_teacher_from_rollouts_and_from_
         ({"model.lora_alpha": 4}, "need model.lora_rank"),
         ({"model.lora_rank": 4, "actor.optim.name": "muown"}, "needs actor.optim.name=adamw"),
         ({"actor.policy_loss.loss_mode": "sft", "actor.kl_loss_coef": 0.1}, "SFT has none"),
-        ({"actor.ulysses_sequence_parallel_size": 2}, "must divide the 1 rank"),
+        ({"actor.context_parallel_size": 2}, "must divide the 1 rank"),
         ({"trainer.init_from": "nowhere"}, "trainer.init_from: .*nowhere has no checkpoints"),
     ],
 )

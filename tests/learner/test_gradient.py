@@ -83,8 +83,8 @@ def gradients(path, batch, cases):
         random.Random(order).shuffle(items)
         rows = [
             row
-            for item in balance(items, dist.get_world_size() // trainer.sequence_parallel_size)[
-                dist.get_rank() // trainer.sequence_parallel_size
+            for item in balance(items, dist.get_world_size() // trainer.context_parallel_size)[
+                dist.get_rank() // trainer.context_parallel_size
             ]
             for row in rows_of(
                 item.episode.payload[0], item.advantage, item.weight, {REF_LOGPROBS: [item.episode.payload[1]]}

@@ -94,14 +94,14 @@ def actor_gradients(path, rows, overrides):
     for case, mode in CASES.items():
         trainer = trainer_for(path, overrides | {"actor.policy_loss.loss_mode": mode, "actor.clip_ratio_c": None})
         own = rows_for(case, rows)[
-            dist.get_rank() // trainer.sequence_parallel_size :: dist.get_world_size() // trainer.sequence_parallel_size
+            dist.get_rank() // trainer.context_parallel_size :: dist.get_world_size() // trainer.context_parallel_size
         ]
         trainer.backward(own, objective := Objective(trainer.method, 0, CPU))
         results[case] = {name: whole(p.grad) for name, p in trainer.trained.items()}, objective.metrics(1)
     return results
 
 
-CUTS = [(1, {}), (3, {"actor.ppo_max_token_len_per_gpu": 1}), (2, {"actor.ulysses_sequence_parallel_size": 2})]
+CUTS = [(1, {}), (3, {"actor.ppo_max_token_len_per_gpu": 1}), (2, {"actor.context_parallel_size": 2})]
 
 
 @pytest.mark.slow
@@ -132,7 +132,7 @@ def two_critic_steps(path, rows, overrides, url):
     """The second update has two mini-batches. Returns its weights and gradient at each, and its advantages."""
     critic, seen = critic_for(path, overrides), []
     own = episodes_of(rows)[
-        dist.get_rank() // critic.sequence_parallel_size :: dist.get_world_size() // critic.sequence_parallel_size
+        dist.get_rank() // critic.context_parallel_size :: dist.get_world_size() // critic.context_parallel_size
     ]
     critic.update([own], 0)
     critic.save(url)

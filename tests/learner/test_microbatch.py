@@ -5,7 +5,7 @@ from tests.support.config import make_config
 from tests.support.episodes import random_ids, sequence_of, turn
 from tests.support.ranks import CPU
 from verl_lite.core.trajectory import Segment
-from verl_lite.learner.microbatch import cut
+from verl_lite.learner.microbatch import Cutter
 from verl_lite.learner.rows import rows_of
 from verl_lite.learner.trainer import Trainer
 
@@ -24,7 +24,7 @@ def groups(count, size, prompt, response, seed=0):
 @pytest.mark.parametrize("budget", [1, 50, 130, 10**6])
 def test_each_row_is_in_one_micro_batch_within_the_budget(packed, budget):
     rows = groups(3, 4, 20, 9) + groups(2, 3, 7, 30, seed=1)
-    batches = cut(rows, budget, packed=packed)
+    batches = Cutter(packed).cut(rows, budget)
     assert sorted(index for batch in batches for index in batch) == list(range(len(rows)))
     for batch in batches:
         inputs = [rows[index].inputs for index in batch]
@@ -33,7 +33,7 @@ def test_each_row_is_in_one_micro_batch_within_the_budget(packed, budget):
 
 
 def test_cuts_fall_between_groups():
-    assert [sorted(batch) for batch in cut(groups(3, 4, 40, 11), 150, packed=True)] == [
+    assert [sorted(batch) for batch in Cutter(packed=True).cut(groups(3, 4, 40, 11), 150)] == [
         [0, 1, 2, 3],
         [4, 5, 6, 7],
         [8, 9, 10, 11],

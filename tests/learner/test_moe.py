@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 
+from tests.learner.test_splitting import some_rows
 from tests.support.engines import request, running_engine, sync
 from tests.support.episodes import random_ids, row_of
 from tests.support.models import MOE_FAMILIES, plain_logprobs, plain_model
@@ -16,7 +17,7 @@ from tests.support.trainers import changed, own_rows, trainer_for, weights
 from verl_lite.agent.token_model import complete_turn
 from verl_lite.algo.mxfp4 import round_to_mxfp4
 from verl_lite.core.errors import UsageError
-from verl_lite.learner import moe
+from verl_lite.learner import moe, rounded_experts
 from verl_lite.learner.objective import Objective
 from verl_lite.models import routing
 from verl_lite.models.experts import routers_of
@@ -194,3 +195,12 @@ async def test_both_sides_compute_with_mxfp4_experts_and_the_masters_stay_exact(
     for own, parameter in trainer.trained.items():
         torch.testing.assert_close(whole(parameter.grad), rounded.get_parameter(own).grad, atol=2e-3, rtol=2e-3)
     assert not changed(dict(plain_model(path).named_parameters()), weights(trainer))
+
+
+def test_experts_are_rounded_once_a_step_however_many_micro_batches_it_has(model_path, one_rank, monkeypatch):
+    settings = {"actor.expert_format": "mxfp4", "model.enable_gradient_checkpointing": True}
+    trainer = trainer_for(model_path("moe"), settings | {"actor.ppo_max_token_len_per_gpu": 1})
+    rounded = []
+    monkeypatch.setattr(rounded_experts, "round_to_mxfp4", lambda shard, _: rounded.append(shard.shape) or shard)
+    trainer.update([some_rows()], 0)
+    assert len(some_rows()) > 2 and len(rounded) == len(trainer.rounded_experts) == 4

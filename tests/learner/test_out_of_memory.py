@@ -21,7 +21,7 @@ LIMIT = "actor.ppo_max_token_len_per_gpu"
 # Four rows make two micro-batches. A large eps keeps Adam from magnifying rounding errors.
 SETTINGS = {LIMIT: 20, "actor.optim.eps": 1e-3}
 HYBRID = {"actor.fsdp_config.fsdp_size": 2}
-SPLIT = {"actor.ulysses_sequence_parallel_size": 2, LIMIT: 10}
+SPLIT = {"actor.context_parallel_size": 2, LIMIT: 10}
 RECOMPUTED = {"model.enable_gradient_checkpointing": True}
 
 

@@ -79,7 +79,7 @@ def test_one_rank_has_pefts_logprobs_and_gradient(name, model_path, caplog):
 def train_on_each_rank(path, url):
     trainer = adapted(path, QLORA | {"model.enable_gradient_checkpointing": True})
     trainer.save(url)
-    split = trainer_for(path, QLORA | {"actor.ulysses_sequence_parallel_size": 2})
+    split = trainer_for(path, QLORA | {"actor.context_parallel_size": 2})
     split.load(url)
     return *gradient_of(trainer), split.logprobs([ROW])[0]
 

@@ -1,4 +1,4 @@
-"""Sequence parallelism, hybrid sharding, offloading and tiles: none changes a gradient, a sync or a checkpoint."""
+"""Context parallelism, hybrid sharding, offloading and tiles: none changes a gradient, a sync or a checkpoint."""
 
 import dataclasses
 
@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
+from transformers import AutoConfig
 
 from tests.learner.test_gradient import MODES, assert_same_gradient, gradients, make_batch, oracle_gradient
 from tests.support.engines import request, running_engine
@@ -14,12 +15,13 @@ from tests.support.ranks import CPU, on_ranks, whole
 from tests.support.trainers import trainer_for, weights
 from verl_lite.core.errors import UsageError
 from verl_lite.core.trajectory import Candidates, Segment
+from verl_lite.learner.context_parallel import require_splittable
 from verl_lite.learner.objective import Objective
 from verl_lite.learner.outgoing import OutgoingWeights
 from verl_lite.learner.rows import rows_of
 from verl_lite.models.state import into_buckets
 
-SPLIT = {"actor.ulysses_sequence_parallel_size": 2}
+SPLIT = {"actor.context_parallel_size": 2}
 HYBRID = {"actor.fsdp_config.fsdp_size": 2}
 
 
@@ -72,7 +74,7 @@ def some_rows(routed=False):
 
 def own_share(trainer, rows):
     return rows[
-        dist.get_rank() // trainer.sequence_parallel_size :: dist.get_world_size() // trainer.sequence_parallel_size
+        dist.get_rank() // trainer.context_parallel_size :: dist.get_world_size() // trainer.context_parallel_size
     ]
 
 
@@ -139,13 +141,6 @@ def test_a_layer_offloads_its_input_alone_and_its_mlp_sees_one_tile(model_path, 
     assert set(tiles) == {4, 3}
 
 
-@pytest.mark.parametrize(
-    ("name", "size", "cause"), [("qwen3_5", 2, "qwen3_5_text cannot be split"), ("dense", 4, "2 att")]
-)
-def test_what_cannot_be_split_is_refused_by_name(name, size, cause, model_path):
-    from transformers import AutoConfig
-
-    from verl_lite.learner.sequence_parallel import require_splittable
-
-    with pytest.raises(UsageError, match=cause):
-        require_splittable(AutoConfig.from_pretrained(model_path(name)), size)
+def test_what_cannot_be_split_is_refused_by_name(model_path):
+    with pytest.raises(UsageError, match="gemma2 cannot be split"):
+        require_splittable(AutoConfig.from_pretrained(model_path("gemma2")), 2)

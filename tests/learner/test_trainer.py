@@ -56,7 +56,7 @@ def test_buffers_are_not_rounded_to_a_bf16_checkpoints_dtype(tmp_path, one_rank)
 
 
 def outgoing_names(path):
-    return {name for name, _ in OutgoingWeights(trainer_for(path), checkpoint_names=True).stream()}
+    return {name for name, _ in OutgoingWeights(trainer_for(path), checkpoint_names=True, with_tower=False).stream()}
 
 
 def test_every_rank_sends_a_wrapped_models_text_decoder_under_its_checkpoints_names(model_path, tmp_path):

@@ -85,16 +85,58 @@ def test_pools_get_their_own_gpus_when_the_host_cannot_take_the_offload_or_the_u
 def test_several_nodes_each_get_a_copy_and_a_very_long_row_is_split(plan_for):
     assert plan_for("Qwen3-8B", 8, nodes=4).chosen[planned.FSDP_SIZE] == 8
     plan = plan_for("Qwen3-8B", 8, nodes=4, longest=262_144)
-    assert plan.fits and plan.chosen[planned.SEQUENCE_PARALLEL] > 1
+    assert plan.fits and plan.chosen[planned.CONTEXT_PARALLEL] > 1
 
 
 @pytest.mark.slow
-def test_the_launchers_length_is_refused_with_one_that_fits(plan_for):
+def test_the_launchers_length_fits_once_its_rows_are_split(plan_for):
     plan = plan_for("Qwen3.5-9B", 8, nodes=4, longest=262_144)
+    assert plan.fits and plan.chosen[planned.CONTEXT_PARALLEL] == 4
+    unsplit = plan_for("Qwen3.5-9B", 8, overrides={planned.CONTEXT_PARALLEL: 1}, nodes=4, longest=262_144)
+    assert not unsplit.fits and remedies_for(unsplit.usage) == [{planned.CONTEXT_PARALLEL: 4}]
+
+
+@pytest.mark.slow
+def test_a_length_that_cannot_fit_is_refused_with_one_that_does(plan_for):
+    plan = plan_for("Qwen3.5-9B", 1, overrides={"model.lora_rank": 32}, longest=262_144)
     assert not plan.fits
-    [remedy] = remedies_for(plan.usage)
-    assert plan_for("Qwen3.5-9B", 8, nodes=4, longest=1024 + remedy["data.max_response_length"]).fits
-    assert not plan_for("Qwen3.5-9B", 8, nodes=4, longest=1024 + remedy["data.max_response_length"] + 32_768).fits
+    length = 1024 + remedies_for(plan.usage)[0]["data.max_response_length"]
+    assert plan_for("Qwen3.5-9B", 1, overrides={"model.lora_rank": 32}, longest=length).fits
+    assert not plan_for("Qwen3.5-9B", 1, overrides={"model.lora_rank": 32}, longest=length + 32_768).fits
+
+
+@pytest.mark.slow
+def test_a_large_mixture_splits_its_experts_and_a_dense_model_has_none_to_split(plan_for):
+    plan = plan_for("Qwen3-30B-A3B", 8)
+    assert plan.fits and plan.chosen[planned.EXPERT_PARALLEL] == 8
+    assert "Without it, that would be 19" in "\n".join(plan.describe())
+    assert planned.EXPERT_PARALLEL not in plan_for("Qwen3-8B", 8).chosen
+    with pytest.raises(UsageError, match="the 6 ranks that share a copy of the model must divide its 128 experts"):
+        plan_for(
+            "Qwen3-30B-A3B",
+            6,
+            overrides={planned.EXPERT_PARALLEL: 2, planned.FSDP_SIZE: -1, planned.PLACEMENT: "colocated"},
+        )
+
+
+@pytest.mark.slow
+def test_ranks_share_a_row_rather_than_idle(plan_for):
+    four_rows = {"data.train_batch_size": 1, "rollout.n": 4}
+    assert plan_for("Qwen3-8B", 8, overrides=four_rows, nodes=4, longest=131_072).chosen[planned.CONTEXT_PARALLEL] == 8
+
+
+@pytest.mark.slow
+def test_the_engines_accelerations_are_counted(plan_for, tmp_path):
+    fixed = {planned.TENSOR_PARALLEL: 1, planned.PARAM_OFFLOAD: True, planned.OPTIMIZER_OFFLOAD: True}
+    draft = {"rollout.speculative.method": "draft_model"}
+    draft["rollout.speculative.draft_path"] = write_config("Qwen3-0.6B", tmp_path)
+    plain, fp8, drafting, offloading = (
+        plan_for("Qwen3-8B", 8, overrides=fixed | overrides).usage
+        for overrides in ({}, {"rollout.quantization": "fp8"}, draft, {"rollout.kv_offload_gib": 100})
+    )
+    assert drafting.cache_tokens < 0.6 * plain.cache_tokens < 0.6 * fp8.cache_tokens
+    assert "sleeping drafts" in drafting.host_parts.keys() - plain.host_parts.keys()
+    assert offloading.host - plain.host == pytest.approx(8 * 100 * GIB)
 
 
 def test_a_critic_and_a_reference_that_stay_on_the_gpu_are_counted(plan_for):
@@ -174,7 +216,7 @@ def test_on_a_cpu_the_nodes_memory_decides_and_a_card_cannot_be_named(plan_for):
 
 def test_layers_that_cannot_be_traced_are_guessed_on_the_high_side(tmp_path, monkeypatch):
     config = make_config({"model.path": write_config("SmolLM2-360M", tmp_path)})
-    traced = profile.ModelProfile(config, trainable=True).activations[0]
+    traced = profile.ModelProfile(config, trainable=True).activations()[0]
     monkeypatch.setattr("transformers.models.llama.modeling_llama.LlamaMLP.forward", lambda self, x: x.item())
-    guessed = profile.ModelProfile(config, trainable=True).activations[0]
+    guessed = profile.ModelProfile(config, trainable=True).activations()[0]
     assert 1.5 * traced.saved.per_token < guessed.saved.per_token < 3 * traced.saved.per_token

@@ -32,7 +32,7 @@ def test_the_gpu_path_with_a_stand_in_for_its_kernel(window, sinks, monkeypatch)
         return torch.cat([dense_attention(*part, keywords["scale"], left + 1 or None) for part in parts])
 
     def as_on_a_gpu(layout):
-        layout._on_gpu = layout._has_varlen = True
+        layout._groups_heads, layout._has_varlen = False, True
 
     monkeypatch.setattr(runs, "varlen_attn", stand_in)
     assert_attends_like_the_definition([5, 1, 13], [5, 6, 22], window, sinks, CPU, torch.float32, 1e-5, as_on_a_gpu)

@@ -4,6 +4,7 @@ import subprocess
 
 import pytest
 
+from scripts.dry_run.ladder import LAUNCHERS
 from tests.support.config import ROOT
 from verl_lite.preflight.settings.checks import training_config
 from verl_lite.preflight.settings.compose import compose
@@ -46,6 +47,8 @@ def test_a_launcher_has_the_releases_defaults_and_a_local_form(name, expected, l
     sizes = config.trainer.nnodes, data.train_batch_size, rollout.n, config.actor.optim.lr
     lengths = data.max_prompt_length + data.max_response_length, config.agent.max_turns, rollout.max_staleness
     assert (*sizes, *lengths, rollout.temperature, rollout.top_p, rollout.top_k) == expected
+    [rung] = [rung for rung in LAUNCHERS if rung.label == f"{name}.sh"]  # The dry run must have the same sizes.
+    assert (*rung.overrides.values(), rung.longest) == (*sizes[:3], lengths[0])
     local = launch(name, LOCAL="1")
     assert local.trainer.nnodes == 1 and local.trainer.n_gpus_per_node <= 1 and "135M" in local.model.path
     assert f"/recipes/{name}/" in local.agent.env

@@ -6,6 +6,8 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig, PreTrainedTokenizerFast
 
+from verl_lite.models.linear_attention import keep_kernels_off_the_cpu
+
 TOKENIZER_SIZE, VOCAB_SIZE = 320, 384  # the model has ids that the tokenizer lacks
 PAD, START, END = 0, 1, 2
 STOP_IDS = (PAD, END)
@@ -72,6 +74,8 @@ MORE_EXPERTS = {
     "qwen3_5_moe": ("qwen3_5_moe_text", _SHARED | ARCHITECTURES["qwen3_5"][1]),
     "qwen3_next": ("qwen3_next", _SHARED | ARCHITECTURES["qwen3_5"][1]),
 }  # fmt: skip
+# vLLM's CPU kernels for linear attention take no smaller heads.
+VLLM_LINEAR_ATTENTION = {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
 MOE_FAMILIES = ["moe", "granitemoe", "mixtral", "mimo_v2_flash", *MORE_EXPERTS]
 
 
@@ -110,7 +114,9 @@ def save_model(name, folder, dtype=torch.float32, **changes):
 
 def plain_model(path):
     """The oracle: stock transformers, with the attention that follows the architecture's definition."""
-    return AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32, attn_implementation="eager").eval()
+    model = AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32, attn_implementation="eager").eval()
+    keep_kernels_off_the_cpu(model)
+    return model
 
 
 def plain_distribution(model, token_ids, positions, temperature=1.0):

@@ -14,7 +14,7 @@ from verl_lite.models.layers import layers_of
 
 def rows_for(model, seed=0, count=4, length=10):
     """Rows of `length` input tokens with no shared prefix. Ranks that split a sequence get the same."""
-    rng = np.random.default_rng([seed, dist.get_rank() // model.sequence_parallel_size])
+    rng = np.random.default_rng([seed, dist.get_rank() // model.context_parallel_size])
     rows = []
     for number in range(count):
         prompt = np.array([number + 1, *random_ids(rng, 3)], np.int32)

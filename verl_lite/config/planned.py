@@ -12,7 +12,8 @@ CHECKPOINTING = "model.enable_gradient_checkpointing"
 ACTIVATION_OFFLOAD = "model.enable_activation_offload"
 TILE_TOKENS = "model.mlp_tile_tokens"
 MICRO_BATCH_TOKENS = "actor.ppo_max_token_len_per_gpu"
-SEQUENCE_PARALLEL = "actor.ulysses_sequence_parallel_size"
+CONTEXT_PARALLEL = "actor.context_parallel_size"
+EXPERT_PARALLEL = "actor.expert_parallel_size"
 LOGITS_CHUNK = "actor.logits_chunk_mb"
 FSDP_SIZE = "actor.fsdp_config.fsdp_size"
 OFFLOAD_POLICY = "actor.fsdp_config.offload_policy"
@@ -30,7 +31,8 @@ BEFORE_PLANNING: dict[str, Any] = {
     LOGITS_CHUNK: 256.0,
     TILE_TOKENS: 0,
     ACTIVATION_OFFLOAD: False,
-    SEQUENCE_PARALLEL: 1,
+    CONTEXT_PARALLEL: 1,
+    EXPERT_PARALLEL: 1,
     FSDP_SIZE: -1,
     OFFLOAD_POLICY: False,
     OPTIMIZER_OFFLOAD: False,

@@ -96,6 +96,15 @@ class DispatchConfig:
 
 
 @dataclass(frozen=True)
+class SpeculativeConfig:
+    """`rollout.speculative`: how vLLM drafts tokens, which the policy then checks in one pass."""
+
+    method: Literal["ngram", "draft_model", "mtp"] | None
+    num_tokens: Count
+    draft_path: str | None
+
+
+@dataclass(frozen=True)
 class RolloutConfig:
     """`rollout`: the inference engines, how they sample training episodes, and how stale those may be.
 
@@ -118,6 +127,9 @@ class RolloutConfig:
     gpu_memory_utilization: Share
     max_num_seqs: Count
     sync_bucket_mb: Positive
+    quantization: Literal["fp8"] | None
+    kv_offload_gib: NonNegative
+    speculative: SpeculativeConfig
     engine_kwargs: dict[str, Any]
     dispatch: DispatchConfig
     val_kwargs: ValidationConfig
@@ -131,6 +143,17 @@ class RolloutConfig:
     def records_candidates(self) -> bool:
         """Whether the engines record the tokens that were left, for the trainer to normalise over the same ones."""
         return self.candidate_replay and self.truncates
+
+    @property
+    def vllm_only_keys(self) -> list[str]:
+        """The keys that are set to something which only vLLM can do."""
+        is_set = {
+            "rollout.tensor_model_parallel_size above 1": self.tensor_model_parallel_size > 1,
+            "rollout.quantization": self.quantization,
+            "rollout.kv_offload_gib": self.kv_offload_gib,
+            "rollout.speculative.method": self.speculative.method,
+        }
+        return [key for key, value in is_set.items() if value]
 
 
 @dataclass(frozen=True)
@@ -276,7 +299,8 @@ class ActorConfig:
     entropy_coeff: float
     ppo_mini_batch_size: Count | None
     ppo_max_token_len_per_gpu: Count | None
-    ulysses_sequence_parallel_size: Count
+    context_parallel_size: Count
+    expert_parallel_size: Count
     logits_chunk_mb: Positive
     use_torch_compile: bool
     freeze_router: bool

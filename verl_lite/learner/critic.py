@@ -89,7 +89,7 @@ class Critic(Learner):
         metrics |= self.micro_batch_limit.take_metrics("perf/critic")
         loss, clipped, tokens = _sum_over_ranks([tally.totals[name] for name in _SUMS])
         # The ranks that split a sequence among them have all counted its whole loss.
-        metrics["critic/vf_loss"] = loss / self.sequence_parallel_size / len(rows_of_steps)
+        metrics["critic/vf_loss"] = loss / self.context_parallel_size / len(rows_of_steps)
         metrics["critic/vf_clipfrac"] = clipped / tokens
         return metrics
 

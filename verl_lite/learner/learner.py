@@ -20,9 +20,10 @@ from verl_lite.learner.microbatch import MicroBatch
 from verl_lite.learner.model import ShardedModel
 from verl_lite.learner.optimizers import build_optimizers
 from verl_lite.learner.rows import Row
+from verl_lite.learner.sharding import by_mesh
 from verl_lite.learner.stored import HashingWriter, failing_to, load_weights
 from verl_lite.learner.tally import Tally
-from verl_lite.models.experts import routers_of
+from verl_lite.models.experts import experts_of, routers_of
 from verl_lite.models.loading import compute_dtype
 from verl_lite.models.lora import is_adapter
 from verl_lite.models.state import weights_of
@@ -68,6 +69,12 @@ class Learner(ShardedModel):
 
         self.lm.zero_grad()
         self._run_pass(rows, add_gradient, [self.expert_load.counts, *tallies])
+        if self.meshes.expert:
+            # A split expert has summed over the tokens of its whole group, where FSDP would have averaged.
+            for experts in experts_of(self.lm).values():
+                for parameter in experts.parameters():
+                    if parameter.grad is not None:
+                        parameter.grad.div_(self.meshes.sizes.expert)
 
     def optimise(self, backward: Callable[[int], None], steps: int, updates: int) -> dict[str, float]:
         """Take `steps` optimizer steps, each after a call of `backward` with its index, and return their metrics.
@@ -194,8 +201,8 @@ class Learner(ShardedModel):
     def _gradient_norm(self) -> float:
         """Return the norm over all shards, which is the same on all ranks."""
         gradients = [parameter.grad for parameter in self.trained.values() if parameter.grad is not None]
-        total = torch.nn.utils.get_total_norm(gradients)
-        return float(total.full_tensor() if isinstance(total, DTensor) else total)
+        norms = [cast(DTensor, torch.nn.utils.get_total_norm(group)).full_tensor() for group in by_mesh(gradients)]
+        return math.hypot(*map(float, norms))
 
     def _step(self) -> float | None:
         """Step the optimizers and return the gradient's norm before clipping. If it is not finite, skip the step."""
@@ -204,7 +211,8 @@ class Learner(ShardedModel):
             self._skip_step()
             return None
         if norm > self._config.grad_clip:
-            torch.nn.utils.clip_grads_with_norm_(self.trained.values(), self._config.grad_clip, torch.tensor(norm))
+            for parameters in by_mesh(self.trained.values()):
+                torch.nn.utils.clip_grads_with_norm_(parameters, self._config.grad_clip, torch.tensor(norm))
         for optimizer in self.optimizers:
             optimizer.step()
         self.lm.zero_grad()

@@ -5,7 +5,8 @@ A packable model gets its rows packed into one line (see models/packing.py). Any
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -13,9 +14,13 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from verl_lite.core.trajectory import Candidates, ImageSpan, Sampled
+from verl_lite.core.trajectory import Candidates, Sampled
 from verl_lite.learner.rows import TOKEN_BITS, Row
-from verl_lite.models.packing import Packing, Places, common_prefix, concat_indices
+from verl_lite.models.attention import is_packable
+from verl_lite.models.families import family_of
+from verl_lite.models.line import Places, concat_indices
+from verl_lite.models.packing import Packing, common_prefix
+from verl_lite.models.vision import RowWithImages
 
 # What a rank runs when it has no rows left, since every rank must join each of FSDP's collectives.
 FILLER = Row(
@@ -25,24 +30,37 @@ FILLER = Row(
 )
 # A token that an earlier row has computed counts as this share of a token, since only its keys and values are copied.
 _SHARED_COST = 1 / 8
+_SHARED_COST_IN_LINEAR_ATTENTION = 1 / 3  # The delta rule also runs over it again.
 
 
-def cut(rows: list[Row], max_tokens: int, *, packed: bool) -> list[list[int]]:
-    """Return the indices of the rows of each micro-batch. A row longer than `max_tokens` gets one to itself."""
-    keys = [row.keys for row in rows]
-    return _cut_packed(keys, max_tokens) if packed else _cut_padded(keys, max_tokens)
+@dataclass(frozen=True)
+class Cutter:
+    """Divides rows into micro-batches, in the way that suits one model."""
+
+    packed: bool
+    shared_cost: float = _SHARED_COST
+
+    @classmethod
+    def of(cls, architecture: Any) -> "Cutter":
+        """Return the cutter for a model with this transformers config."""
+        shared_cost = _SHARED_COST_IN_LINEAR_ATTENTION if family_of(architecture).has_delta_rule else _SHARED_COST
+        return cls(is_packable(architecture), shared_cost)
+
+    def cut(self, rows: list[Row], max_tokens: int) -> list[list[int]]:
+        """Return the indices of the rows of each micro-batch. A row longer than `max_tokens` gets one to itself."""
+        keys = [row.keys for row in rows]
+        return _cut_packed(keys, max_tokens, self.shared_cost) if self.packed else _cut_padded(keys, max_tokens)
+
+    def size_of(self, rows: list[Row]) -> int:
+        """Return the tokens that `cut` counts for a micro-batch that it made."""
+        lengths = [len(row.keys) for row in rows]
+        if not self.packed:
+            return max(lengths) * len(rows)
+        shared = sum(common_prefix(first.keys, second.keys) for first, second in itertools.pairwise(rows))
+        return math.ceil(sum(lengths) - (1 - self.shared_cost) * shared)
 
 
-def size_of(rows: list[Row], *, packed: bool) -> int:
-    """Return the tokens that `cut` counts for a micro-batch that it made."""
-    lengths = [len(row.keys) for row in rows]
-    if not packed:
-        return max(lengths) * len(rows)
-    shared = sum(common_prefix(first.keys, second.keys) for first, second in itertools.pairwise(rows))
-    return math.ceil(sum(lengths) - (1 - _SHARED_COST) * shared)
-
-
-def _cut_packed(rows: list[NDArray[np.integer]], max_tokens: int) -> list[list[int]]:
+def _cut_packed(rows: list[NDArray[np.integer]], max_tokens: int, shared_cost: float) -> list[list[int]]:
     """Sort the rows so that those with a shared prefix are neighbours, and cut where neighbours share little.
 
     A cut between two rows means that their shared prefix is computed twice.
@@ -61,7 +79,7 @@ def _cut_packed(rows: list[NDArray[np.integer]], max_tokens: int) -> list[list[i
             possible_ends.append(end)
             if end == len(order):
                 break
-            tokens += len(sorted_rows[end]) - (1 - _SHARED_COST) * shared[end]
+            tokens += len(sorted_rows[end]) - (1 - shared_cost) * shared[end]
             end += 1
         # Of the cuts that leave the micro-batch at least half full, take the last that splits the shortest prefix.
         late_ends = possible_ends[len(possible_ends) // 2 :]
@@ -95,12 +113,11 @@ class MicroBatch:
     sources: Places  # for each target, the index of the hidden state that predicts it, in the model's flattened output
     has_weight: NDArray[np.bool_]  # for each target, whether it counts in the loss
     candidates: Candidates | None  # for each target, the tokens that it was sampled from
-    images: Sequence[tuple[ImageSpan, ...]] = ()  # for each row
+    images: list[RowWithImages]
 
     def __init__(self, rows: list[Row], device: torch.device, *, packed: bool) -> None:
         self.rows = rows
         self.device = device
-        self.images = [row.images for row in rows]
         self._places: list[Places]  # for each row, the indices of its inputs among the model's flattened inputs
         if packed:
             layout = Packing([row.keys for row in rows], device)
@@ -113,6 +130,12 @@ class MicroBatch:
             padded = [np.pad(row.inputs, (0, width - len(row.inputs))) for row in rows]
             self.inputs = {"input_ids": concat_indices(padded, device).view(len(rows), width)}
             self._places = [index * width + np.arange(len(row.inputs)) for index, row in enumerate(rows)]
+
+        self.images = [
+            RowWithImages(row.inputs, row.images, places)
+            for row, places in zip(rows, self._places, strict=True)
+            if row.images
+        ]
 
         # The hidden state before a token predicts that token.
         sources = [places[row.positions - 1] for row, places in zip(rows, self._places, strict=True)]

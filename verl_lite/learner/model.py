@@ -10,24 +10,30 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from verl_lite.algo.method import Method
+from verl_lite.config.parallel import ParallelSizes
 from verl_lite.config.schema import ActorConfig, Config, ModelConfig
 from verl_lite.core.errors import UsageError
 from verl_lite.core.seeds import derive_seed
 from verl_lite.core.trajectory import Floats
 from verl_lite.learner.activations import recompute_layers, tile_mlps
+from verl_lite.learner.context_parallel import MicroBatchSlice, require_splittable
+from verl_lite.learner.expert_parallel import require_splittable_experts
 from verl_lite.learner.fsdp_reset import abandon_pass
+from verl_lite.learner.meshes import Meshes
 from verl_lite.learner.micro_batch_limit import MicroBatchLimit
-from verl_lite.learner.microbatch import FILLER, MicroBatch, cut
-from verl_lite.learner.moe import ExpertLoad, freeze_routers, round_experts
+from verl_lite.learner.microbatch import FILLER, Cutter, MicroBatch
+from verl_lite.learner.moe import ExpertLoad, freeze_routers
 from verl_lite.learner.offloading import Offloader
 from verl_lite.learner.policy import Policy
+from verl_lite.learner.rounded_experts import gathering_rounded, matrices_to_round
 from verl_lite.learner.rows import Row
-from verl_lite.learner.sequence_parallel import MicroBatchSlice, require_splittable
 from verl_lite.learner.sharding import compile_policy, load_shards, shard
 from verl_lite.learner.stored import load_weights
 from verl_lite.learner.tally import Tally
 from verl_lite.learner.voting import OtherRankOutOfMemory, vote_to_go_on, vote_to_stop
-from verl_lite.models.attention import is_packable
+from verl_lite.models.delta_rule import try_backward_pass
+from verl_lite.models.experts import count_experts
+from verl_lite.models.families import family_of
 from verl_lite.models.heap import trim_heap
 from verl_lite.models.loading import CausalLM, build_skeleton, compute_dtype, load_model
 from verl_lite.models.lora import add_adapters, is_adapter
@@ -43,14 +49,14 @@ MicroBatchFunction = Callable[[list[int], MicroBatch], None]
 def micro_batch_tokens(actor: ActorConfig, device: torch.device) -> int:
     """Return the tokens that a micro-batch may have at first, over all the ranks that split it."""
     tokens_per_gpu = actor.ppo_max_token_len_per_gpu or DEFAULT_MICRO_BATCH_TOKENS[device.type]
-    return tokens_per_gpu * actor.ulysses_sequence_parallel_size
+    return tokens_per_gpu * actor.context_parallel_size
 
 
 class ShardedModel:
     """One rank of a language model that FSDP2 has sharded. It computes log-probs, in micro-batches that fit the memory.
 
-    Every rank of the process group must make the same calls in the same order. Under sequence parallelism, each group
-    of `sequence_parallel_size` consecutive ranks must also get the same rows.
+    Every rank of the process group must make the same calls in the same order. Under context parallelism, each group
+    of `context_parallel_size` consecutive ranks must also get the same rows.
     """
 
     role = "reference or teacher"  # in messages
@@ -59,23 +65,25 @@ class ShardedModel:
         actor = config.actor
         model = config.model
         self.device = device
-        self.sequence_parallel_size = actor.ulysses_sequence_parallel_size
+        self.context_parallel_size = actor.context_parallel_size
         has_adapters = trainable and model.lora_rank > 0
         self.lora_scale = model.lora_alpha / model.lora_rank if has_adapters else 0.0
         self._fsdp_config = actor.fsdp_config
         self._replays_routes = trainable and config.rollout.enable_rollout_routing_replay
         self._offloader: Offloader | None = None  # It is made at the first offload, since many runs have none.
-        self._sequence_group = None
-        if self.sequence_parallel_size > 1:
-            self._sequence_group, _ = dist.new_subgroups(self.sequence_parallel_size)
 
         self.lm = self._build_without_weights(config, trainable=trainable)
-        self._packed = is_packable(self.lm.config)
-        self.micro_batch_limit = MicroBatchLimit(config, micro_batch_tokens(actor, device), packed=self._packed)
+        sizes = ParallelSizes.of(actor, dist.get_world_size())
+        if not count_experts(self.lm.config):  # The teacher or the critic of a mixture of experts may be dense.
+            sizes = replace(sizes, expert=1)
+        sizes.require_equal_shares(count_experts(self.lm.config))
+        self.meshes = Meshes(sizes, device)
+        self._cutter = Cutter.of(self.lm.config)
+        self.micro_batch_limit = MicroBatchLimit(config, micro_batch_tokens(actor, device), self._cutter, sizes.expert)
+        self.rounded_experts = matrices_to_round(self.lm) if actor.expert_format else {}
 
         # Each of these steps wraps the forward methods that the steps before it have left, so their order matters.
         recomputes = model.enable_gradient_checkpointing or model.enable_activation_offload
-        self.rounded_experts = round_experts(self.lm, recompute=not recomputes) if actor.expert_format else {}
         self.routing = Routing(self.lm)
         self.expert_load = ExpertLoad(self.routing)
         if model.mlp_tile_tokens:
@@ -84,9 +92,11 @@ class ShardedModel:
         if trainable and recomputes:
             recompute_layers(self.lm, offload=model.enable_activation_offload)
 
-        shard(self.policy, self.lm, device, actor.fsdp_config)
+        shard(self.policy, self.lm, self.meshes, device, offload=actor.fsdp_config.offload_policy)
         load_shards(self.lm, self._source(config), device, offload=actor.fsdp_config.offload_policy)
         self.logprobs([FILLER])  # A model that cannot run fails now, before anything is generated.
+        if trainable and family_of(self.lm.config).has_delta_rule:
+            try_backward_pass(device)
         if self._replays_routes:
             self._check_replay()
 
@@ -96,7 +106,7 @@ class ShardedModel:
         With `counts_load`, the tokens that each expert gets are counted. Only those that predict a trained token
         count, so that padding and shared prefixes do not change the result.
         """
-        local_batch = MicroBatchSlice(batch, self._sequence_group) if self._sequence_group else batch
+        local_batch = MicroBatchSlice(batch, self.meshes.context) if self.meshes.context else batch
         self.routing.forced = local_batch.routes() if self._replays_routes else None
         logprobs, entropy = self.policy(local_batch)
         if counts_load and self.routing.used:
@@ -111,7 +121,7 @@ class ShardedModel:
 
         Every rank yields the same number of them. A rank that has fewer adds fillers, which have no indices.
         """
-        batches = cut(rows, self.micro_batch_limit.tokens, packed=self._packed)
+        batches = self._cutter.cut(rows, self.micro_batch_limit.tokens)
         filler_count = _largest_on_any_rank(len(batches)) - len(batches)
         batches += [[] for _ in range(filler_count)]
         self.micro_batch_limit.forget_micro_batches()
@@ -119,7 +129,7 @@ class ShardedModel:
             self._choose_reductions(is_last=number == len(batches))
             batch_rows = [rows[index] for index in indices] or [FILLER]
             self.micro_batch_limit.note_micro_batch(batch_rows)
-            yield indices, MicroBatch(batch_rows, self.device, packed=self._packed)
+            yield indices, MicroBatch(batch_rows, self.device, packed=self._cutter.packed)
 
     @torch.no_grad()
     def logprobs(self, rows: list[Row]) -> list[Floats]:
@@ -157,12 +167,20 @@ class ShardedModel:
             self._offloader.onload()
 
     def _run_pass(self, rows: list[Row], process: MicroBatchFunction, tallies: Sequence[Tally[Any]] = ()) -> None:
-        """Call `process` on each micro-batch. If any rank runs out of memory, all start again with smaller ones.
+        """Call `process` on each micro-batch of the rows."""
+        if self._offloader is not None and self._offloader.is_offloaded:
+            raise RuntimeError(f"The {self.role} is offloaded. Call onload() before computing with it.")
+        rounded = {self.lm.get_parameter(name): dimension for name, dimension in self.rounded_experts.items()}
+        with gathering_rounded(self.policy, rounded, self.device):
+            self._attempt_until_it_fits(rows, process, tallies)
+
+    def _attempt_until_it_fits(
+        self, rows: list[Row], process: MicroBatchFunction, tallies: Sequence[Tally[Any]]
+    ) -> None:
+        """If any rank runs out of memory, all start again with smaller micro-batches.
 
         The gradients of the failed attempt are dropped, and so is what it added to `tallies`.
         """
-        if self._offloader is not None and self._offloader.is_offloaded:
-            raise RuntimeError(f"The {self.role} is offloaded. Call onload() before computing with it.")
         snapshots = [tally.snapshot() for tally in tallies]
         while True:
             try:
@@ -243,7 +261,8 @@ class ShardedModel:
         # Weights that are trained need fp32 masters, or small updates would be rounded away.
         trains_base = trainable and not self.lora_scale
         lm = build_skeleton(config.model, torch.float32 if trains_base else compute_dtype(self.device))
-        require_splittable(lm.config, self.sequence_parallel_size)
+        require_splittable(lm.config, self.context_parallel_size)
+        require_splittable_experts(lm, config.actor.expert_parallel_size)
         lm.requires_grad_(trainable)
         if trainable and config.actor.freeze_router:
             freeze_routers(lm)

@@ -1,18 +1,12 @@
-"""What the trainer does to a mixture of experts (MoE): it freezes routers, rounds experts and measures their load."""
-
-import functools
-from collections.abc import Callable
-from typing import Any
+"""What the trainer does to a mixture of experts (MoE): it freezes the routers, and measures the experts' load."""
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
+from torch import Tensor
 
-from verl_lite.algo.mxfp4 import round_to_mxfp4
 from verl_lite.core.errors import UsageError
 from verl_lite.learner.tally import Tally
-from verl_lite.models.experts import count_experts, experts_of, matrices_of, routers_of
+from verl_lite.models.experts import count_experts, routers_of
 from verl_lite.models.loading import CausalLM
 from verl_lite.models.routing import Routing
 
@@ -29,40 +23,6 @@ def freeze_routers(model: CausalLM) -> None:
         )
     for router in routers.values():
         router.requires_grad_(False)
-
-
-def round_experts(model: CausalLM, *, recompute: bool) -> dict[str, int]:
-    """Make the experts compute with weights that are rounded to MXFP4, while their master weights stay exact.
-
-    Return the name of each rounded tensor, with the index of its input dimension. Ask for `recompute` unless whole
-    layers are recomputed. Otherwise each rank keeps all layers' rounded weights, unsharded, for the backward pass.
-    """
-    experts_by_name = experts_of(model)
-    if not experts_by_name:
-        raise UsageError(f"actor.expert_format: the experts of this {model.config.model_type} model were not found")
-    input_dims = {}
-    for name, experts in experts_by_name.items():
-        forward: Any = functools.partial(_with_rounded_weights, experts, experts.forward)
-        if recompute:
-            forward = functools.partial(checkpoint, forward, use_reentrant=False)
-        experts.forward = torch.compiler.disable(forward)
-        for tensor_name, dimension in matrices_of(experts).items():
-            input_dims[f"{name}.{tensor_name}"] = dimension
-    return input_dims
-
-
-def _with_rounded_weights(experts: nn.Module, forward: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
-    """Call `forward` with rounded weights, whose gradient goes to the exact ones (a straight-through estimator)."""
-    matrices = matrices_of(experts)
-    for name, dimension in matrices.items():
-        exact = getattr(experts, name)
-        # An attribute hides the parameter of its name. The difference is 0, and passes the gradient straight through.
-        vars(experts)[name] = round_to_mxfp4(exact, dimension) + (exact - exact.detach())
-    try:
-        return forward(*arguments, **keywords)
-    finally:
-        for name in matrices:
-            del vars(experts)[name]
 
 
 class ExpertLoad:

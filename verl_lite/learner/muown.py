@@ -17,13 +17,14 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 
 from verl_lite.config.schema import OptimizerConfig
-from verl_lite.learner.sharding import SHARD
+from verl_lite.learner.meshes import SHARD
 from verl_lite.models.loading import compute_dtype
 
 _COEFFICIENTS = (3.4445, -4.7750, 2.0315)
+_BY_ROW = (Shard(0),)
 _TINY = 1e-12  # It keeps a row of zeros from being divided by zero.
 _ROW_STATE = ("gain", "norm", "gain_avg", "gain_avg_sq")  # g, n, and Adam's two moments of dg
 
@@ -71,12 +72,12 @@ class Muown(torch.optim.Optimizer):
         rank_count = self._mesh.size()
         for start in range(0, len(parameters), rank_count):
             batch = parameters[start : start + rank_count]
-            directions = self._orthogonalise([self._direction(parameter) for parameter in batch])
+            directions = self._orthogonalise(batch, [self._direction(parameter) for parameter in batch])
             for parameter, direction in zip(batch, directions, strict=True):
                 self._apply(parameter, direction)
 
-    def _direction(self, parameter: Any) -> DTensor:
-        """Update the momentum and the moments of the gain, and return dV + μ·M."""
+    def _direction(self, parameter: Any) -> Tensor:
+        """Update the momentum and the moments of the gain, and return this rank's shard of dV + μ·M."""
         state = self._local_state(parameter)
         dimension = self._input_dims[parameter]
         beta1, beta2 = self._config.betas
@@ -97,27 +98,25 @@ class Muown(torch.optim.Optimizer):
         direction = (gradient - unit * d_gain).mul_(state["gain"] / state["norm"])  # This is dV.
         state["momentum"].mul_(mu).add_(direction)
         direction.add_(state["momentum"], alpha=mu)
-        return DTensor.from_local(
-            direction.to(self._device),
-            self._mesh,
-            parameter.placements[-1:],
-            shape=parameter.shape,
-            stride=parameter.stride(),
-        )
+        on_device: Tensor = direction.to(self._device)
+        return on_device
 
-    def _orthogonalise(self, directions: list[DTensor]) -> list[Tensor]:
-        """Return this rank's shard of each direction after Newton-Schulz.
+    def _orthogonalise(self, parameters: list[nn.Parameter], directions: list[Tensor]) -> list[Tensor]:
+        """Return this rank's shard of each parameter's direction after Newton-Schulz.
 
         A matrix is gathered, and rank i computes the i-th and deals the result out. Fused experts need no other rank,
         since each expert is a matrix of its own and lies whole on one rank.
         """
         steps = self._config.muown.newton_schulz_steps
         results = []
-        for direction in directions:
+        for parameter, direction in zip(parameters, directions, strict=True):
             if direction.ndim == 2:
-                results.append(direction.full_tensor())
+                shape, stride = parameter.shape, parameter.stride()
+                results.append(
+                    DTensor.from_local(direction, self._mesh, _BY_ROW, shape=shape, stride=stride).full_tensor()
+                )
             else:
-                results.append(newton_schulz(direction.to_local(), steps))
+                results.append(newton_schulz(direction, steps))
 
         # All gathering is done before any rank begins, so that the ranks compute at the same time.
         rank = self._mesh.get_local_rank()
@@ -125,10 +124,9 @@ class Muown(torch.optim.Optimizer):
             results[rank] = newton_schulz(results[rank], steps).contiguous()
 
         shards = []
-        for owner, (direction, result) in enumerate(zip(directions, results, strict=True)):
-            if direction.ndim == 2:
-                dealt = distribute_tensor(result, direction.device_mesh, direction.placements, src_data_rank=owner)
-                shards.append(dealt.to_local())
+        for owner, result in enumerate(results):
+            if result.ndim == 2:
+                shards.append(distribute_tensor(result, self._mesh, _BY_ROW, src_data_rank=owner).to_local())
             else:
                 shards.append(result)
         return shards

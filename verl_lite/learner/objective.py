@@ -126,7 +126,7 @@ class Objective:
         largest_gap = max(totals.pop(_LARGEST_GAP) for totals in of_ranks)
         sums: dict[str, float] = defaultdict(float)
         # The ranks that split a sequence among them all compute the whole loss, so one of them stands for the rest.
-        for totals in of_ranks[:: self._config.ulysses_sequence_parallel_size]:
+        for totals in of_ranks[:: self._config.context_parallel_size]:
             for name, total in totals.items():
                 sums[name] += total
         return sums, largest_gap

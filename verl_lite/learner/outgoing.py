@@ -3,6 +3,7 @@
 import itertools
 import re
 from collections.abc import Callable, Iterator
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -28,9 +29,10 @@ class OutgoingWeights:
     needs, except that experts stay stacked in the families for which vLLM takes them so.
     """
 
-    def __init__(self, model: ShardedModel, *, checkpoint_names: bool) -> None:
+    def __init__(self, model: ShardedModel, *, checkpoint_names: bool, with_tower: bool = True) -> None:
         self._model = model
         self._checkpoint_names = checkpoint_names
+        self._with_tower = with_tower
         self._dtype = compute_dtype(model.device)
         self._quantized = quantized_layers(model.lm)
 
@@ -64,7 +66,7 @@ class OutgoingWeights:
     def _base_weights(self) -> dict[str, Tensor]:
         """Return the weights without the adapters. A 4-bit map has no weight, so a meta tensor stands for it."""
         lm = self._model.lm
-        unused = tower_of(lm) if self._checkpoint_names else set()  # vLLM loads the text decoder alone.
+        unused = set() if self._with_tower else tower_of(lm)
         weights = {
             name: tensor
             for name, tensor in weights_of(lm).items()
@@ -92,10 +94,7 @@ class OutgoingWeights:
         """Return a weight unsharded, with the values that the trainer's forward pass uses."""
         if name in self._quantized:
             return self._dequantize(name, tensor.shape)
-        whole = self._whole(tensor)
-        if name in self._model.rounded_experts:
-            return round_to_mxfp4(whole, self._model.rounded_experts[name])
-        return whole
+        return self._whole(tensor, rounded_along=self._model.rounded_experts.get(name))
 
     def _describe(self, name: str, tensor: Tensor) -> Tensor:
         return torch.empty(tensor.shape, dtype=self._dtype_of(tensor), device="meta")
@@ -106,11 +105,17 @@ class OutgoingWeights:
         scales = layer.nf4_scales.to(self._model.device)
         return dequantize(codes, scales, shape).to(self._dtype)
 
-    def _whole(self, tensor: Tensor) -> Tensor:
+    def _whole(self, tensor: Tensor, rounded_along: int | None = None) -> Tensor:
+        """Gather a tensor. Given the index of its input dimension, each rank first rounds its shard to MXFP4."""
         # An offloaded shard moves before it is cast. In one call, torch would cast it on the CPU, into unpinned memory.
         shard = tensor.detach().to(self._model.device)
         shard = shard.to(self._dtype_of(tensor))
-        return shard.full_tensor() if isinstance(shard, DTensor) else shard
+        if not isinstance(shard, DTensor):
+            return shard
+        if rounded_along is not None:
+            shard = cast(DTensor, shard.clone())  # Without a cast, it is still the master.
+            shard.to_local().copy_(round_to_mxfp4(shard.to_local(), rounded_along))
+        return shard.full_tensor()
 
     def _dtype_of(self, tensor: Tensor) -> torch.dtype:
         """Return the dtype that a tensor is sent in. Buffers, such as a router's balancing bias, keep theirs."""

@@ -15,8 +15,8 @@ from verl_lite.core.errors import UsageError
 from verl_lite.core.trajectory import Candidates
 from verl_lite.learner.microbatch import MicroBatch
 from verl_lite.models.heap import trim_heap
+from verl_lite.models.line import Places, concat_indices
 from verl_lite.models.loading import CausalLM
-from verl_lite.models.packing import Places, concat_indices
 from verl_lite.models.vision import VisionEncoder
 
 
@@ -32,9 +32,11 @@ def through_backbone(lm: CausalLM, batch: MicroBatch) -> tuple[Tensor, Tensor]:
         captured.append(hidden)
         return hidden[:1, -1:].detach()
 
-    inputs = batch.inputs
-    if any(batch.images):
-        inputs = VisionEncoder(lm).inputs(batch.inputs["input_ids"], batch.images)
+    inputs = dict(batch.inputs)
+    if batch.images:
+        input_ids = inputs.pop("input_ids")
+        counting_up = torch.arange(input_ids.shape[1], device=batch.device).expand_as(input_ids)
+        inputs |= VisionEncoder(lm).inputs(input_ids, inputs.get("position_ids", counting_up), batch.images)
     with lm.get_output_embeddings().register_forward_pre_hook(intercept):
         logits = lm(**inputs, use_cache=False).logits
     return captured[0], logits

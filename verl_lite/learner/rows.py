@@ -6,9 +6,11 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
+from verl_lite.core.seeds import derive_seed
 from verl_lite.core.trajectory import Floats, ImageSpan, Ints, Routes, Sampled, Segment, Sequence
 
 TOKEN_BITS = 2**32 - 1  # the bits of an entry of `Row.keys` that hold the token id
+_HASH_MODULUS = 2**31 - 1
 
 # The columns that other models may add to a row.
 REF_LOGPROBS = "ref_logprobs"
@@ -39,16 +41,20 @@ class Row:
     def keys(self) -> NDArray[np.integer]:
         """A number for each input, such that two rows may share a prefix as far as these agree.
 
-        It is the token id. Under routing replay the bits above the id hold a hash of the token's experts, since equal
-        tokens that were routed differently have different hidden states.
+        It is the token id. Equal tokens have different hidden states if they were routed differently, or stand for
+        different images. So the bits above the id hold a hash of the token's recorded experts and of its image.
         """
         inputs = self.inputs
-        if self.routes is None:
+        if self.routes is None and not self.images:
             return inputs
-        experts = np.sort(self.routes[: len(inputs)]).reshape(len(inputs), -1)  # Their order in a layer is irrelevant.
-        factors = np.random.default_rng(0).integers(2**31, size=experts.shape[1])
-        hashes = np.einsum("ij,j->i", experts, factors) % (2**31 - 1)
-        return np.asarray((hashes << 32) | inputs)
+        hashes = np.zeros(len(inputs), np.int64)
+        if self.routes is not None:
+            experts = np.sort(self.routes[: len(inputs)]).reshape(len(inputs), -1)  # Their order is irrelevant.
+            factors = np.random.default_rng(0).integers(2**31, size=experts.shape[1])
+            hashes += np.einsum("ij,j->i", experts, factors)
+        for span in self.images:
+            hashes[span.start : span.end] += derive_seed(0, str(span.image)) % _HASH_MODULUS
+        return np.asarray((hashes % _HASH_MODULUS << 32) | inputs)
 
     def is_fresh(self, version: int) -> NDArray[np.bool_]:
         """Return, for each trained token, whether the weights of `version` must reproduce its recorded log-prob."""

@@ -1,20 +1,25 @@
 """Shards a model with FSDP2 and fills it from the checkpoint."""
 
+from collections.abc import Iterable
+from typing import TypeVar, cast
+
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 
-from verl_lite.config.schema import FsdpConfig
 from verl_lite.core.errors import UsageError
+from verl_lite.learner.expert_parallel import split_experts
+from verl_lite.learner.meshes import Meshes
 from verl_lite.learner.policy import Policy
 from verl_lite.learner.voting import vote_before_collectives
+from verl_lite.models.experts import experts_of
 from verl_lite.models.layers import layers_of
 from verl_lite.models.loading import CausalLM, compute_dtype
 
-SHARD = "shard"  # the dimension of the mesh along which a tensor is split
+AnyTensor = TypeVar("AnyTensor", bound=torch.Tensor)
 
 
 def compile_policy(policy: Policy) -> None:
@@ -24,19 +29,32 @@ def compile_policy(policy: Policy) -> None:
     policy.score = torch.compile(policy.score, dynamic=True)  # type: ignore[method-assign]
 
 
-def shard(root: nn.Module, lm: CausalLM, device: torch.device, config: FsdpConfig) -> None:
-    """Make each layer one FSDP unit. The embeddings and the head stay in the root's, which keeps them tied."""
-    ranks = dist.get_world_size()
-    if 0 < config.fsdp_size < ranks:  # This is hybrid sharding: several copies of the model, each of them sharded.
-        shape = (ranks // config.fsdp_size, config.fsdp_size)
-        mesh = init_device_mesh(device.type, shape, mesh_dim_names=("replicate", SHARD))
-    else:
-        mesh = init_device_mesh(device.type, (ranks,), mesh_dim_names=(SHARD,))
+def shard(root: nn.Module, lm: CausalLM, meshes: Meshes, device: torch.device, *, offload: bool) -> None:
+    """Make each layer one FSDP unit. The embeddings and the head stay in the root's, which keeps them tied.
+
+    Under expert parallelism, a rank's share of a layer's experts is a unit of its own, among the ranks that have it.
+    """
     precision = MixedPrecisionPolicy(compute_dtype(device), reduce_dtype=torch.float32, cast_forward_inputs=False)
-    offloading = CPUOffloadPolicy(pin_memory=device.type == "cuda") if config.offload_policy else OffloadPolicy()
-    for module in [*layers_of(lm), root]:
+    offloading = CPUOffloadPolicy(pin_memory=device.type == "cuda") if offload else OffloadPolicy()
+
+    def make_unit(module: nn.Module, mesh: DeviceMesh) -> None:
         unit = fully_shard(module, mesh=mesh, mp_policy=precision, offload_policy=offloading)
         vote_before_collectives(unit, shard_count=mesh.shape[-1])
+
+    if meshes.expert and meshes.expert_fsdp:
+        for experts in experts_of(lm).values():
+            split_experts(experts, meshes.expert)
+            make_unit(experts, meshes.expert_fsdp)
+    for module in [*layers_of(lm), root]:
+        make_unit(module, meshes.fsdp)
+
+
+def by_mesh(tensors: Iterable[AnyTensor]) -> list[list[AnyTensor]]:
+    """Group sharded tensors by their mesh, since one operation cannot take both the split experts and the rest."""
+    groups: dict[DeviceMesh, list[AnyTensor]] = {}
+    for tensor in tensors:
+        groups.setdefault(cast(DTensor, tensor).device_mesh, []).append(tensor)
+    return list(groups.values())
 
 
 @torch.no_grad()

@@ -1,7 +1,7 @@
 """An attention backend for stock transformers models that leaves the layout of the tokens to the caller.
 
 A model that is loaded with it takes the argument `layout=`, which transformers hands down to each attention layer.
-The layout then computes the attention. That is how packing, the torch engine's KV cache and sequence parallelism
+The layout then computes the attention. That is how packing, the torch engine's KV cache and context parallelism
 work without a copy of any model's code.
 """
 
@@ -37,10 +37,20 @@ class AttentionLayout(Protocol):
 def is_packable(config: PreTrainedConfig) -> bool:
     """Return whether a model can use this backend. Any other model keeps the attention that transformers gives it."""
     is_stock = type(config).__module__.startswith("transformers.")
+    family = family_of(config)
     # Some models of Granite 4 have Mamba layers, and others only attention.
-    is_recurrent = "linear_attention" in (getattr(config, "layer_types", None) or ())
+    has_other_recurrence = _is_recurrent(config) and not family.has_delta_rule
     is_causal = not getattr(config, "use_bidirectional_attention", False)
-    return is_stock and family_of(config).packable and is_causal and not is_recurrent
+    return is_stock and family.packable and is_causal and not has_other_recurrence
+
+
+def decodes_with_layouts(config: PreTrainedConfig) -> bool:
+    """Return whether the torch engine uses this backend too. Its cache has keys and values, found by token ids."""
+    return is_packable(config) and not _is_recurrent(config) and not family_of(config).takes_images
+
+
+def _is_recurrent(config: PreTrainedConfig) -> bool:
+    return "linear_attention" in (getattr(config.get_text_config(), "layer_types", None) or ())
 
 
 def _attend(

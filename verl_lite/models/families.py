@@ -5,7 +5,7 @@ add a row here and a tiny model to tests/support/models.py, where the tests comp
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 
@@ -16,6 +16,9 @@ class Family:
     # Tokens meet only in causal attention, and each layer passes its sliding window and its sinks to the attention
     # backend. Then sequences can be packed without padding, share their prefixes, and be split over ranks.
     packable: bool = False
+
+    # The layers that its config calls linear_attention run the gated delta rule, which the trainer can pack too.
+    has_delta_rule: bool = False
 
     # The model takes images. Image tokens attend causally, and meet the vision tower only at the embeddings.
     takes_images: bool = False
@@ -41,6 +44,7 @@ _GATE_UP = ".mlp.experts.gate_up_proj"  # [experts, 2 × width, hidden], with th
 _DOWN = ".mlp.experts.down_proj"  # [experts, hidden, width]
 _SAME_NAMES = {_GATE_UP: _GATE_UP, _DOWN: _DOWN}
 _MIXTRAL_NAMES = {_GATE_UP: ".block_sparse_moe.experts.w13", _DOWN: ".block_sparse_moe.experts.w2"}
+_DELTA_RULE = Family(packable=True, has_delta_rule=True, vllm_lora="works")
 
 FAMILIES = {
     "deepseek_v2": Family(vllm_lora="fails"),
@@ -62,12 +66,12 @@ FAMILIES = {
     "qwen2": Family(packable=True, vllm_lora="works"),
     "qwen2_moe": Family(vllm_lora="works", vllm_experts=_SAME_NAMES),
     "qwen3": Family(packable=True, vllm_lora="works"),
-    "qwen3_5": Family(takes_images=True, vllm_lora="works"),
-    "qwen3_5_moe": Family(takes_images=True, vllm_lora="works", vllm_experts=_SAME_NAMES),
-    "qwen3_5_moe_text": Family(vllm_lora="works", vllm_experts=_SAME_NAMES),
-    "qwen3_5_text": Family(vllm_lora="works"),
+    "qwen3_5": replace(_DELTA_RULE, takes_images=True),
+    "qwen3_5_moe": replace(_DELTA_RULE, takes_images=True, vllm_experts=_SAME_NAMES),
+    "qwen3_5_moe_text": replace(_DELTA_RULE, vllm_experts=_SAME_NAMES),
+    "qwen3_5_text": _DELTA_RULE,
     "qwen3_moe": Family(packable=True, vllm_lora="works", vllm_experts=_SAME_NAMES),
-    "qwen3_next": Family(vllm_lora="works", vllm_experts=_SAME_NAMES),
+    "qwen3_next": replace(_DELTA_RULE, vllm_experts=_SAME_NAMES),
 }
 PACKABLE_FAMILIES = tuple(name for name, family in FAMILIES.items() if family.packable)
 

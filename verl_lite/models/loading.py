@@ -11,8 +11,9 @@ from transformers.utils import logging as transformers_logging
 
 from verl_lite.config.schema import ModelConfig
 from verl_lite.core.errors import UsageError
-from verl_lite.models.attention import BACKEND, is_packable
+from verl_lite.models.attention import BACKEND, decodes_with_layouts, is_packable
 from verl_lite.models.families import FAMILIES, family_of
+from verl_lite.models.linear_attention import hand_to_layouts, keep_kernels_off_the_cpu
 
 # A transformers model. Its attributes depend on the architecture, so they cannot be typed.
 CausalLM = Any
@@ -25,26 +26,32 @@ def compute_dtype(device: torch.device) -> torch.dtype:
 
 
 def load_model(config: ModelConfig, dtype: torch.dtype | str) -> CausalLM:
-    """Return the model with its weights on the CPU, in evaluation mode."""
+    """Return the model with its weights on the CPU, in evaluation mode, as the torch engine runs it."""
     transformers_logging.disable_progress_bar()
     with _blaming_the_path(config):
         architecture = read_architecture(config)
+        options = _loading_options(config, architecture, takes_layout=decodes_with_layouts(architecture))
         loaded: Any = auto_class(architecture).from_pretrained(
-            config.path, dtype=dtype, output_loading_info=True, **_loading_options(config, architecture)
+            config.path, dtype=dtype, output_loading_info=True, **options
         )
     model, report = loaded
     missing = sorted(report["missing_keys"])
     if missing:  # transformers would fill them with random numbers.
         raise UsageError(f"model.path: {config.path} has no weights for {len(missing)} tensors, such as {missing[0]}")
+    keep_kernels_off_the_cpu(model)
     return model.eval()
 
 
 def build_skeleton(config: ModelConfig, dtype: torch.dtype) -> CausalLM:
-    """Return the model on the meta device, where it takes no memory, in evaluation mode."""
+    """Return the model on the meta device, where it takes no memory, in evaluation mode, as the trainer runs it."""
     with _blaming_the_path(config), torch.device("meta"):
         architecture = read_architecture(config)
-        options = _loading_options(config, architecture)
-        return auto_class(architecture).from_config(architecture, dtype=dtype, **options).eval()
+        takes_layout = is_packable(architecture)
+        options = _loading_options(config, architecture, takes_layout=takes_layout)
+        skeleton = auto_class(architecture).from_config(architecture, dtype=dtype, **options).eval()
+    if takes_layout:
+        hand_to_layouts(skeleton)
+    return skeleton
 
 
 def auto_class(architecture: Any) -> Any:
@@ -72,9 +79,11 @@ def read_architecture(config: ModelConfig) -> Any:
     return AutoConfig.from_pretrained(config.path, trust_remote_code=config.trust_remote_code)
 
 
-def _loading_options(config: ModelConfig, architecture: Any) -> dict[str, Any]:
+def _loading_options(config: ModelConfig, architecture: Any, *, takes_layout: bool) -> dict[str, Any]:
     options: dict[str, Any] = {"trust_remote_code": config.trust_remote_code}
-    if is_packable(architecture):
+    if takes_layout and family_of(architecture).takes_images:  # The vision tower keeps its own attention.
+        options["attn_implementation"] = {"text_config": BACKEND}
+    elif takes_layout:
         options["attn_implementation"] = BACKEND
     elif getattr(architecture.get_text_config(), "attn_logit_softcapping", None):
         options["attn_implementation"] = "eager"  # transformers' SDPA leaves the cap out.

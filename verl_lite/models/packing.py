@@ -12,14 +12,14 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from verl_lite.models.attention import AttentionLayer
-from verl_lite.models.runs import Runs
+from verl_lite.models.delta_rule import DeltaInputs
+from verl_lite.models.line import Line, Places, Run, concat_indices
 
-Places = NDArray[np.intp]
 Tokens = NDArray[np.integer]
 
 
 class Packing:
-    """An attention layout for rows that are packed into one line, which is their trie, flattened.
+    """The layout of attention and of linear attention for rows in one line, which is their trie, flattened.
 
     Everything but attention works token by token, so it runs on the line. For attention, the tokens that a row adds
     to the line are one run of queries, whose keys are those of the whole row. So no row sees another, and no mask
@@ -27,6 +27,7 @@ class Packing:
     """
 
     rows: list[Places]  # rows[i][t] is the place of token t of row i
+    runs: list[Run]  # in the order of the line
     input_ids: Tensor  # [1, tokens of the line]
     position_ids: Tensor  # [1, tokens of the line]
 
@@ -42,7 +43,7 @@ class Packing:
         self.rows = [no_places for _ in rows]
         run_tokens = []
         run_positions = []
-        run_keys = []  # the places of the keys that each run sees
+        self.runs = []
         next_place = past
         previous = None
         # In sorted order, a row shares the most with the row before it.
@@ -58,29 +59,24 @@ class Packing:
             if added:
                 run_tokens.append(row[-added:])
                 run_positions.append(np.arange(len(inherited), len(row)))
-                run_keys.append(self.rows[index])
+                self.runs.append(Run(self.rows[index], added))
             next_place += added
             previous = index
 
         self.input_ids = concat_indices(run_tokens, device)[None]
         self.position_ids = concat_indices(run_positions, device)[None]
-        self._runs = Runs([len(run) for run in run_tokens], [len(run) for run in run_keys], device)
-        # Where nothing is shared, the keys are already in the order of the runs and need not be gathered.
-        are_keys_in_order = np.array_equal(np.concatenate(run_keys), np.arange(next_place))
-        self._key_places = None if are_keys_in_order else concat_indices(run_keys, device)
+        self._line = Line(self.runs, next_place, device)
 
     def attend(self, layer: AttentionLayer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         """Return the attention's output as [1, tokens, heads, dim]. The inputs are [1, heads, tokens, dim]."""
         query, key, value = (tensor.squeeze(0).transpose(0, 1) for tensor in (query, key, value))
-        if self._key_places is not None:
-            key = key.index_select(0, self._key_places)
-            value = value.index_select(0, self._key_places)
-        return self._runs.attend(layer, query, key, value)[None]
+        return self._line.attend(layer, query, key, value)[None]
 
+    def convolve(self, tokens: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        return self._line.convolve(tokens, weight, bias)
 
-def concat_indices(arrays: Sequence[NDArray[np.integer]], device: torch.device) -> Tensor:
-    """Return the arrays as one int64 tensor on the device, which takes a single transfer."""
-    return torch.from_numpy(np.concatenate(arrays, dtype=np.int64)).to(device)
+    def scan(self, inputs: DeltaInputs) -> Tensor:
+        return self._line.scan(inputs)
 
 
 def common_prefix(first: Tokens, second: Tokens) -> int:

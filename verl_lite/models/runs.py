@@ -13,6 +13,7 @@ from torch.nn.attention.varlen import varlen_attn
 from torch.nn.functional import pad, scaled_dot_product_attention
 
 from verl_lite.models.attention import AttentionLayer
+from verl_lite.models.transfers import to_device
 
 _BLOCK = 512  # the most queries under one mask
 VARLEN_GROUPS_HEADS = "enable_gqa" in inspect.signature(varlen_attn).parameters  # It does from torch 2.12 on.
@@ -23,16 +24,21 @@ def has_varlen_kernel(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
 
 
+def masks_take_grouped_heads(device: torch.device) -> bool:
+    """Return whether the device's fused kernels take a mask and grouped heads together. CUDA's take only one."""
+    return device.type != "cuda"
+
+
 class Runs:
     """The runs of one forward pass. They attend in one flash kernel where that is possible, and else block by block."""
 
     def __init__(self, query_counts: list[int], key_counts: list[int], device: torch.device) -> None:
         self._query_counts = query_counts
         self._key_counts = key_counts
-        self._on_gpu = device.type == "cuda"
+        self._groups_heads = masks_take_grouped_heads(device)
         self._has_varlen = has_varlen_kernel(device)
-        self._query_starts = _starts(query_counts, device)
-        self._key_starts = _starts(key_counts, device)
+        self._query_starts = starts_of(query_counts, device)
+        self._key_starts = starts_of(key_counts, device)
         self._masks: dict[int | None, Tensor] = {}  # by the size of the sliding window
 
     def attend(self, layer: AttentionLayer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
@@ -82,7 +88,7 @@ class Runs:
         """Return the output of one run, in blocks of queries. A mask for the whole run would take quadratic memory."""
         if _is_plainly_causal(layer, len(query), len(key)):
             return [_fused_attention(query, key, value, mask=None, scale=layer.scale)]
-        if self._on_gpu:  # CUDA's fused kernels take a mask or grouped heads, but not both.
+        if not self._groups_heads:
             key, value = _repeat_heads(query, key, value)
 
         window = layer.window or len(key)
@@ -111,9 +117,9 @@ class Runs:
         return self._masks[window]
 
 
-def _starts(counts: list[int], device: torch.device) -> Tensor:
+def starts_of(counts: list[int], device: torch.device) -> Tensor:
     """Return where each run starts, and then where the last one ends."""
-    return torch.tensor([0, *itertools.accumulate(counts)], dtype=torch.int32, device=device)
+    return to_device([0, *itertools.accumulate(counts)], torch.int32, device)
 
 
 def _is_plainly_causal(layer: AttentionLayer, query_count: int, key_count: int) -> bool:

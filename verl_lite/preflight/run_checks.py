@@ -2,12 +2,16 @@
 
 import logging
 
+import torch
+
 from verl_lite.config.schema import Config
 from verl_lite.core.errors import UsageError
 from verl_lite.core.task import Task, task_key
-from verl_lite.learner.sequence_parallel import require_splittable
+from verl_lite.learner.context_parallel import require_splittable
+from verl_lite.learner.expert_parallel import require_splittable_experts
 from verl_lite.models.companions import require_companion
-from verl_lite.models.loading import read_architecture
+from verl_lite.models.experts import count_experts
+from verl_lite.models.loading import build_skeleton, read_architecture
 from verl_lite.reward.grading.rubrics import read_rubrics
 
 log = logging.getLogger(__name__)
@@ -15,7 +19,11 @@ log = logging.getLogger(__name__)
 
 def check_models(config: Config, max_model_len: int) -> None:
     """Refuse a model that cannot be split as the config says, and a teacher or critic that cannot read its tokens."""
-    heads = getattr(read_architecture(config.model).get_text_config(), "num_attention_heads", 0)
+    architecture = read_architecture(config.model)
+    expert_ranks = config.actor.expert_parallel_size
+    if expert_ranks > 1 and not count_experts(architecture):
+        raise UsageError(f"actor.expert_parallel_size={expert_ranks}: {config.model.path} has no experts")
+    heads = getattr(architecture.get_text_config(), "num_attention_heads", 0)
     width = config.rollout.tensor_model_parallel_size
     if heads % width:
         raise UsageError(f"rollout.tensor_model_parallel_size={width} must divide the model's {heads} attention heads")
@@ -26,9 +34,15 @@ def check_models(config: Config, max_model_len: int) -> None:
     for path, key in companion_keys.items():
         require_companion(config.model, path, key, max_model_len)
 
+    draft_path = config.rollout.speculative.draft_path
+    if draft_path:
+        require_companion(config.model, draft_path, "rollout.speculative.draft_path", max_model_len)
+
     for path in (config.model.path, *companion_keys):
-        architecture = read_architecture(config.for_model(path).model)
-        require_splittable(architecture, config.actor.ulysses_sequence_parallel_size)
+        model = config.for_model(path).model
+        require_splittable(read_architecture(model), config.actor.context_parallel_size)
+        if expert_ranks > 1:
+            require_splittable_experts(build_skeleton(model, torch.float32), expert_ranks)
 
 
 def check_rubrics(config: Config, tasks: list[Task]) -> None:

@@ -4,10 +4,12 @@ Under `trainer.placement=colocated` every pool uses every GPU, in turns. Under `
 GPUs of their own, and work at the same time.
 """
 
+import math
 from dataclasses import dataclass, field, replace
 
 from verl_lite.algo.method import Method
-from verl_lite.config.schema import ActorConfig, Config, RolloutConfig
+from verl_lite.config.parallel import ParallelSizes
+from verl_lite.config.schema import Config, RolloutConfig
 from verl_lite.core.errors import UsageError
 
 
@@ -75,29 +77,18 @@ def plan_layout(config: Config, gpus_of_nodes: list[int]) -> DeviceLayout:
         reference=layout.reference if method.needs_reference_pool else [],
         critic=layout.actor if method.needs_critic else [],
     )
-    _require_whole_process_groups(config.actor, layout)
+    for pool, slots in {"actor": layout.actor, "ref": layout.reference}.items():
+        if slots:
+            ParallelSizes.of(config.actor, len(slots), pool)  # It refuses ranks that do not divide into whole groups.
     return layout
-
-
-def _require_whole_process_groups(actor: ActorConfig, layout: DeviceLayout) -> None:
-    """Refuse a pool whose ranks do not divide into the groups that split a sequence or shard the weights."""
-    ranks_of_pools = {"actor": len(layout.actor), "ref": len(layout.reference)}
-    size = actor.ulysses_sequence_parallel_size
-    for pool, ranks in ranks_of_pools.items():
-        if size > 0 and ranks % size:
-            raise UsageError(
-                f"actor.ulysses_sequence_parallel_size={size} must divide the {ranks} rank(s) of {pool}.n_devices"
-            )
-    size = actor.fsdp_config.fsdp_size
-    for pool, ranks in ranks_of_pools.items():
-        if 0 < size < ranks and ranks % size:  # Any other size shards over the whole pool.
-            raise UsageError(f"actor.fsdp_config.fsdp_size={size} must divide the {ranks} rank(s) of {pool}.n_devices")
 
 
 def _on_cpus(config: Config, nnodes: int) -> DeviceLayout:
     """Without GPUs, a device is a process, and the processes are dealt out to the nodes in turn."""
     actor_ranks = config.actor.n_devices or 1
-    reference_ranks = config.ref.n_devices or config.actor.ulysses_sequence_parallel_size
+    reference_ranks = config.ref.n_devices or math.lcm(
+        config.actor.context_parallel_size, config.actor.expert_parallel_size
+    )
     replicas = _count_replicas(config.rollout, config.rollout.n_devices or config.rollout.tensor_model_parallel_size)
     first_replica = actor_ranks if config.trainer.placement == "split" else 0
     return DeviceLayout(

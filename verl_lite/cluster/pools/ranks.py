@@ -33,7 +33,7 @@ class RanksClient(Generic[AnyRank]):
         self.pool = pool
         self._config = config
         self._layout = layout
-        self._ranks_per_sequence = config.actor.ulysses_sequence_parallel_size
+        self._ranks_per_sequence = config.actor.context_parallel_size
 
     async def take_peak_memory(self) -> list[int]:
         """Return the most bytes that each rank's tensors took on its GPU since the last call."""

@@ -20,8 +20,8 @@ from verl_lite.chat.template import ChatTemplate
 from verl_lite.config.defaults import default_config
 from verl_lite.config.schema import ModelConfig
 from verl_lite.core.errors import UsageError
-from verl_lite.learner.moe import round_experts
 from verl_lite.learner.outgoing import layer_of
+from verl_lite.learner.rounded_experts import matrices_to_round
 from verl_lite.models.loading import CausalLM, build_skeleton, read_architecture
 from verl_lite.models.lora import factors_of, merged
 from verl_lite.models.state import weights_of
@@ -129,7 +129,7 @@ def _write_weights(
 ) -> dict[str, int]:
     """Write the shards and their index, and return the checksum of each tensor by its name in the model."""
     weights = weights_of(model)
-    rounded = round_experts(model, recompute=False) if origin.expert_format else {}
+    rounded = matrices_to_round(model) if origin.expert_format else {}
     merge_loss = MergeLoss(model.dtype)
 
     def read(name: str) -> Tensor:

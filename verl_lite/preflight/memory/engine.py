@@ -30,8 +30,19 @@ class EngineMemory:
         model = self.job.actor
         config = self.job.config
         adapters = model.whole.trained if config.model.lora_rank else 0
-        weight_bytes = 1 if config.rollout.engine_kwargs.get("quantization") else self._number_bytes
-        return model.plain_parameters * weight_bytes / self.tensor_parallel + adapters * self._number_bytes
+        policy = model.plain_parameters * self._number_bytes
+        if config.rollout.quantization or config.rollout.engine_kwargs.get("quantization"):
+            # The embeddings and the head keep their 16 bits.
+            policy = model.plain_parameters + model.root.parameters
+        return (policy + self.draft_weights) / self.tensor_parallel + adapters * self._number_bytes
+
+    @property
+    def draft_weights(self) -> float:
+        """The weights that a whole replica has for speculative decoding. An MTP head is about one more layer."""
+        model = self.job.actor
+        if self.job.config.rollout.speculative.method == "mtp":
+            return (model.largest_layer.parameters + 2 * model.hidden_size**2) * self._number_bytes
+        return self.job.draft.plain_parameters * self._number_bytes if self.job.draft else 0
 
     @property
     def working(self) -> float:
@@ -43,7 +54,9 @@ class EngineMemory:
         if not is_vllm:  # The torch engine never cuts a prompt, and after an update it reads each episode again.
             tokens = max(tokens, self.job.engine_len)
         prefill = tokens * model.widest_layer_bytes / 2
-        sampler = _SAMPLER_COPIES * self.job.config.rollout.max_num_seqs * model.vocabulary * FP32
+        rollout = self.job.config.rollout
+        positions = 1 + rollout.speculative.num_tokens if rollout.speculative.method else 1
+        sampler = _SAMPLER_COPIES * rollout.max_num_seqs * positions * model.vocabulary * FP32
         return max(prefill, sampler) + (_CUDA_GRAPH_BYTES if is_vllm else 0)
 
     @property
@@ -71,7 +84,12 @@ class EngineMemory:
         model = self.job.actor
         is_fp8 = str(self.job.config.rollout.engine_kwargs.get("kv_cache_dtype")).startswith("fp8")
         number_bytes = 1 if is_fp8 else self._number_bytes
-        return model.kv_numbers_per_token * number_bytes / min(self.tensor_parallel, model.kv_heads)
+        numbers = model.kv_numbers_per_token
+        if self.job.draft:
+            numbers += self.job.draft.kv_numbers_per_token
+        if self.job.config.rollout.speculative.method == "mtp":
+            numbers += 2 * model.mixing.kv_heads * model.mixing.head_size
+        return numbers * number_bytes / min(self.tensor_parallel, model.kv_heads)
 
     @property
     def sync_buffer(self) -> float:

@@ -71,6 +71,12 @@ class PlannedJob:
         """The tokens of the trainer's longest row. Without engines, the trainer reads the validation tasks too."""
         return max(self.limits.values()) if self.method.needs_engines else self.engine_len
 
+    @property
+    def rows_a_step(self) -> int:
+        """The episodes of one optimizer step."""
+        config = self.config
+        return (config.actor.ppo_mini_batch_size or config.data.train_batch_size) * config.rollout.n
+
     @functools.cached_property
     def engine_len(self) -> int:
         """The tokens of the longest context that is played, in training or in validation."""
@@ -95,6 +101,12 @@ class PlannedJob:
         if self.method.needs_reference_model:
             configs.append(self.config)
         return [(self.profiles.of(config, trainable=False), config) for config in configs]
+
+    @functools.cached_property
+    def draft(self) -> ModelProfile | None:
+        """The small model that drafts tokens in the engines, if there is one."""
+        path = self.config.rollout.speculative.draft_path
+        return self.profiles.of(self.config.for_model(path), trainable=False) if path else None
 
     @functools.cached_property
     def models(self) -> list[ModelProfile]:

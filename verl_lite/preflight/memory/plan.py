@@ -43,7 +43,9 @@ class MemoryPlan:
         """The value of each planned key that matters to this job, whether the user set it or the plan."""
         usage = self.usage
         values = usage.planned_values
-        keys = planned.BEFORE_PLANNING if usage.hardware.on_gpu else _CPU_KEYS
+        keys = list(planned.BEFORE_PLANNING if usage.hardware.on_gpu else _CPU_KEYS)
+        if usage.hardware.on_gpu and not usage.job.actor.expert_count:
+            keys.remove(planned.EXPERT_PARALLEL)
         return {key: values[key] for key in keys if usage.layout.rollout or key not in _ENGINE_KEYS}
 
     @property

@@ -2,7 +2,7 @@
 
 import functools
 import logging
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,7 +11,8 @@ from torch import nn
 
 from verl_lite.config.schema import Config
 from verl_lite.learner.activations import dense_mlps, tile_mlps
-from verl_lite.learner.moe import freeze_routers, round_experts
+from verl_lite.learner.expert_parallel import dispatch, find_expert_obstacle
+from verl_lite.learner.moe import freeze_routers
 from verl_lite.models.attention import is_packable
 from verl_lite.models.cache_sizes import head_counts, kv_numbers_a_token, layer_configs, recurrent_state_numbers
 from verl_lite.models.experts import count_experts, experts_of
@@ -20,6 +21,8 @@ from verl_lite.models.loading import CausalLM, build_skeleton
 from verl_lite.models.lora import add_adapters
 from verl_lite.models.vision import freeze_vision
 from verl_lite.preflight.memory.fake_model import fake_tensors, give_fake_weights
+from verl_lite.preflight.memory.mixing import MixingSizes
+from verl_lite.preflight.memory.stand_ins import uneven_delivery
 from verl_lite.preflight.memory.trace import trace_layers
 
 log = logging.getLogger(__name__)
@@ -62,14 +65,29 @@ class ParameterCount:
 
     parameters: int
     trained: int
+    in_experts: int = 0  # the part of `parameters` that expert parallelism can split
+    trained_in_experts: int = 0
 
     @classmethod
-    def of(cls, parameters: Iterable[nn.Parameter]) -> "ParameterCount":
+    def of(cls, parameters: Iterable[nn.Parameter], experts: Container[nn.Parameter] = frozenset()) -> "ParameterCount":
         tensors = list(parameters)
-        return cls(
-            parameters=sum(tensor.numel() for tensor in tensors),
-            trained=sum(tensor.numel() for tensor in tensors if tensor.requires_grad),
+        return cls(*_count(tensors), *_count([tensor for tensor in tensors if tensor in experts]))
+
+    @property
+    def experts(self) -> "ParameterCount":
+        return ParameterCount(self.in_experts, self.trained_in_experts)
+
+    def on_a_rank(self, expert_ranks: int) -> "ParameterCount":
+        """Return the part that a rank computes with, if the experts are split over `expert_ranks`."""
+        return ParameterCount(
+            parameters=self.parameters - self.in_experts + self.in_experts // expert_ranks,
+            trained=self.trained - self.trained_in_experts + self.trained_in_experts // expert_ranks,
         )
+
+
+def _count(tensors: list[nn.Parameter]) -> tuple[int, int]:
+    """Return the number of all parameters in these tensors, and that of the trained ones."""
+    return sum(tensor.numel() for tensor in tensors), sum(tensor.numel() for tensor in tensors if tensor.requires_grad)
 
 
 class ModelProfile:
@@ -85,6 +103,10 @@ class ModelProfile:
         self.caps_logits = bool(getattr(text, "final_logit_softcapping", None))
         self.is_packable = is_packable(plain.config)
         self.has_dense_mlps = bool(dense_mlps(plain))
+        self.mixing = MixingSizes.of(text)
+        self.expert_count = count_experts(plain.config)
+        self.can_split_experts = find_expert_obstacle(plain, self.expert_count or 1) is None
+        self.routes_a_token = len(experts_of(plain)) * _experts_a_token(plain)  # in all layers together
         # The checkpoint and the engines have the plain model, without adapters or quantisation.
         self.plain_parameters = ParameterCount.of(plain.parameters()).parameters
         self.active_parameters = _active_parameters(plain)
@@ -95,39 +117,30 @@ class ModelProfile:
 
         lm = self._as_trained(plain)
         self._lm = lm
+        self._activations: dict[tuple[bool, bool], list[LayerActivations]] = {}
         head = lm.get_output_embeddings().weight
         self.vocabulary: int = head.shape[0]
         self.head = ParameterCount.of([head])
-        self.whole = ParameterCount.of(lm.parameters())
-        self.layers = [ParameterCount.of(layer.parameters()) for layer in layers_of(lm)]
+        experts = {parameter for module in experts_of(lm).values() for parameter in module.parameters()}
+        self.whole = ParameterCount.of(lm.parameters(), experts)
+        self.layers = [ParameterCount.of(layer.parameters(), experts) for layer in layers_of(lm)]
         self.largest_layer = max(self.layers, key=lambda layer: layer.parameters, default=ParameterCount(0, 0))
         # FSDP's root is all that is outside the layers, such as the embeddings and the head.
         inside = {parameter for layer in layers_of(lm) for parameter in layer.parameters()}
         self.root = ParameterCount.of(parameter for parameter in lm.parameters() if parameter not in inside)
         self.buffer_bytes = sum(buffer.nbytes for buffer in lm.buffers())
 
-    @functools.cached_property
-    def activations(self) -> list[LayerActivations]:
-        """The activations of each layer."""
-        for parameter in self._lm.parameters():  # FSDP computes with adapters in bf16 too.
-            parameter.data = parameter.data.to(torch.bfloat16)
-        if self._config.actor.expert_format:
-            round_experts(self._lm, recompute=True)
-        return self._measure()
-
-    @functools.cached_property
-    def tiled_activations(self) -> list[LayerActivations]:
-        """The activations when the MLPs run in tiles, without those of the tile that is being computed."""
-        untiled = self.activations  # These come first, since tiling changes the model for good.
-        if not self.has_dense_mlps:
-            return untiled
-        tile_mlps(self._lm, _ROWS * _WIDTH // _TILES)
-        return self._measure()
+    def activations(self, *, tiled: bool = False, split_experts: bool = False) -> list[LayerActivations]:
+        """Return the activations of each layer. With `tiled`, those of the tile that is being computed are left out."""
+        variant = (tiled and self.has_dense_mlps, split_experts and self.expert_count > 0)
+        if variant not in self._activations:
+            self._activations[variant] = self._measure(*variant)
+        return self._activations[variant]
 
     @functools.cached_property
     def widest_layer_bytes(self) -> float:
         """The most that a layer saves of one token."""
-        return max(layer.saved.per_token for layer in self.activations)
+        return max(layer.saved.per_token for layer in self.activations())
 
     def _as_trained(self, lm: CausalLM) -> CausalLM:
         """Freeze parameters and add adapters, as the trainer will."""
@@ -141,8 +154,16 @@ class ModelProfile:
                 add_adapters(lm, config.model)
         return lm
 
-    def _measure(self) -> list[LayerActivations]:
+    def _measure(self, tiled: bool, split_experts: bool) -> list[LayerActivations]:
         lm = self._lm
+        for parameter in lm.parameters():  # FSDP computes with adapters in bf16 too.
+            parameter.data = parameter.data.to(torch.bfloat16)
+        forwards = {module: module.forward for module in (*dense_mlps(lm), *experts_of(lm).values())}
+        if tiled:
+            tile_mlps(lm, _ROWS * _WIDTH // _TILES)
+        if split_experts:
+            for experts in experts_of(lm).values():
+                experts.forward = functools.partial(dispatch, experts.forward, uneven_delivery)
         try:
             with fake_tensors():
                 give_fake_weights(lm)
@@ -151,6 +172,9 @@ class ModelProfile:
             cause = str(error).partition("\n")[0]
             log.info("The memory plan guesses the activations, since the layers cannot be traced: %.200s", cause)
             return [_guess(layer) for layer in layers_of(lm) or [lm]]
+        finally:
+            for module, forward in forwards.items():
+                module.forward = forward
 
 
 def _from_traces(lm: CausalLM) -> list[LayerActivations]:
@@ -194,8 +218,11 @@ def _active_parameters(lm: CausalLM) -> float:
     in_experts = sum(ParameterCount.of(experts.parameters()).parameters for experts in experts_of(lm).values())
     if not in_experts:
         return total
-    chosen = getattr(lm.config.get_text_config(), "num_experts_per_tok", 2)
-    return float(total - in_experts * (1 - chosen / count_experts(lm.config)))
+    return total - in_experts * (1 - _experts_a_token(lm) / count_experts(lm.config))
+
+
+def _experts_a_token(lm: CausalLM) -> int:
+    return getattr(lm.config.get_text_config(), "num_experts_per_tok", None) or 2
 
 
 def _attention_layers(text: Any) -> list[Any]:

@@ -1,11 +1,11 @@
 """The bytes that one FSDP rank holds of a model. `python -m scripts.dry_run` holds them against the real trainer."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from verl_lite.algo.method import Method
 from verl_lite.config.schema import Config
-from verl_lite.preflight.memory.profile import BF16, FP32, LayerActivations, ModelProfile
+from verl_lite.preflight.memory.profile import BF16, FP32, LayerActivations, ModelProfile, ParameterCount
 from verl_lite.preflight.memory.settings import UpdateSettings
 
 # The backward pass of a chunk of logits holds their log-softmax and two gradients, and some indices.
@@ -49,6 +49,13 @@ class RankMemory:
         return self.model.whole.trained * FP32 / self._shards
 
     @cached_property
+    def rounded_experts(self) -> float:
+        """The bytes of the copy of the experts that a pass gathers from under actor.expert_format."""
+        if not self.config.actor.expert_format:
+            return 0
+        return self.model.whole.in_experts * self._number_bytes / self._shards
+
+    @cached_property
     def resident(self) -> float:
         """The bytes on the device between the passes of an update."""
         if self._keeps_state_on_host:
@@ -69,7 +76,7 @@ class RankMemory:
         transient = max(
             self._in_head_backward(), self._in_layer_backward(), self._in_root_reduce(), self._in_optimizer()
         )
-        return _MARGIN * (self.resident + gradients + transient)
+        return _MARGIN * (self._resident_in_a_pass + gradients + transient)
 
     @cached_property
     def forward_peak(self) -> float:
@@ -77,7 +84,8 @@ class RankMemory:
         most_saved = max(layer.saved.at(self._tokens, self.longest) for layer in self._activations)
         widest_layer = most_saved * self._activation_scale
         gathered = 2 * self._gathered_root + 3 * self._gathered_layer
-        return _MARGIN * (self.resident + gathered + max(widest_layer, self._logits) + 2 * self._hidden_states)
+        working = max(widest_layer, self._logits) + 2 * self._hidden_states
+        return _MARGIN * (self._resident_in_a_pass + gathered + working)
 
     def _in_head_backward(self) -> float:
         """Return the transient bytes in the backward pass of the head and the final norm."""
@@ -91,13 +99,13 @@ class RankMemory:
     def _in_layer_backward(self) -> float:
         """Return the transient bytes in the fullest layer's backward pass, with what the layers before it kept."""
         # FSDP holds the previous layer's gradient until this layer's is reduced.
-        reducing = self.model.largest_layer.trained * FP32
+        reducing = self._largest_layer.trained * FP32
         gathered = self._gathered_root + self._gathered_layer + self._prefetched_layer
         fixed = gathered + reducing + self.model.head.trained * self._number_bytes + self._hidden_states
 
         tile = min(self.settings.tile_tokens, self._tokens)
-        tile_bytes = tile * max(layer.peak.per_token for layer in self.model.activations) if tile else 0
-        reduced = reducing / self._shards
+        tile_bytes = tile * max(layer.peak.per_token for layer in self.model.activations()) if tile else 0
+        reduced = self.model.largest_layer.trained * FP32 / self._shards
         peak = 0.0
         kept_before = 0.0
         for layer, kept in zip(self._activations, self._kept, strict=True):
@@ -112,7 +120,7 @@ class RankMemory:
         Their gradients are copied into one fp32 buffer, and reduced into another.
         """
         root = self.model.root
-        last_layer = self.model.largest_layer.trained * FP32
+        last_layer = self._largest_layer.trained * FP32
         computing = self._gathered_root + (root.trained + self.model.head.trained) * self._number_bytes
         reducing = root.trained * (FP32 + max(self._number_bytes, FP32 / self._shards))
         if self.ranks == 1 and not self._keeps_state_on_host:  # A lone rank sums its gradients without reducing.
@@ -144,8 +152,30 @@ class RankMemory:
 
     @cached_property
     def _activations(self) -> list[LayerActivations]:
-        is_tiled = 0 < self.settings.tile_tokens < self._tokens
-        return self.model.tiled_activations if is_tiled else self.model.activations
+        """The activations of each layer on the fullest rank."""
+        settings = self.settings
+        is_tiled = 0 < settings.tile_tokens < self._tokens
+        traced = self.model.activations(tiled=is_tiled, split_experts=settings.expert_parallel > 1)
+        added = BF16 * self.model.mixing.added_numbers(settings.context_parallel)
+        # The fixed part of a peak is the weights' gradients, and a rank has those of its own experts alone.
+        own_share = self._largest_layer.parameters / max(1, self.model.largest_layer.parameters)
+        on_this_rank = {
+            layer: LayerActivations(
+                saved=replace(layer.saved, per_token=layer.saved.per_token + added),
+                peak=replace(layer.peak, fixed=layer.peak.fixed * own_share, per_token=layer.peak.per_token + added),
+            )
+            for layer in set(traced)
+        }
+        return [on_this_rank[layer] for layer in traced]
+
+    @cached_property
+    def _resident_in_a_pass(self) -> float:
+        return self.resident + (0 if self._keeps_state_on_host else self.rounded_experts)
+
+    @cached_property
+    def _largest_layer(self) -> ParameterCount:
+        """What this rank gathers of the largest layer."""
+        return self.model.largest_layer.on_a_rank(self.settings.expert_parallel)
 
     @cached_property
     def _logits(self) -> float:
@@ -164,12 +194,13 @@ class RankMemory:
 
     @cached_property
     def _gathered_layer(self) -> float:
-        return self.model.largest_layer.parameters * self._number_bytes
+        return self._largest_layer.parameters * self._number_bytes
 
     @cached_property
     def _prefetched_layer(self) -> float:
         """The bytes of the next layer, which FSDP gathers while this one computes."""
-        return self._gathered_layer * (1 + 1 / self._shards) if self._shards > 1 else 0
+        own_shard = self.model.largest_layer.parameters * self._number_bytes / self._shards
+        return self._gathered_layer + own_shard if self._shards > 1 else 0
 
     @cached_property
     def _hidden_states(self) -> float:

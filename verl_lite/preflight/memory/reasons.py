@@ -15,7 +15,8 @@ def reason_for(key: str, usage: MemoryUsage) -> str:
     """Return why a planned key has its value, as a clause that follows `KEY=VALUE: `."""
     update = usage.update
     sharing = usage.sharing
-    longest_on_a_rank = math.ceil(usage.job.longest / update.sequence_parallel)
+    ranks = len(usage.layout.actor)
+    longest_on_a_rank = math.ceil(usage.job.longest / update.context_parallel)
     match key:
         case planned.PLACEMENT if sharing.placement == "colocated":
             return "every GPU then works in both phases"
@@ -35,12 +36,26 @@ def reason_for(key: str, usage: MemoryUsage) -> str:
             return _without_it(usage, tile_tokens=0)
         case planned.ACTIVATION_OFFLOAD if update.activation_offload:
             return _without_it(usage, activation_offload=False)
-        case planned.SEQUENCE_PARALLEL if update.sequence_parallel > 1:
-            return _without_it(usage, sequence_parallel=1)
-        case planned.SEQUENCE_PARALLEL if not usage.job.actor.is_packable:
-            return "this architecture cannot be split"
-        case planned.SEQUENCE_PARALLEL:
-            return "no row has to be split"
+        case planned.CONTEXT_PARALLEL if 1 < update.context_parallel <= ranks / usage.job.rows_a_step:
+            return "a step has fewer rows than there are ranks"
+        case planned.CONTEXT_PARALLEL if update.context_parallel > 1:
+            return _without_it(usage, context_parallel=1)
+        case planned.CONTEXT_PARALLEL if not all(model.is_packable for model in usage.job.models):
+            return "an architecture of this run cannot be split"
+        case planned.CONTEXT_PARALLEL | planned.EXPERT_PARALLEL if ranks % 2:
+            return f"the plan tries powers of two, and none divides {ranks} rank(s)"
+        case planned.CONTEXT_PARALLEL:
+            return "splitting the rows would not be faster"
+        case planned.EXPERT_PARALLEL if update.expert_parallel > 1:
+            return _if_experts_were_gathered(usage)
+        case planned.EXPERT_PARALLEL if not usage.job.actor.can_split_experts:
+            return "the experts of this architecture cannot be split"
+        case planned.EXPERT_PARALLEL if usage.job.actor.expert_count % update.shards(ranks):
+            return f"{update.shards(ranks)} shards do not divide the experts, and fewer would not fit or not be faster"
+        case planned.EXPERT_PARALLEL:
+            return "sending the tokens to their experts would not be faster than gathering the experts"
+        case planned.FSDP_SIZE if update.fsdp_size > 0 and update.fsdp_size != usage.hardware.gpus_per_node:
+            return "that many shards divide both the ranks and the experts"
         case planned.FSDP_SIZE if update.fsdp_size > 0:
             return "a copy of the model fits on each node, so weights are not gathered over the network"
         case planned.FSDP_SIZE:
@@ -74,6 +89,15 @@ def _without_it(usage: MemoryUsage, **changes: Any) -> str:
     """Say what the update would need with these changes to its settings."""
     other = replace(usage, update=replace(usage.update, **changes))
     return f"without it, these micro-batches would need {in_gib(other.update_peak)}"
+
+
+def _if_experts_were_gathered(usage: MemoryUsage) -> str:
+    """Say how much more a rank would hold and move without expert parallelism."""
+    other = replace(usage, update=replace(usage.update, expert_parallel=1))
+    return (
+        f"a rank receives {in_gib(usage.traffic.a_micro_batch)} for a micro-batch. Without it, that would be "
+        f"{in_gib(other.traffic.a_micro_batch)}, and the update would need {in_gib(other.update_peak)}"
+    )
 
 
 def _if_it_stayed(usage: MemoryUsage, **changes: Any) -> str:

@@ -172,7 +172,7 @@ def _on_an_engine_with_lora(variant: _Variant) -> _Variant | None:
     obstacle = find_sync_obstacle(config.model, on_gpu=variant.hardware.on_gpu, is_vllm_required=is_required)
     if not variant.job.uses_vllm or not obstacle:
         return variant
-    if is_required or rollout.engine_kwargs or rollout.tensor_model_parallel_size > 1:
+    if is_required or rollout.engine_kwargs or rollout.vllm_only_keys:
         return None
     return replace(variant, job=replace(variant.job, engine="torch"))
 

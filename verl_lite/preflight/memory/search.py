@@ -2,10 +2,12 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 
 from verl_lite.config import planned
+from verl_lite.config.parallel import ParallelSizes
 from verl_lite.core.errors import UsageError
 from verl_lite.learner.model import DEFAULT_MICRO_BATCH_TOKENS
 from verl_lite.preflight.memory.hardware import Hardware
@@ -17,7 +19,8 @@ from verl_lite.schedule.layout import DeviceLayout, plan_layout
 
 _GPU_TOKENS = (1024, 2048, 4096, 6144, 8192, 12_288, 16_384, 24_576, 32_768)
 _TILE_TOKENS = 4096
-_WIDTHS = (1, 2, 4, 8)  # of sequence and tensor parallelism, which both stay within a node
+_GPU_LOGITS_CHUNKS_MB = (256.0, 1024.0, 4096.0)
+_SHORTEST_SLICE = 1024  # Context parallelism leaves a rank at least so many tokens of the longest row.
 # When even the best way of sharing leaves less cache than the episodes could fill, this share of its cache will do.
 _ENOUGH_CACHE = 0.75
 
@@ -29,6 +32,7 @@ class SettingsSearch:
         self._job = job
         self._config = job.config
         self._hardware = hardware
+        self._gpus = hardware.nnodes * hardware.gpus_per_node
         self._layout = functools.cache(self._lay_out)
         self._mistakes: list[UsageError] = []
 
@@ -79,16 +83,15 @@ class SettingsSearch:
         on_gpu = self._hardware.on_gpu
         on_gpu_only = [False, True] if on_gpu else [False]
         can_tile = all(model.has_dense_mlps for model in self._job.models) and self._job.longest > _TILE_TOKENS
-        # A copy of the model on each node keeps the gathering of weights off the network.
-        node_sized = [self._hardware.gpus_per_node] if on_gpu and self._hardware.nnodes > 1 else []
         choices = itertools.product(  # These are in the order of the fields of UpdateSettings.
             options(config, planned.CHECKPOINTING, [False, True]),
             options(config, planned.MICRO_BATCH_TOKENS, self._micro_batch_sizes()),
-            options(config, planned.LOGITS_CHUNK, [256.0, 1024.0] if on_gpu else [256.0]),
+            options(config, planned.LOGITS_CHUNK, list(_GPU_LOGITS_CHUNKS_MB) if on_gpu else [256.0]),
             options(config, planned.TILE_TOKENS, [0, _TILE_TOKENS] if can_tile else [0]),
             options(config, planned.ACTIVATION_OFFLOAD, on_gpu_only),
-            options(config, planned.SEQUENCE_PARALLEL, self._sequence_widths()),
-            options(config, planned.FSDP_SIZE, [-1, *node_sized]),
+            options(config, planned.CONTEXT_PARALLEL, self._context_widths()),
+            options(config, planned.EXPERT_PARALLEL, self._expert_widths()),
+            options(config, planned.FSDP_SIZE, self._fsdp_sizes()),
             options(config, planned.OFFLOAD_POLICY, on_gpu_only),
         )
         candidates = [self._filling_the_room(UpdateSettings(*values)) for values in choices]
@@ -119,18 +122,33 @@ class SettingsSearch:
         """Return the sizes to try, in tokens. None is much larger than a rank's share of an optimizer step."""
         if not self._hardware.on_gpu:
             return [DEFAULT_MICRO_BATCH_TOKENS["cpu"]]  # A CPU gains nothing from larger micro-batches.
-        config = self._config
-        episodes = (config.actor.ppo_mini_batch_size or config.data.train_batch_size) * config.rollout.n
-        gpus = self._hardware.nnodes * self._hardware.gpus_per_node
-        tokens_per_rank = episodes * self._job.longest / gpus
+        tokens_per_rank = self._job.rows_a_step * self._job.longest / self._gpus
         return [size for size in _GPU_TOKENS if size < 2 * tokens_per_rank] or [_GPU_TOKENS[0]]
 
-    def _sequence_widths(self) -> list[int]:
-        """Return the sequence-parallel sizes to try. They need a packed model, and as many heads for each rank."""
-        models = self._job.models
-        if not all(model.is_packable for model in models):
+    def _fsdp_sizes(self) -> list[int]:
+        """Return the numbers of ranks to try for one copy of the model."""
+        sizes = [-1]
+        if self._hardware.on_gpu and self._hardware.nnodes > 1:
+            sizes.append(self._hardware.gpus_per_node)  # A copy on each node keeps the gathering off the network.
+        experts = self._job.actor.expert_count
+        ranks = self._config.actor.n_devices or self._gpus
+        if experts and ranks and experts % ranks:  # Split experts need a number of shards that divides them.
+            sizes.append(math.gcd(experts, ranks))
+        return sizes
+
+    def _context_widths(self) -> list[int]:
+        """Return the context-parallel sizes to try. Only the rows of a packed model can be split."""
+        if not all(model.is_packable for model in self._job.models):
             return [1]
-        return [width for width in self._widths() if all(model.attention_heads % width == 0 for model in models)]
+        return _powers_of_two(up_to=min(self._gpus, self._job.longest // _SHORTEST_SLICE))
+
+    def _expert_widths(self) -> list[int]:
+        """Return the expert-parallel sizes to try. They must divide the experts of every model that has any."""
+        mixtures = [model for model in self._job.models if model.expert_count]
+        if not self._job.actor.expert_count or not all(model.can_split_experts for model in mixtures):
+            return [1]
+        common_divisor = math.gcd(*(model.expert_count for model in mixtures))
+        return [width for width in _powers_of_two(up_to=self._gpus) if common_divisor % width == 0]
 
     def _tensor_widths(self) -> list[int]:
         """Return the tensor-parallel sizes to try.
@@ -139,16 +157,13 @@ class SettingsSearch:
         """
         model = self._job.actor
         can_span_gpus = self._job.uses_vllm and self._job.method.needs_engines
-        candidates = self._widths() if can_span_gpus else [1]
+        candidates = _powers_of_two(up_to=self._hardware.gpus_per_node) if can_span_gpus else [1]
         widths = [
             width
             for width in candidates
             if model.attention_heads % width == 0 and max(width, model.kv_heads) % min(width, model.kv_heads) == 0
         ]
         return options(self._config, planned.TENSOR_PARALLEL, widths)
-
-    def _widths(self) -> list[int]:
-        return [width for width in _WIDTHS if width <= max(1, self._hardware.gpus_per_node)]
 
     def _usages(self, placement: str, update: UpdateSettings) -> Iterator[MemoryUsage]:
         """Yield each way of sharing the GPUs, the cheapest first. Offloading costs less than tensor parallelism."""
@@ -163,26 +178,39 @@ class SettingsSearch:
                     yield MemoryUsage(self._job, self._hardware, layout, update, sharing)
 
     def _layout_for(self, placement: str, tensor_parallel: int, update: UpdateSettings) -> DeviceLayout | None:
-        return self._layout(placement, tensor_parallel, update.sequence_parallel, update.fsdp_size)
+        return self._layout(
+            placement, tensor_parallel, update.context_parallel, update.expert_parallel, update.fsdp_size
+        )
 
     def _lay_out(
-        self, placement: str, tensor_parallel: int, sequence_parallel: int, fsdp_size: int
+        self, placement: str, tensor_parallel: int, context_parallel: int, expert_parallel: int, fsdp_size: int
     ) -> DeviceLayout | None:
         """Return where each pool's ranks go, or None if the pools cannot be divided that way."""
         values = {
             planned.PLACEMENT: placement,
             planned.TENSOR_PARALLEL: tensor_parallel,
-            planned.SEQUENCE_PARALLEL: sequence_parallel,
+            planned.CONTEXT_PARALLEL: context_parallel,
+            planned.EXPERT_PARALLEL: expert_parallel,
             planned.FSDP_SIZE: fsdp_size,
             "trainer.nnodes": self._hardware.nnodes,
             "trainer.n_gpus_per_node": self._hardware.gpus_per_node,
         }
         nodes = [self._hardware.gpus_per_node] * self._hardware.nnodes
         try:
-            return plan_layout(planned.with_values(self._config, values), nodes)
+            config = planned.with_values(self._config, values)
+            layout = plan_layout(config, nodes)
+            for slots in filter(None, (layout.actor, layout.reference)):
+                for model in self._job.models:
+                    ParallelSizes.of(config.actor, len(slots)).require_equal_shares(model.expert_count)
         except UsageError as mistake:
             self._mistakes.append(mistake)
             return None
+        return layout
+
+
+def _powers_of_two(up_to: int) -> list[int]:
+    """Return 1, 2, 4 and so on. The list always has 1."""
+    return [2**exponent for exponent in range(max(1, up_to.bit_length()))]
 
 
 def _enough_cache(usages: list[MemoryUsage]) -> float:

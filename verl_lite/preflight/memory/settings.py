@@ -5,6 +5,7 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from verl_lite.config import planned
+from verl_lite.config.parallel import count_shards
 from verl_lite.config.schema import Config
 
 
@@ -17,7 +18,8 @@ class UpdateSettings:
     logits_chunk_mb: float
     tile_tokens: int
     activation_offload: bool
-    sequence_parallel: int
+    context_parallel: int
+    expert_parallel: int
     fsdp_size: int
     offload_policy: bool
 
@@ -27,11 +29,11 @@ class UpdateSettings:
 
     def tokens_on_a_rank(self, longest: int) -> int:
         """Return the tokens of a rank's largest micro-batch. A longer row is never cut, so it gets one to itself."""
-        return max(self.micro_batch_tokens, math.ceil(longest / self.sequence_parallel))
+        return max(self.micro_batch_tokens, math.ceil(longest / self.context_parallel))
 
     def shards(self, ranks: int) -> int:
         """Return how many of the ranks share one copy of the model."""
-        return self.fsdp_size if 0 < self.fsdp_size < ranks else ranks
+        return count_shards(self.fsdp_size, ranks)
 
 
 @dataclass(frozen=True)
@@ -52,7 +54,8 @@ KEYS = {
     "logits_chunk_mb": planned.LOGITS_CHUNK,
     "tile_tokens": planned.TILE_TOKENS,
     "activation_offload": planned.ACTIVATION_OFFLOAD,
-    "sequence_parallel": planned.SEQUENCE_PARALLEL,
+    "context_parallel": planned.CONTEXT_PARALLEL,
+    "expert_parallel": planned.EXPERT_PARALLEL,
     "fsdp_size": planned.FSDP_SIZE,
     "offload_policy": planned.OFFLOAD_POLICY,
     "optimizer_offload": planned.OPTIMIZER_OFFLOAD,

@@ -9,15 +9,14 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.nn.functional import scaled_dot_product_attention
+from torch import nn
 from torch.utils._pytree import tree_leaves
 
-from verl_lite.models.attention import AttentionLayer, is_packable
+from verl_lite.models.attention import is_packable
 from verl_lite.models.layers import layers_of
 from verl_lite.models.loading import CausalLM
-from verl_lite.models.runs import VARLEN_GROUPS_HEADS
 from verl_lite.preflight.memory.live_bytes import LiveBytes
+from verl_lite.preflight.memory.stand_ins import StandInLayout
 
 
 @dataclass(frozen=True)
@@ -44,7 +43,7 @@ def trace_layers(lm: CausalLM, rows: int, width: int) -> list[LayerTrace]:
 
     inputs: dict[str, Any] = {"input_ids": torch.zeros(rows, width, dtype=torch.long)}
     if is_packable(lm.config):
-        inputs["layout"] = _FlashAttention()
+        inputs["layout"] = StandInLayout()
     forwards = [layer.forward for layer in layers]
     try:
         for layer in layers:
@@ -69,18 +68,3 @@ def _trace(layer: nn.Module, forward: Callable[..., Any], arguments: Any, keywor
         hidden.backward(torch.empty_like(hidden))
     layer.zero_grad()
     return LayerTrace(saved, live.peak), output
-
-
-class _FlashAttention:
-    """Saves what the trainer's attention kernel saves: queries, keys, values and the output."""
-
-    def attend(self, layer: AttentionLayer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        # Attention with sinks, and all attention before torch 2.12, has a key head for each query head.
-        repeats = query.shape[1] // key.shape[1]
-        value_size = value.shape[-1]
-        value = nn.functional.pad(value, (0, query.shape[-1] - value_size))
-        if not VARLEN_GROUPS_HEADS or layer.sinks is not None:
-            key = key.repeat_interleave(repeats, 1)
-            value = value.repeat_interleave(repeats, 1)
-        output = scaled_dot_product_attention(query, key, value, is_causal=True, enable_gqa=True)
-        return output.transpose(1, 2)[..., :value_size]

@@ -14,6 +14,7 @@ from verl_lite.preflight.memory.job import PlannedJob
 from verl_lite.preflight.memory.profile import BF16, FP32, ModelProfile
 from verl_lite.preflight.memory.rank import RankMemory
 from verl_lite.preflight.memory.settings import SharingSettings, UpdateSettings, as_values
+from verl_lite.preflight.memory.traffic import Traffic
 from verl_lite.schedule.layout import DeviceLayout, DeviceSlot
 
 UPDATE = "the update"
@@ -162,11 +163,14 @@ class MemoryUsage:
             "offloaded models": ranks * sum(map(self._on_host, self._ranks)),
             "offloaded activations": ranks * sum(rank.offloaded_activations for rank in self._learners),
         }
+        parts["offloaded KV cache"] = replicas * self.job.config.rollout.kv_offload_gib * GIB
         # The torch engine always sleeps in CPU memory. vLLM does under LoRA, where the base is not sent again.
         keeps_weights = not self.job.uses_vllm or self.job.config.model.lora_rank
         if self._colocated and keeps_weights:
             rounding = 2 if self.job.uses_vllm else 1  # vLLM pins each tensor, rounded up to a power of two.
             parts["sleeping engines"] = replicas * self.job.actor.plain_parameters * BF16 * rounding
+        if self._colocated:
+            parts["sleeping drafts"] = replicas * self._engine.draft_weights
         return parts
 
     @cached_property
@@ -181,6 +185,11 @@ class MemoryUsage:
     @cached_property
     def actor(self) -> RankMemory:
         return self._rank(self.job.actor, self.job.config, self.layout.actor)
+
+    @cached_property
+    def traffic(self) -> Traffic:
+        """What one of the actor's ranks receives from the others."""
+        return Traffic(self.job.actor, self.update, len(self.layout.actor), self.job.longest)
 
     @cached_property
     def _engine(self) -> EngineMemory:
@@ -232,7 +241,7 @@ class MemoryUsage:
         if not self.update.offload_policy:
             return self._moved(rank)
         # FSDP pins weights and gradients, and torch rounds each up to a power of two.
-        return 2 * (rank.weights + rank.gradients) + rank.optimizer
+        return 2 * (rank.weights + rank.gradients + rank.rounded_experts) + rank.optimizer
 
     @property
     def _colocated(self) -> bool:
@@ -249,7 +258,9 @@ class MemoryUsage:
         pools = len(self._learners)
         if self._references and self._references_share:
             pools += 1
-        contexts = pools * (2 if len(self.layout.actor) > 1 else 1)
+        # Context parallelism adds a group of ranks with buffers of its own, and expert parallelism adds two.
+        groups = (self.update.context_parallel > 1) + 2 * (self.update.expert_parallel > 1)
+        contexts = pools * (2 + groups / 2 if len(self.layout.actor) > 1 else 1)
         if self._colocated and self.layout.rollout:
             contexts += 2 if self.sharing.tensor_parallel > 1 else 1
         return contexts * _CONTEXT_BYTES
