@@ -57,6 +57,10 @@ for file in "${files[@]}"; do
   echo "Installing $name." >&2
   rm -rf "$folder"
   install "$file" "$folder"
+  if [[ $name == torchvision ]]; then
+    # PyPI's build is for CUDA. Beside torch's CPU build its operators do not load, and describing two of them fails.
+    sed -i '/register_fake("torchvision::q\?nms")/d' "$folder"/lib/*/site-packages/torchvision/_meta_registrations.py
+  fi
   mkdir -p "$folder"
   echo "$wanted" >"$folder/installed"
 done

@@ -1,10 +1,12 @@
 import functools
+import importlib.util
 import os
 import shutil
+import subprocess
 
 import pytest
 
-from tests.support.extras import is_installed
+from tests.support.extras import is_installed, program
 
 # No test may reach outside this machine.
 os.environ.update(
@@ -42,12 +44,23 @@ def pytest_runtest_setup(item):
         pytest.skip("vLLM's CPU build is not installed; scripts/test.sh installs it")
     if item.get_closest_marker("bubblewrap") and not shutil.which("bwrap"):
         pytest.skip("bubblewrap is not installed")
-    for program in (program for marker in item.iter_markers("needs") for program in marker.args):
-        if not shutil.which(program):
-            pytest.skip(f"{program} is not installed")
+    for name in (name for marker in item.iter_markers("needs") for name in marker.args):
+        if not shutil.which(name):
+            pytest.skip(f"{name} is not installed")
     for name in (name for marker in item.iter_markers("extra") for name in marker.args):
         if not is_installed(name):
             pytest.skip(f"{name} is not installed; run scripts/install_extras.sh {name}")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pyfunc_call(pyfuncitem):
+    """Run a test that needs torchvision in the Python that has it. All others show that verl_lite needs none."""
+    needs_torchvision = any("torchvision" in marker.args for marker in pyfuncitem.iter_markers("extra"))
+    if not needs_torchvision or importlib.util.find_spec("torchvision"):
+        return None
+    command = [program("torchvision"), "-m", "pytest", "-q", "-s", "--tb=short", pyfuncitem.nodeid]
+    assert subprocess.run(command, cwd=pyfuncitem.config.rootpath).returncode == 0
+    return True
 
 
 @pytest.hookimpl(wrapper=True)

@@ -10,9 +10,9 @@ import PIL.Image
 import pyarrow
 import pytest
 import torch
-import torch.distributed as dist
 from pyarrow import parquet
 
+from tests.learner.test_splitting import own_share
 from tests.storage.test_export import export, gap, save
 from tests.support.agents import TASK, Script, agent_config, call, stage
 from tests.support.engines import request, running_engine, sync
@@ -35,7 +35,6 @@ from verl_lite.learner.rows import rows_of
 from verl_lite.metrics.episode_log import episode_fields
 from verl_lite.preflight.workload import load_workload
 from verl_lite.rollout.protocol import Sampling
-from verl_lite.rollout.selection import choose_engine
 from verl_lite.storage.group_files import pack_group, unpack_group
 
 A, B = Image.of(picture(0)), Image.of(picture(1))
@@ -65,7 +64,10 @@ def row_after(prompt, advantage=1.0):
 
 @pytest.mark.slow
 @each_model
-async def test_new_weights_reach_the_engine_and_the_export(kind, seeing, one_rank, tmp_path):
+@pytest.mark.parametrize(
+    "name", ["torch", pytest.param("vllm", marks=[pytest.mark.vllm, pytest.mark.extra("torchvision")])]
+)
+async def test_new_weights_reach_the_engine_and_the_export(name, kind, seeing, one_rank, tmp_path):
     trainer = trainer_for(path := seeing(kind), {"actor.optim.lr": 1e-2})
     prompts = [prompt_with(path, *images) for images in ([A], [B], [A], [B, A], [])]
     assert np.array_equal(prompts[0].token_ids, prompts[1].token_ids)
@@ -73,17 +75,21 @@ async def test_new_weights_reach_the_engine_and_the_export(kind, seeing, one_ran
     prompts.append(
         replace(prompts[0], token_ids=np.append(prompts[0].token_ids, ids(trainer.lm.config.image_token_id)))
     )
-    async with running_engine("torch", path) as engine:
+    is_bf16 = (name, kind) == ("vllm", "qwen3_5")  # vLLM's CPU kernels for linear attention take nothing else.
+    options = {"kv_cache_memory_bytes": 2**26}
+    async with running_engine(name, path, {"rollout.engine_kwargs": options}, takes_images=True) as engine:
         for version in (0, 1):
             asked = [replace(request(p.token_ids, 4, temperature=1.0), images=p.images, wave=6) for p in prompts]
             turns = await asyncio.gather(*map(engine.generate, asked))
             pairs = zip(prompts, turns, strict=True)
             rows = [rows_of(sequence_of(p, Segment(t.token_ids, t.sampled)), 1.0, 1.0)[0] for p, t in pairs]
             for row, logprobs in zip(rows, trainer.logprobs(rows), strict=True):
-                np.testing.assert_allclose(row.sampled.logprobs, logprobs, atol=1e-4)
+                np.testing.assert_allclose(row.sampled.logprobs, logprobs, atol=0.15 if is_bf16 else 1e-4)
             assert not np.allclose(rows[0].sampled.logprobs, rows[1].sampled.logprobs, atol=1e-3)
             assert trainer.update([rows], version)["actor/grad_norm"] > 0
-            await sync(engine, "torch", trainer, version + 1)
+            await engine.pause()
+            await engine.fill_with_nan()
+            await sync(engine, name, trainer, version + 1)
     save(trainer, tmp_path, path)
     model, row = plain_seeing_model(export(tmp_path, tmp_path / "out")), row_after(prompts[3])
     np.testing.assert_allclose(plain_row_logprobs(model, row).detach(), trainer.logprobs([row])[0], atol=1e-4)
@@ -100,13 +106,21 @@ async def test_mimo_goes_from_sampling_to_an_export(model_path, one_rank, tmp_pa
     assert gap(export(tmp_path, tmp_path / "out"), logprobs) < 1e-4
 
 
-def gradients(cases):
+def gradients(cases, settings=None):
     results = []
     for path, rows in cases:
-        trainer = trainer_for(path)
-        trainer.accumulate(rows[dist.get_rank() :: dist.get_world_size()], lambda batch, logprobs, _: logprobs.sum())
+        trainer = trainer_for(path, settings)
+        trainer.accumulate(own_share(trainer, rows), lambda batch, logprobs, _: logprobs.sum())
         results.append({name: whole(parameter.grad) for name, parameter in trainer.trained.items()})
     return results
+
+
+@pytest.mark.slow
+def test_an_image_may_lie_across_the_ranks_that_split_its_row(seeing, one_rank, tmp_path):
+    path = seeing("qwen3_5")
+    cases = [(path, [row_after(prompt_with(path, *images)) for images in ([A], [], [B, A], [B], [A])])]
+    [split] = on_ranks(3, tmp_path, gradients, cases, {"actor.context_parallel_size": 3})[0]
+    torch.testing.assert_close(split, gradients(cases)[0], atol=2e-4, rtol=1e-3)
 
 
 @pytest.mark.slow
@@ -211,12 +225,8 @@ def test_the_teacher_of_a_program_must_see_if_the_policy_can(seeing, agent_model
 
     with pytest.raises(UsageError, match=r"distill\.teacher: agent\.command may send images"):
         load(sighted, blind)
-    for allowed in (load(sighted, sighted), load(blind, blind), load(sighted, blind, "vllm")):
-        assert not allowed.dataset.has_images  # That would rule vLLM out.
-
-
-def test_vllm_is_passed_over():
-    assert choose_engine(agent_config("any").rollout, True, "gpu", has_images=True)[0] == "torch"
+    assert load(sighted, sighted).dataset.has_images
+    assert not load(blind, blind).dataset.has_images and not load(sighted, blind, "vllm").dataset.has_images
 
 
 def test_in_a_mix_only_the_teacher_of_the_source_with_images_must_see(seeing, agent_model, tmp_path):
@@ -235,3 +245,10 @@ def test_in_a_mix_only_the_teacher_of_the_source_with_images_must_see(seeing, ag
     assert load_with_teachers(pictures=sighted, words=blind).dataset.has_images
     with pytest.raises(UsageError, match=r"data\.sources\.pictures: distill\.teacher: a prompt has an image"):
         load_with_teachers(pictures=blind, words=sighted)
+
+    # The images of one source load the tower, so those of another's program would reach its teacher too.
+    program = {"agent": {"command": "true", "sandbox": "none"}, "distill": {"teacher": str(blind)}}
+    sources = {name: {"files": str(tmp_path / f"{name}.jsonl")} for name in rows}
+    sources["words"] |= program
+    with pytest.raises(UsageError, match=r"data\.sources\.words: distill\.teacher: agent\.command may send images"):
+        workload_of(sighted, None, {"data.train_files": None, "data.sources": sources, "rollout.name": "vllm"})

@@ -35,11 +35,11 @@ async def main(path: str) -> None:
     forced: list[int] = []
     sample = batcher.sample
 
-    def choose(logits, sampling, uniforms):
+    def choose(logits, samplings, uniforms):
         if not forced:
-            return sample(logits, sampling, uniforms)
+            return sample(logits, samplings, uniforms)
         token = forced.pop(0)
-        return [Choice(token, (logits[0] / sampling.temperature).log_softmax(-1)[token].item(), None)]
+        return [Choice(token, (logits[0] / samplings[0].temperature).log_softmax(-1)[token].item(), None)]
 
     batcher.sample = choose
     settings = {"agent.tools": [f"{__file__}:look"], "agent.max_turns": 2, "agent.max_turn_tokens": 40}

@@ -40,3 +40,20 @@ def test_replay_turns_itself_on_and_caps_top_p_but_not_in_validation():
     config = make_config({"rollout.top_p": 0.9, "rollout.val_kwargs.top_p": 0.8})
     assert Sampling.for_training(config) == Sampling(1.0, 0.9, 128, True)
     assert Sampling.for_validation(config) == Sampling(0.0, 0.8, 0, False)
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [("rollout.quantization", "fp8"), ("rollout.kv_offload_gib", 8), ("rollout.speculative.method", "mtp")],
+)
+def test_an_acceleration_is_refused_where_vllm_does_not_run(key, value):
+    assert choose_engine(make_config({key: value}).rollout, True, "gpu") == ("vllm", None)
+    for name, build in (("torch", "gpu"), ("auto", None), ("engine.py:Engine", "gpu")):
+        with pytest.raises(UsageError, match=f"{key} needs vLLM"):
+            choose_engine(make_config({key: value, "rollout.name": name}).rollout, True, build)
+
+
+def test_the_kv_offload_is_refused_beside_routing_replay():
+    config = make_config({"rollout.kv_offload_gib": 8, "rollout.enable_rollout_routing_replay": True})
+    with pytest.raises(UsageError, match="forgets the routes of offloaded tokens"):
+        choose_engine(config.rollout, True, "gpu")

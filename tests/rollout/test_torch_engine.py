@@ -58,7 +58,7 @@ async def test_candidate_replay_closes_the_gap_that_truncation_opens(truncation,
 
 def test_top_p_keeps_the_smallest_set_that_reaches_it():
     logits = torch.tensor([[0.05, 0.5, 0.15, 0.3]]).log()
-    [choice] = sample(logits, Sampling(top_p=0.75, top_k=4, record_candidates=True), [0.999999])
+    [choice] = sample(logits, [Sampling(top_p=0.75, top_k=4, record_candidates=True)], [0.999999])
     assert (choice.token, choice.candidates) == (3, [1, 3])
     assert choice.logprob == pytest.approx(np.log(0.3 / 0.8))
 
@@ -69,7 +69,9 @@ def test_each_token_owns_its_share_of_the_unit_interval():
     shares = weights / weights.sum()
     possible = shares.nonzero()[:, 0].tolist()
     middles = (shares.cumsum(0) - shares / 2)[possible].tolist()
-    choices = sample(shares.log().expand(len(middles) + 2, -1), Sampling(), [0.0, *middles, 1 - 2**-50])
+    choices = sample(
+        shares.log().expand(len(middles) + 2, -1), [Sampling()] * (len(middles) + 2), [0.0, *middles, 1 - 2**-50]
+    )
     assert [choice.token for choice in choices] == [1, *possible, 298]
 
 
@@ -146,3 +148,32 @@ async def test_an_unknown_engine_argument_is_refused():
     with pytest.raises(UsageError, match=r"rollout\.engine_kwargs\.kv_cache_dtype"):
         async with running_engine("torch", "unused", {"rollout.engine_kwargs": {"kv_cache_dtype": "fp8"}}):
             pass
+
+
+class Waits(torch.overrides.TorchFunctionMode):
+    """Records the calls that on a GPU would make the host wait, up to the copy that brings the results."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_function__(self, function, types, arguments=(), keywords=None):
+        name = function.__name__
+        reads = name in ("cpu", "item", "tolist", "numpy", "nonzero", "unique", "__bool__", "__int__", "__float__")
+        uploads = name == "tensor" and "device" in (keywords or {})
+        if name in ("__getitem__", "__setitem__"):
+            indices = arguments[1] if isinstance(arguments[1], tuple) else [arguments[1]]
+            uploads = any(isinstance(index, list | range) for index in indices)
+        if (reads or uploads) and not (name == "tolist" and "cpu" in self.calls):
+            self.calls.append(name)
+        return function(*arguments, **(keywords or {}))
+
+
+def test_a_decode_step_waits_for_the_device_once(model_path):
+    model = load_model(make_config({"model.path": model_path("dense")}).model, torch.float32)
+    batcher = Batcher(model, BatchLimits(sequences=4, kv_tokens=1000, prefill_tokens=100))
+    settings = [{}, {"temperature": 0.0}, {"top_k": 5, "record_candidates": True}]
+    batcher.step([DecodeJob(request(PROMPT, **sampling)) for sampling in settings], set())
+    with Waits() as waits:
+        batcher.step([], set())
+    assert waits.calls == ["cpu"]

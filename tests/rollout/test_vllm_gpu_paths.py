@@ -4,6 +4,7 @@ import dataclasses
 
 import numpy as np
 import pytest
+import torch
 
 from tests.support.config import make_config
 from tests.support.engines import request
@@ -127,3 +128,17 @@ def test_routes_are_read_from_vllms_output_and_must_cover_the_request():
     assert read_output(output, asked, 0).routes is routes
     with pytest.raises(RuntimeError, match="routes for 3 of 6 tokens"):
         read_output(output, dataclasses.replace(asked, routes_from=0), 0)
+
+
+def test_vllm_understands_fp8_and_the_kv_offload():
+    from vllm.config.quantization import resolve_quantization_config
+    from vllm.engine.arg_utils import AsyncEngineArgs
+
+    parsed = AsyncEngineArgs(**arguments_for({"rollout.quantization": "fp8", "rollout.kv_offload_gib": 64}))
+    online = resolve_quantization_config(
+        parsed.quantization, parsed.quantization_config
+    )  # Its plain "fp8" wants a quantised checkpoint.
+    assert online.linear.weight.dtype == online.moe.weight.dtype == torch.float8_e4m3fn
+    assert "*.gate" in online.ignore and (parsed.moe_backend, parsed.kv_offloading_size) == ("triton", 64)
+    with pytest.raises(UsageError, match=r"engine_kwargs\.quantization cannot be changed"):
+        arguments_for({"rollout.quantization": "fp8", "rollout.engine_kwargs": {"quantization": "mxfp8"}})

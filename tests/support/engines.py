@@ -15,9 +15,10 @@ _SEEDS = itertools.count()
 
 
 @contextlib.asynccontextmanager
-async def running_engine(name, path, overrides=None, on_gpu=False):
+async def running_engine(name, path, overrides=None, on_gpu=False, takes_images=False):
     config = make_config({"model.path": path} | (overrides or {}))
-    engine = create_engine(name, EngineSpec(config.model, config.rollout, 2048, on_gpu, "object_store"))
+    spec = EngineSpec(config.model, config.rollout, 2048, on_gpu, "object_store", takes_images=takes_images)
+    engine = create_engine(name, spec)
     try:
         await engine.start()
         await engine.init_weight_transfer({})

@@ -7,7 +7,7 @@ from transformers import AutoConfig, AutoImageProcessor, AutoModelForImageTextTo
 from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil
 
-from tests.support.models import _COMMON, ARCHITECTURES, build_tokenizer
+from tests.support.models import _COMMON, ARCHITECTURES, VLLM_LINEAR_ATTENTION, build_tokenizer
 
 # As SmolVLM's first one, it renders nothing for a content that is plain text.
 _TEMPLATE = (
@@ -17,6 +17,7 @@ _TEMPLATE = (
 )
 _TOWER = {"hidden_size": 16, "intermediate_size": 16, "patch_size": 4, "initializer_range": 0.2}
 _ROPE = {"rope_type": "default", "rope_theta": 100.0, "partial_rotary_factor": 0.5, "mrope_section": [3, 3, 2]}
+_ROPE["mrope_interleaved"] = True  # transformers always interleaves. Qwen's checkpoints say so for vLLM.
 
 
 def picture(seed):
@@ -34,7 +35,7 @@ def save_seeing_model(kind, folder):
         images = Idefics3ImageProcessorPil(size={"longest_edge": 32}, max_image_size={"longest_edge": 16})
         Idefics3Processor(images, tokenizer, image_seq_len=4, chat_template=_TEMPLATE).save_pretrained(folder)
     else:
-        text = _COMMON | ARCHITECTURES["qwen3_5"][1] | {"rope_parameters": _ROPE}
+        text = _COMMON | ARCHITECTURES["qwen3_5"][1] | VLLM_LINEAR_ATTENTION | {"rope_parameters": _ROPE}
         vision, own = {"depth": 1, "num_heads": 2, "out_hidden_size": 64, "num_position_embeddings": 16}, {}
         Qwen2VLImageProcessorPil(patch_size=4, size={"shortest_edge": 64, "longest_edge": 4096}).save_pretrained(folder)
     own |= {"image_token_id": tokenizer.convert_tokens_to_ids("<image>"), "tie_word_embeddings": False}

@@ -19,7 +19,8 @@ def run(arguments: list[str]) -> None:
         "overrides",
         nargs="*",
         metavar="KEY=VALUE",
-        help="rollout.name, trainer.n_gpus_per_node, agent.sandbox, sandbox.image or sandbox.namespace",
+        help="rollout.name, trainer.n_gpus_per_node, agent.sandbox, sandbox.image or sandbox.namespace; "
+        "or rollout.speculative.method, rollout.kv_offload_gib or rollout.quantization, to try that",
     )
     parser.add_argument(
         "--only",

@@ -87,6 +87,7 @@ def _local_models(config: Config) -> dict[str, str]:
     for teacher in config.teachers:
         key_of_model[teacher] = "distill.teacher"
     key_of_model[config.critic.model.path] = "critic.model.path"
+    key_of_model[config.rollout.speculative.draft_path] = "rollout.speculative.draft_path"
     return {path: key for path, key in key_of_model.items() if path and os.path.isabs(path)}
 
 

@@ -41,7 +41,7 @@ class Dataset:
     train: list[Task]
     validation: list[Task]
     longest_prompt: int  # tokens, of the tasks from the training files
-    has_images: bool = False  # in a prompt, or as a tool declares
+    has_images: bool = False  # in a prompt, as a tool declares, or from an agent program
     # These two are by the key that gave the tasks, such as "data.train_files", before val_fraction splits them.
     prompt_lengths: dict[str, list[int]] = field(default_factory=dict)  # tokens of each task that can be played
     too_long: dict[str, int] = field(default_factory=dict)  # training leaves these out, and validation fails them

@@ -66,14 +66,15 @@ class Bench:
 
         self._ray.enter_context(ray_session())
 
-    def trial(self, placement: str) -> "Trial":
-        """Return running workers with this placement. Those of another placement are stopped, to free the GPUs."""
+    def trial(self, placement: str, settings: dict[str, Any] | None = None) -> "Trial":
+        """Return running workers with this placement and these keys. Any others are stopped, to free the GPUs."""
         from verl_lite.doctor.trial import Trial
 
-        if self._trial is None or self._trial.placement != placement:
+        settings = settings or {}
+        if self._trial is None or (self._trial.placement, self._trial.settings) != (placement, settings):
             self.stop_trial()
             self.start_ray()
-            self._trial = Trial(self, placement)
+            self._trial = Trial(self, placement, settings)
             self.loop.run(self._trial.start())
         return self._trial
 

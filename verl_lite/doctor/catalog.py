@@ -45,6 +45,13 @@ CHECKS = (
         needs=("driver",),
     ),
     Check(
+        "linear-attention",
+        "verl_lite.doctor.linear_attention:check_linear_attention",
+        _WITH_WORKERS_S,
+        "Only models such as Qwen3.5 need these kernels. Install them again, as docs/install.md says.",
+        needs=("driver",),
+    ),
+    Check(
         "sandbox",
         "verl_lite.doctor.sandbox:check_sandbox",
         _QUICK_S,
@@ -101,6 +108,27 @@ CHECKS = (
         _WITH_WORKERS_S,
         "Run again with NCCL_DEBUG=INFO, and try NCCL_P2P_DISABLE=1. trainer.placement=colocated needs no such sync.",
         needs=("workers",),
+    ),
+    Check(
+        "speculation",
+        "verl_lite.doctor.accelerations:check_speculation",
+        _WITH_WORKERS_S,
+        "Leave rollout.speculative.method unset.",
+        needs=("sleep-wake",),
+    ),
+    Check(
+        "kv-offload",
+        "verl_lite.doctor.accelerations:check_kv_offload",
+        _WITH_WORKERS_S,
+        "The offload needs room in /dev/shm (docker run --shm-size). Or leave rollout.kv_offload_gib at 0.",
+        needs=("sleep-wake",),
+    ),
+    Check(
+        "fp8",
+        "verl_lite.doctor.accelerations:check_fp8",
+        _WITH_WORKERS_S,
+        "FP8 needs a GPU of compute capability 8.9 or later. Leave rollout.quantization unset.",
+        needs=("sleep-wake",),
     ),
     Check(
         "training",

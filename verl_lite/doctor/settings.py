@@ -11,7 +11,10 @@ from verl_lite.core.plugins import locate_choice
 from verl_lite.preflight.settings.agent_checks import locate_agent
 from verl_lite.preflight.settings.compose import compose
 
-KEYS = ("rollout.name", "trainer.n_gpus_per_node", "agent.sandbox", "sandbox.image", "sandbox.namespace")
+KEYS = (
+    *("rollout.name", "trainer.n_gpus_per_node", "agent.sandbox", "sandbox.image", "sandbox.namespace"),
+    *("rollout.speculative.method", "rollout.kv_offload_gib", "rollout.quantization"),
+)
 
 
 def read_overrides(overrides: Sequence[str]) -> Config:

@@ -11,6 +11,7 @@ from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 from verl_lite.doctor import reward
 
 STEPS = 2  # the second samples from weights that the first has changed
+VOCABULARY_SIZE = 320  # a multiple of 64, which vLLM does not pad
 KV_CACHE_BYTES = 256 * 2**20
 _SPECIAL_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
 _TEMPLATE = (
@@ -18,7 +19,7 @@ _TEMPLATE = (
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
 _ARCHITECTURE: dict[str, Any] = {
-    "vocab_size": 320,  # a multiple of 64, which vLLM does not pad
+    "vocab_size": VOCABULARY_SIZE,
     "hidden_size": 128,
     "intermediate_size": 256,
     "num_hidden_layers": 2,

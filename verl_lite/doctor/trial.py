@@ -2,7 +2,7 @@
 
 import asyncio
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -13,11 +13,12 @@ from verl_lite.cluster.train_batch import TrainBatch
 from verl_lite.cluster.workers.host_setup import ContextLimits
 from verl_lite.cluster.workers.store import PayloadStore
 from verl_lite.core.errors import RunError
-from verl_lite.core.trajectory import Completion, Context, Draw, Episode, Segment, Sequence, Verdict
+from verl_lite.core.trajectory import Completion, Context, Draw, Episode, Ints, Segment, Sequence, Verdict
 from verl_lite.doctor.gap import Gap
 from verl_lite.preflight.run import prepare
 from verl_lite.preflight.settings.checks import training_config
 from verl_lite.preflight.settings.compose import compose
+from verl_lite.rollout.protocol import Request, Sampling
 from verl_lite.schedule.plan import BatchItem
 from verl_lite.schedule.scheduler import Batch
 
@@ -35,7 +36,7 @@ class NotFinite(Exception):
 class Trial:
     """A trainer and its engines. A round is `publish`, `sample`, `begin_update` and `update`, as in training."""
 
-    def __init__(self, bench: "Bench", placement: str) -> None:
+    def __init__(self, bench: "Bench", placement: str, settings: dict[str, Any]) -> None:
         changes = {
             "trainer.placement": placement,
             "actor.fsdp_config.param_offload": placement == "colocated",
@@ -44,7 +45,8 @@ class Trial:
         if bench.engine == "vllm":  # Compiling takes most of its start, and the check of training covers that.
             changes["rollout.engine_kwargs.enforce_eager"] = True
         self.placement = placement
-        self.config = training_config(compose(bench.job(changes)))
+        self.settings = settings
+        self.config = training_config(compose(bench.job(changes | settings)))
         self._run = prepare(self.config)
         self._devices = Placement(self.config)
         self.pools = Pools(self.config, self._run.method, self._devices, bench.engine)
@@ -52,7 +54,7 @@ class Trial:
 
     async def start(self) -> None:
         limits = ContextLimits(training=self._run.workload.limits, validation=self._run.workload.val_limits)
-        await self.pools.start(limits, StartingWeights(), self._run.probe)
+        await self.pools.start(limits, StartingWeights(), self._run.probe, has_images=self._run.dataset.has_images)
 
     async def fill_engines_with_nan(self) -> None:
         """Spoil the engines' weights. They load the trainer's files, so an empty sync would pass otherwise."""
@@ -89,6 +91,12 @@ class Trial:
         await self.pools.actor.update(batch)
         self._version += 1
         return Gap.of(batch.metrics, on_gpu=self.pools.layout.on_gpu)
+
+    async def reply_to(self, token_ids: Ints, max_tokens: int) -> Ints:
+        """Return exactly `max_tokens` with which the first replica goes on from these, greedily."""
+        request = Request(token_ids, max_tokens, stop_ids=(), sampling=Sampling(temperature=0), seed=0)
+        completion = await self.pools.rollout.generate(0, request)
+        return completion.token_ids
 
     async def close(self) -> None:
         await self.pools.close()

@@ -60,14 +60,14 @@ def check_store_sync(bench: Bench) -> Outcome:
     """Check that all weights reach the engines through Ray's object store."""
     if not _uses_object_store(bench):
         return not_applicable("vLLM on a GPU gets its weights by IPC or NCCL.")
-    return bench.loop.run(_sync_over_nan(bench.trial("colocated")))
+    return bench.loop.run(sync_over_nan(bench.trial("colocated")))
 
 
 def check_ipc_sync(bench: Bench) -> Outcome:
     """Check that all weights reach a colocated vLLM by CUDA IPC."""
     if _uses_object_store(bench):
         return not_applicable("Only vLLM on a GPU uses it.")
-    return bench.loop.run(_sync_over_nan(bench.trial("colocated")))
+    return bench.loop.run(sync_over_nan(bench.trial("colocated")))
 
 
 def check_nccl_sync(bench: Bench) -> Outcome:
@@ -76,7 +76,7 @@ def check_nccl_sync(bench: Bench) -> Outcome:
         return not_applicable("Only vLLM on a GPU uses it.")
     if bench.gpus < 2:
         return not_applicable("Only trainer.placement=split uses it, which needs two GPUs.")
-    return bench.loop.run(_sync_over_nan(bench.trial("split")))
+    return bench.loop.run(sync_over_nan(bench.trial("split")))
 
 
 def check_sleep_and_wake(bench: Bench) -> Outcome:
@@ -84,7 +84,7 @@ def check_sleep_and_wake(bench: Bench) -> Outcome:
     return bench.loop.run(_wake_and_sleep(bench.trial("colocated")))
 
 
-async def _sync_over_nan(trial: Trial) -> Outcome:
+async def sync_over_nan(trial: Trial) -> Outcome:
     """Fill the engines with NaN, sync the weights, and compare the engines' log-probs with the trainer's."""
     await trial.fill_engines_with_nan()
     await trial.publish()

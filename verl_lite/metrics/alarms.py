@@ -100,7 +100,7 @@ class Alarms:
             text = (
                 f"sampler and trainer disagree on the same weights: their log-probs differ by {gap:.3g} on average and "
                 f"{step['train_infer_diff/max_abs']:.3g} at most. "
-                "Check rollout.engine_kwargs and rollout.candidate_replay"
+                "Check rollout.quantization, rollout.engine_kwargs and rollout.candidate_replay"
             )
             yield "gap", text
         elif kl > _MAX_KL:

@@ -19,7 +19,6 @@ from verl_lite.chat.template import ChatTemplate
 from verl_lite.config.schema import Config
 from verl_lite.core.seeds import derive_seed, validation_seed
 from verl_lite.core.task import Task
-from verl_lite.models.vision import has_tower
 from verl_lite.offline.scripted import open_runner
 from verl_lite.preflight.workload import Workload, load_workload
 from verl_lite.rollout.protocol import EngineSpec, Sampling
@@ -122,12 +121,13 @@ async def _start_engine(
         config.rollout,
         on_gpu,
         installed_vllm_build(),
-        has_images=workload.dataset.has_images,
-        has_tower=has_tower(config.model),
+        served=config.model,
     )
     if obstacle:
         log.info("Using the torch engine: %s.", obstacle)
-    engine = create_engine(engine_name, EngineSpec(config.model, config.rollout, workload.engine_len, on_gpu))
+    has_images = workload.dataset.has_images
+    spec = EngineSpec(config.model, config.rollout, workload.engine_len, on_gpu, takes_images=has_images)
+    engine = create_engine(engine_name, spec)
     stack.push_async_callback(engine.close)
     await engine.start()
     await engine.resume(0)

@@ -27,7 +27,7 @@ def check_images(
     *,
     training: bool,
 ) -> bool:
-    """Return whether a prompt has an image or a tool declares that it returns one. If so, refuse models that are blind.
+    """Return whether the engines may get images: from a prompt, a tool or a program. Refuse models that are blind.
 
     `chat` is None for an endpoint, which cannot be checked.
     """
@@ -36,10 +36,8 @@ def check_images(
         raise UsageError("agent.command gets its task as text, and a prompt has an image")
     image_tools = _tools_that_return_images(agent_spec, harnesses)
     if not (in_prompts or image_tools):
-        if training and _program_may_show_images(config, agent_spec, chat):
-            cause = "agent.command may send images, which the policy sees unless rollout.name=vllm"
-            _check_teacher_and_critic(config, agent_spec.source.distill.teacher, cause)
-        return False
+        # Under rollout.name=vllm a program alone does not load the vision tower, so its images become notes.
+        return config.rollout.name != "vllm" and check_program(config, agent_spec, chat, training=training)
     cause = "a prompt has an image" if in_prompts else f"the tool {image_tools[0].__name__} returns images"
     obstacle = chat.why_no_images() if chat else None
     if obstacle:
@@ -49,10 +47,15 @@ def check_images(
     return True
 
 
-def _program_may_show_images(config: Config, agent_spec: AgentSpec, chat: ChatTemplate | None) -> bool:
-    """A program declares nothing. Its images become notes only if the policy is blind or its engine is vLLM."""
+def check_program(config: Config, agent_spec: AgentSpec, chat: ChatTemplate | None, *, training: bool) -> bool:
+    """Return whether agent.command may show the policy images. If so, refuse a blind teacher or critic."""
     runs_program = bool(agent_spec.source.agent.command) and agent_spec.batch_source.uses_environment
-    return runs_program and config.rollout.name != "vllm" and chat is not None and not chat.why_no_images()
+    if not runs_program or chat is None or chat.why_no_images():
+        return False
+    if training:
+        cause = "agent.command may send images, which the policy sees unless rollout.name=vllm and no task has any"
+        _check_teacher_and_critic(config, agent_spec.source.distill.teacher, cause)
+    return True
 
 
 def _tools_that_return_images(agent_spec: AgentSpec, harnesses: list[Harness]) -> list[Callable[..., Any]]:

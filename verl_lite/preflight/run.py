@@ -15,7 +15,6 @@ from verl_lite.data.dataset import Dataset
 from verl_lite.metrics.trackers.plugin import load_trackers
 from verl_lite.models.experts import count_experts
 from verl_lite.models.loading import read_architecture
-from verl_lite.models.vision import has_tower
 from verl_lite.preflight.memory.hardware import Hardware
 from verl_lite.preflight.memory.job import PlannedJob, ProfileCache
 from verl_lite.preflight.memory.plan import MemoryPlan
@@ -77,8 +76,7 @@ class Run:
             on_gpu,
             build,
             trained=model,
-            has_images=self.dataset.has_images,
-            has_tower=has_tower(model),
+            served=model,
         )
 
     def plan_memory(self, hardware: Hardware, engine: EngineName) -> MemoryPlan:

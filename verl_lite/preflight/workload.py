@@ -11,7 +11,7 @@ from verl_lite.core.errors import UsageError
 from verl_lite.core.task import Task
 from verl_lite.data.dataset import Dataset, Render
 from verl_lite.data.joining import SourceTasks, join_sources
-from verl_lite.preflight.image_checks import check_images
+from verl_lite.preflight.image_checks import check_images, check_program
 from verl_lite.preflight.source_tasks import load_source
 
 
@@ -64,6 +64,12 @@ def load_workload(agent_specs: AgentSpecs, chat: ChatTemplate | None, *, trainin
             limits[name], val_limits[name] = _limits(agent_spec, dataset, chat.max_positions) if chat else (0, 0)
             has_images = check_images(config, agent_spec, harnesses, dataset, chat, training=training)
         loaded_sources.append(SourceTasks(reader, replace(dataset, has_images=has_images)))
+
+    if any(source.dataset.has_images for source in loaded_sources):
+        # The engines then take the images of every source's program.
+        for name, agent_spec in agent_specs.by_source.items():
+            with naming_source(config, name):
+                check_program(config, agent_spec, chat, training=training)
 
     if None in limits:
         # A row of the top-level validation files, which were loaded last, is played under the source that it names.

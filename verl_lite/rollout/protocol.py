@@ -1,7 +1,8 @@
 """The protocol that every rollout engine follows. An engine takes token ids and returns token ids, never text."""
 
+from collections import Counter
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal, Protocol
+from typing import TYPE_CHECKING, Any, Literal, Protocol, runtime_checkable
 
 from verl_lite.config.schema import Config, ModelConfig, RolloutConfig
 from verl_lite.core.trajectory import Completion, ImageSpan, Ints
@@ -77,6 +78,7 @@ class EngineSpec:
     on_gpu: bool
     transport: Transport | None = None  # An engine without one gets no new weights, and serves model.path as it is.
     shares_device: bool = False  # The trainer uses the same device, so the engine sleeps during updates.
+    takes_images: bool = False  # Requests may have images. Otherwise an engine need not load a vision tower.
 
     @property
     def takes_adapters(self) -> bool:
@@ -160,3 +162,11 @@ class Engine(Protocol):
 
     async def close(self) -> None:
         """Release the engine's threads, processes and files."""
+
+
+@runtime_checkable
+class CountingEngine(Protocol):
+    """An engine that also counts how much work it could spare. metrics/engine_metrics.py reads the counts."""
+
+    def take_counts(self) -> Counter[str]:
+        """Return prompt_tokens, cached_tokens, drafted_tokens and accepted_tokens, since the last call."""

@@ -1,7 +1,6 @@
 """The seam for engines: what rollout.name may name, and which engine `auto` chooses. Choosing imports no engine."""
 
 import importlib.metadata
-import importlib.util
 from collections.abc import Callable
 from typing import Literal
 
@@ -9,7 +8,7 @@ from verl_lite.config.schema import ModelConfig, RolloutConfig
 from verl_lite.core.errors import UsageError
 from verl_lite.core.plugins import load_choice
 from verl_lite.rollout.protocol import Engine, EngineName, EngineSpec
-from verl_lite.rollout.vllm_support import find_sync_obstacle
+from verl_lite.rollout.vllm_support import find_serving_obstacle, find_sync_obstacle
 
 KEY = "rollout.name"
 BUILT_IN_ENGINES = {
@@ -50,50 +49,47 @@ def choose_engine(
     on_gpu: bool,
     build: Build | None,
     *,
-    has_images: bool = False,
-    has_tower: bool = False,
+    served: ModelConfig | None = None,
     trained: ModelConfig | None = None,
 ) -> tuple[EngineName, str | None]:
     """Return the name of the run's engine, and the reason if `auto` passed vLLM over.
 
-    `build` is that of the installed vLLM. `trained` is the model whose weights a trainer will send, if one will.
+    `build` is that of the installed vLLM. `served` is the model, and `trained` is too if a trainer will send weights.
     """
-    is_tensor_parallel = config.tensor_model_parallel_size > 1
+    vllm_only_keys = config.vllm_only_keys
     if is_plugin_engine(config.name):
-        if is_tensor_parallel:
-            raise UsageError(f"rollout.tensor_model_parallel_size above 1 needs vLLM, and this run uses {config.name}")
+        if vllm_only_keys:
+            raise UsageError(f"{vllm_only_keys[0]} needs vLLM, and this run uses {config.name}")
         return config.name, None
 
-    obstacle = _find_vllm_obstacle(config, on_gpu, build, has_images=has_images, has_tower=has_tower)
+    obstacle = _find_vllm_obstacle(config, on_gpu, build)
+    if obstacle is None and served is not None and config.name != "torch":
+        obstacle = find_serving_obstacle(served, on_gpu=on_gpu, is_vllm_required=config.name == "vllm")
     if obstacle is None and trained is not None and config.name != "torch":
         obstacle = find_sync_obstacle(trained, on_gpu=on_gpu, is_vllm_required=config.name == "vllm")
-    if config.name == "vllm" and obstacle:
+    if config.name == "vllm" and obstacle and not vllm_only_keys:
         raise UsageError(f"rollout.name=vllm cannot work: {obstacle}. Use rollout.name=torch")
     if config.name != "torch" and not obstacle:
         return "vllm", None
 
-    if is_tensor_parallel:
-        reason = f": {obstacle}" if obstacle else ""
-        raise UsageError(
-            f"rollout.tensor_model_parallel_size above 1 needs vLLM, and this run uses the torch engine{reason}"
-        )
+    if vllm_only_keys:
+        reason = f", which cannot work: {obstacle}" if obstacle else ", and this run uses the torch engine"
+        raise UsageError(f"{vllm_only_keys[0]} needs vLLM{reason}")
     if config.name == "auto":
         return "torch", obstacle
     return "torch", None
 
 
-def _find_vllm_obstacle(
-    config: RolloutConfig, on_gpu: bool, build: Build | None, *, has_images: bool, has_tower: bool
-) -> str | None:
+def _find_vllm_obstacle(config: RolloutConfig, on_gpu: bool, build: Build | None) -> str | None:
     """Return why vLLM cannot sample for this run, if there is a reason."""
     if build is None:
         return "vLLM is not installed (it comes with the vllm extra)"
     if (build == "gpu") != on_gpu:
         return f"the installed vLLM is a {build.upper()} build, and this run uses {'a' if on_gpu else 'no'} GPU"
-    if has_images:
-        return "the tasks or tools have images, which only the torch engine takes"
-    if has_tower and not importlib.util.find_spec("torchvision"):
-        return "vLLM needs torchvision for a model with a vision tower"
+    if (config.quantization or config.kv_offload_gib) and not on_gpu:
+        return "vLLM on a CPU has neither FP8 nor a KV offload"
+    if config.kv_offload_gib and config.enable_rollout_routing_replay:
+        return "vLLM forgets the routes of offloaded tokens, which rollout.enable_rollout_routing_replay needs"
     if config.records_candidates and not on_gpu:
         return "vLLM on a CPU cannot record the candidates that rollout.top_p and rollout.top_k leave"
     if config.enable_rollout_routing_replay and not on_gpu:

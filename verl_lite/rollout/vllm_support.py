@@ -1,4 +1,6 @@
-"""Tells, without importing vLLM, whether it can take a model's weights and LoRA adapters from the trainer."""
+"""Tells, without importing vLLM, whether it can run a model and take its weights and adapters from the trainer."""
+
+import importlib.util
 
 import torch
 
@@ -6,6 +8,18 @@ from verl_lite.config.schema import ModelConfig
 from verl_lite.models.experts import experts_of
 from verl_lite.models.families import family_of
 from verl_lite.models.loading import build_skeleton, read_architecture
+
+
+def find_serving_obstacle(model: ModelConfig, *, on_gpu: bool, is_vllm_required: bool) -> str | None:
+    """Return why vLLM should not run this model, if there is a reason."""
+    architecture = read_architecture(model)
+    # vLLM's code for Qwen3.5 imports its vision tower, even for a checkpoint that has none.
+    needs_torchvision = hasattr(architecture, "vision_config") or architecture.model_type.startswith("qwen3_5")
+    if needs_torchvision and not importlib.util.find_spec("torchvision"):
+        return f"vLLM needs torchvision for {architecture.model_type}"
+    if family_of(architecture).has_delta_rule and not (on_gpu or is_vllm_required):
+        return f"on a CPU, vLLM runs {architecture.model_type} only in bf16, which is slow (rollout.name=vllm does so)"
+    return None
 
 
 def find_sync_obstacle(model: ModelConfig, *, on_gpu: bool, is_vllm_required: bool) -> str | None:

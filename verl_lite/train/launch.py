@@ -110,7 +110,8 @@ async def _attempt(
         pools = Pools(shipment.config, run.method, placement, engine)
         stack.push_async_callback(pools.close)
         limits = ContextLimits(training=run.workload.limits, validation=run.workload.val_limits)
-        await pools.start(limits, _starting_weights(run, start), run.probe, run.dataset.examples())
+        weights = _starting_weights(run, start)
+        await pools.start(limits, weights, run.probe, run.dataset.examples(), has_images=run.dataset.has_images)
 
         run.lock.check()
         await asyncio.to_thread(run.checkpoints.set_later_aside)  # A save would wait for this on an object store.

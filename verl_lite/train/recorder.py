@@ -6,6 +6,7 @@ from typing import Protocol
 from verl_lite.cluster.pools import Pools
 from verl_lite.cluster.train_batch import TrainBatch, flatten
 from verl_lite.metrics.batch_metrics import Stopwatch, batch_metrics
+from verl_lite.metrics.engine_metrics import engine_metrics
 from verl_lite.metrics.episode_log import choose_logs
 from verl_lite.metrics.reporter import Reporter
 from verl_lite.metrics.shaping_metrics import shaping_metrics
@@ -69,9 +70,10 @@ class StepRecorder:
             await self._replay.keep_first(batch.groups.samples)
 
     async def after_weight_sync(self, batch: TrainBatch) -> None:
-        """Record the memory that the trainer needed for the sync, and that the engines needed during the step."""
+        """Record the memory that the trainer needed for the sync, and what the engines needed during the step."""
         await self._measure_peak_memory(batch, "update_weights", self._pools.actor)
         await self._measure_peak_memory(batch, "gen", self._pools.rollout)
+        batch.metrics |= engine_metrics(await self._pools.rollout.take_counts())
 
     def report(self, batch: TrainBatch) -> None:
         """Add the scheduler's counters, the faults and the timings, and write the step's metrics."""

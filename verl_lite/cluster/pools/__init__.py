@@ -88,7 +88,13 @@ class Pools:
         return {role: client for role, client in clients.items() if client.pool}
 
     async def start(
-        self, limits: ContextLimits, weights: StartingWeights, probe: Request, examples: Iterable[Task] = ()
+        self,
+        limits: ContextLimits,
+        weights: StartingWeights,
+        probe: Request,
+        examples: Iterable[Task] = (),
+        *,
+        has_images: bool = False,
     ) -> None:
         """Check everything that can be checked, and then load weights. The engines are left paused.
 
@@ -97,7 +103,7 @@ class Pools:
         self._limits = limits
         await asyncio.gather(
             self.reward.start(self._host_setup(len(self.reward.pool))),
-            self.rollout.prepare(limits.longest),
+            self.rollout.prepare(limits.longest, takes_images=has_images),
             self.harness.prepare(self._host_setup(len(self.harness.pool))),
         )
         await self.reward.require_columns(list(examples))

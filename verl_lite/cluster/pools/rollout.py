@@ -1,5 +1,7 @@
 """The controller's client of the replicas, which hold the rollout engines."""
 
+from collections import Counter
+
 from verl_lite.cluster.replacing_pool import ReplacingPool
 from verl_lite.cluster.workers.replica import EngineMemory, Replica
 from verl_lite.cluster.workers.weight_sender import Receivers, choose_transport
@@ -24,7 +26,7 @@ class RolloutClient:
         self._is_colocated = config.trainer.placement == "colocated"
         self.transport = choose_transport(engine, on_gpu=on_gpu, colocated=self._is_colocated)
 
-    async def prepare(self, max_model_len: int) -> None:
+    async def prepare(self, max_model_len: int, *, takes_images: bool) -> None:
         """Construct the engines, which checks their settings but loads no weights."""
         self._spec = EngineSpec(
             model=self._config.model,
@@ -33,6 +35,7 @@ class RolloutClient:
             on_gpu=self._on_gpu,
             transport=self.transport,
             shares_device=self._is_colocated,
+            takes_images=takes_images,
         )
         await self.pool.call(Replica.prepare, self.engine, self._spec)
 
@@ -52,6 +55,7 @@ class RolloutClient:
             transport=self.transport,
             devices_per_replica=rollout.tensor_model_parallel_size,
             bucket_bytes=int(rollout.sync_bucket_mb * 2**20),
+            takes_images=self._spec.takes_images,
         )
 
     async def pause(self, among: list[int] | None = None) -> None:
@@ -85,6 +89,12 @@ class RolloutClient:
         """Return each engine's peak of GPU memory in bytes since the last call. New replacements are left out."""
         peaks = await self.pool.call(Replica.take_peak_memory)
         return [peak for peak in peaks if peak is not None]
+
+    async def take_counts(self) -> Counter[str]:
+        """Return the sums of what the engines have counted since the last call."""
+        if self.engine == "torch":  # It counts nothing.
+            return Counter()
+        return sum(await self.pool.call(Replica.take_counts), Counter())
 
     async def close(self) -> None:
         await self.pool.try_on_each(Replica.close)

@@ -4,12 +4,13 @@ import asyncio
 import contextlib
 import logging
 import os
+from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator
 from typing import Any, Literal, TypeVar
 
 from verl_lite.core.trajectory import Completion, Context, Segment, Sequence
 from verl_lite.models.state import Bucket
-from verl_lite.rollout.protocol import Engine, EngineDead, EngineName, EngineSpec, Request
+from verl_lite.rollout.protocol import CountingEngine, Engine, EngineDead, EngineName, EngineSpec, Request
 from verl_lite.rollout.selection import create_engine
 
 log = logging.getLogger(__name__)
@@ -96,6 +97,11 @@ class Replica:
 
     async def take_peak_memory(self) -> int | None:
         return await self._if_booted(lambda engine: engine.take_peak_memory())
+
+    async def take_counts(self) -> Counter[str]:
+        if self._has_booted and isinstance(self._engine, CountingEngine):
+            return self._engine.take_counts()
+        return Counter()
 
     async def close(self) -> None:
         await self._if_booted(lambda engine: engine.close())

@@ -31,6 +31,7 @@ class Receivers:
     transport: Transport
     devices_per_replica: int
     bucket_bytes: int
+    takes_images: bool = False
     dead_replicas: set[int] = field(default_factory=set)  # those that have missed some of the weights
 
     def init_weight_transfer_engine(self, init_info: dict[str, Any]) -> None:
@@ -82,7 +83,9 @@ def choose_transport(engine: EngineName, *, on_gpu: bool, colocated: bool) -> Tr
 
 def connect_sender(model: ShardedModel, receivers: Receivers) -> Callable[[], None]:
     """Return the function that sends the weights. Every rank must call both this and that function."""
-    weights = OutgoingWeights(model, checkpoint_names=receivers.engine == "vllm")
+    is_vllm = receivers.engine == "vllm"
+    # Unless it gets images, vLLM loads the text decoder alone.
+    weights = OutgoingWeights(model, checkpoint_names=is_vllm, with_tower=receivers.takes_images or not is_vllm)
     send_weights = _connect_transport(weights, receivers)
     if model.lora_scale:
         return _AdapterSender(weights, receivers, send_weights).send

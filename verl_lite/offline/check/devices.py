@@ -33,7 +33,8 @@ def describe_placement(plan: MemoryPlan, obstacle: str | None) -> Iterator[str]:
     job = plan.usage.job
     hardware = plan.usage.hardware
     is_here = is_like_this_machine(hardware)
-    if config.rollout.engine_kwargs and (is_here or job.engine == "torch"):
+    has_own_settings = config.rollout.engine_kwargs or config.rollout.speculative.method
+    if has_own_settings and (is_here or job.engine == "torch"):
         # Constructing an engine checks its settings, and loads no weights.
         create_engine(job.engine, EngineSpec(config.model, config.rollout, job.engine_len, hardware.on_gpu))
     yield plan.usage.layout.describe(config.trainer.placement, job.engine)

@@ -134,7 +134,13 @@ def _locate(config: Config, job: int | None) -> Config:
     trackers = [
         locate_choice(name, "trainer.logger", ("console", "wandb", "tensorboard")) for name in config.trainer.logger
     ]
-    config = with_values(config, {"rollout.name": engine, "trainer.logger": trackers})
+    speculative = config.rollout.speculative
+    if (speculative.method == "draft_model") != bool(speculative.draft_path):
+        raise UsageError("rollout.speculative.method=draft_model and rollout.speculative.draft_path need each other")
+    speculative = replace(speculative, draft_path=_model_path(speculative.draft_path))
+    config = with_values(
+        config, {"rollout.name": engine, "rollout.speculative": speculative, "trainer.logger": trackers}
+    )
     model = config.model
     folder = os.path.expanduser(model.path)
     if os.path.isdir(folder) and not config.eval.base_url:

@@ -12,10 +12,10 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from verl_lite.core.seeds import derive_seed
 from verl_lite.core.trajectory import Candidates, Completion, ImageSpan, Ints, Routes, Sampled, StopReason
-from verl_lite.models.attention import is_packable
+from verl_lite.models.attention import decodes_with_layouts
 from verl_lite.models.loading import CausalLM
 from verl_lite.models.routing import Routing
-from verl_lite.rollout.protocol import Request, Sampling
+from verl_lite.rollout.protocol import Request
 from verl_lite.rollout.torch_engine.cohorts import CohortDecoder
 from verl_lite.rollout.torch_engine.kv_cache import slots_for
 from verl_lite.rollout.torch_engine.sampling import Choice, sample
@@ -110,7 +110,7 @@ class Batcher:
         self.running: list[DecodeJob] = []
         self._limits = limits
         self._decoder: Decoder
-        if is_packable(model.config):
+        if decodes_with_layouts(model.config):
             self._decoder = SlotDecoder(model, limits.kept_tokens, routing)
         else:
             self._decoder = CohortDecoder(model, routing)
@@ -173,15 +173,10 @@ class Batcher:
         self._sample(jobs, self._decoder.prefill(prompts, images))
 
     def _sample(self, jobs: list[DecodeJob], logits: Tensor) -> None:
-        """Append a token to each job from its row of `logits`. Jobs with equal settings are sampled together."""
-        rows_by_sampling: dict[Sampling, list[int]] = {}
-        for row, job in enumerate(jobs):
-            rows_by_sampling.setdefault(job.request.sampling, []).append(row)
-        for sampling, rows in rows_by_sampling.items():
-            selected_logits = logits if len(rows_by_sampling) == 1 else logits[rows]  # Indexing would copy them.
-            choices = sample(selected_logits, sampling, [jobs[row].uniform() for row in rows])
-            for row, choice in zip(rows, choices, strict=True):
-                jobs[row].append(choice)
+        """Append a token to each job from its row of `logits`."""
+        choices = sample(logits, [job.request.sampling for job in jobs], [job.uniform() for job in jobs])
+        for job, choice in zip(jobs, choices, strict=True):
+            job.append(choice)
 
     def _remove(self, jobs: set[DecodeJob]) -> None:
         if not jobs:

@@ -9,9 +9,11 @@ import torch
 from torch import Tensor
 
 from verl_lite.core.trajectory import ImageSpan, Ints
+from verl_lite.models.line import concat_indices
 from verl_lite.models.loading import CausalLM
 from verl_lite.models.routing import Routing
-from verl_lite.models.vision import VisionEncoder
+from verl_lite.models.transfers import to_device
+from verl_lite.models.vision import RowWithImages, VisionEncoder
 
 
 @dataclass
@@ -71,7 +73,7 @@ class CohortDecoder:
         for cohort in self._cohorts:
             kept_rows = [row for row, sequence in enumerate(cohort.sequences) if sequence not in sequences]
             if 0 < len(kept_rows) < len(cohort.sequences):
-                cohort.cache.reorder_cache(torch.tensor(kept_rows, device=self._model.device))
+                cohort.cache.reorder_cache(to_device(kept_rows, torch.long, self._model.device))
             cohort.sequences = [cohort.sequences[row] for row in kept_rows]
         self._cohorts = [cohort for cohort in self._cohorts if cohort.sequences]
 
@@ -97,17 +99,18 @@ class CohortDecoder:
 
     def _extend(self, cohort: _Cohort, tokens: Ints, images: tuple[ImageSpan, ...] = ()) -> Tensor:
         """Add ids of the shape [rows, tokens] to the cohort's cache, and return the logits after each row."""
-        input_ids = torch.from_numpy(tokens).to(self._model.device).long()
+        input_ids = concat_indices([tokens], self._model.device)
         row_count, token_count = input_ids.shape
+        end = cohort.next_position + token_count
+        positions = torch.arange(cohort.next_position, end, device=input_ids.device).expand(row_count, -1)
+        inputs = {"input_ids": input_ids}
         if images:
-            inputs = self._vision_encoder.inputs(input_ids, [images] * row_count)
+            places = np.arange(tokens.size).reshape(tokens.shape)
+            rows = [RowWithImages(row, images, row_places) for row, row_places in zip(tokens, places, strict=True)]
+            inputs = self._vision_encoder.inputs(input_ids, positions, rows)
             positions = inputs.pop("position_ids")
-            cohort.next_position = int(positions.max()) + 1
-        else:
-            inputs = {"input_ids": input_ids}
-            end = cohort.next_position + token_count
-            positions = torch.arange(cohort.next_position, end, device=input_ids.device).expand(row_count, -1)
-            cohort.next_position = end
+            end = int(positions.max()) + 1
+        cohort.next_position = end
 
         optional = {"logits_to_keep": 1, "position_ids": positions}
         accepted = {name: value for name, value in optional.items() if name in self._forward_parameters}

@@ -16,7 +16,7 @@ import torch
 from verl_lite.config.parse import parse
 from verl_lite.config.schema import Count
 from verl_lite.core.trajectory import Completion
-from verl_lite.models.attention import is_packable
+from verl_lite.models.attention import decodes_with_layouts
 from verl_lite.models.cache_sizes import kv_numbers_a_token, layer_configs
 from verl_lite.models.families import family_of
 from verl_lite.models.loading import compute_dtype, load_model
@@ -70,7 +70,7 @@ class TorchEngine:
             await self._run(tune_for_cpu, self._model)
         self._routing = Routing(self._model) if self._spec.rollout.enable_rollout_routing_replay else None
         cache_tokens = self._kv_bytes() // _kv_bytes_a_token(self._model.config.get_text_config(), dtype)
-        kept_tokens = int(_KEPT_SHARE * cache_tokens) if is_packable(self._model.config) else 0
+        kept_tokens = int(_KEPT_SHARE * cache_tokens) if decodes_with_layouts(self._model.config) else 0
         self._limits = BatchLimits(
             sequences=self._spec.rollout.max_num_seqs,
             kv_tokens=cache_tokens - kept_tokens,

@@ -9,9 +9,11 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from verl_lite.core.trajectory import ImageSpan, Ints
 from verl_lite.models.attention import AttentionLayer
+from verl_lite.models.line import Places, concat_indices
 from verl_lite.models.loading import CausalLM
-from verl_lite.models.packing import Packing, Places, concat_indices
+from verl_lite.models.packing import Packing
 from verl_lite.models.routing import Routing
+from verl_lite.models.transfers import to_device
 from verl_lite.rollout.torch_engine.kv_cache import EndedTurns, SequenceCache, SlotCache, longest_match
 
 # The cache keeps the routes as one more layer, with the model's layers in the place of heads. That way they are moved
@@ -65,16 +67,16 @@ class SlotDecoder:
         lengths = [len(self._tokens[sequence]) for sequence in self._slots]
         self._cache.reserve(slots=len(self._slots), length=max(lengths))
 
-        positions = torch.tensor(lengths, device=self._device) - 1
-        input_ids = torch.tensor([[tokens[sequence]] for sequence in self._slots], device=self._device)
+        slot_of = {sequence: slot for slot, sequence in enumerate(self._slots)}
+        numbers = [*lengths, *(tokens[sequence] for sequence in self._slots), *map(slot_of.__getitem__, tokens)]
+        counts, input_ids, slots_in_order = to_device(numbers, torch.long, self._device).view(3, -1)
+        positions = counts - 1
         layout = _DecodeLayout(self._cache, positions, longest=max(lengths))
-        output = self._model(input_ids, position_ids=positions[:, None], layout=layout, use_cache=False)
+        output = self._model(input_ids[:, None], position_ids=positions[:, None], layout=layout, use_cache=False)
         if self._routing:
             [routes] = self._cache.layer(_ROUTES_LAYER)
-            routes[range(len(positions)), :, positions] = self._routing.routes()
-
-        slot_of = {sequence: slot for slot, sequence in enumerate(self._slots)}
-        logits: Tensor = output.logits[[slot_of[sequence] for sequence in tokens], 0]
+            routes[layout.slots, :, positions] = self._routing.routes()
+        logits: Tensor = output.logits[slots_in_order, 0]
         return logits
 
     def routes(self, sequence: int) -> Tensor:
@@ -172,7 +174,7 @@ class _DecodeLayout:
         self._cache = cache
         self._positions = positions  # [slots], those of the new tokens
         self._longest = longest
-        self._slots = torch.arange(len(positions), device=positions.device)
+        self.slots = torch.arange(len(positions), device=positions.device)
         self._masks: dict[int | None, Tensor] = {}  # by the size of the sliding window
 
     def attend(self, layer: AttentionLayer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
@@ -182,8 +184,8 @@ class _DecodeLayout:
         cached_keys, cached_values = self._cache.layer(layer.index, key, value)
         keys = cached_keys[:slot_count, :, : self._longest]
         values = cached_values[:slot_count, :, : self._longest]
-        keys[self._slots, :, self._positions] = key[:, :, 0]
-        values[self._slots, :, self._positions] = value[:, :, 0]
+        keys[self.slots, :, self._positions] = key[:, :, 0]
+        values[self.slots, :, self._positions] = value[:, :, 0]
 
         # The query heads that share a KV head pose as that head's query positions, so the cache is never repeated.
         grouped = query.reshape(slot_count, kv_heads, -1, dim)

@@ -8,7 +8,10 @@ from vllm.engine.arg_utils import AsyncEngineArgs
 
 from verl_lite.config.parse import did_you_mean
 from verl_lite.core.errors import UsageError
+from verl_lite.models.families import family_of
+from verl_lite.models.loading import read_architecture
 from verl_lite.rollout.protocol import EngineSpec
+from verl_lite.rollout.vllm_engine.accelerations import acceleration_arguments
 from verl_lite.rollout.vllm_engine.adapters import lora_arguments
 from verl_lite.rollout.vllm_engine.worker import WorkerExtension
 
@@ -59,11 +62,16 @@ def _fixed_arguments(spec: EngineSpec) -> dict[str, Any]:
         "generation_config": "vllm",  # The checkpoint's sampling defaults must not apply.
         "return_sampling_mask": rollout.records_candidates,
         "enable_return_routed_experts": rollout.enable_rollout_routing_replay,
-        "language_model_only": True,  # vLLM gets no images, and a processor of images would need a tokenizer.
+        "language_model_only": not spec.takes_images,
         "enable_sleep_mode": spec.on_gpu and spec.shares_device,
         "weight_transfer_config": WeightTransferConfig(backend=spec.transport or "object_store"),
         "worker_extension_cls": f"{WorkerExtension.__module__}.{WorkerExtension.__name__}",
     }
+    fixed |= acceleration_arguments(rollout)
+    if spec.takes_images:
+        fixed["skip_tokenizer_init"] = False  # vLLM sizes its memory with made-up images, for which it needs one.
+        fixed["mm_processor_cache_gb"] = 0  # That cache belongs to vLLM's processor, which prompts.py passes over.
+        fixed["mm_device_do_normalize"] = False  # The pixels are normalised already.
     if spec.takes_adapters:
         fixed |= lora_arguments(spec.model)
     if not spec.on_gpu:
@@ -87,8 +95,13 @@ def _default_arguments(spec: EngineSpec) -> dict[str, Any]:
         # Left to itself, vLLM would see Ray and place workers outside the replica's devices.
         "distributed_executor_backend": "uni" if rollout.tensor_model_parallel_size == 1 else "mp",
     }
+    if spec.takes_images:
+        defaults["limit_mm_per_prompt"] = {"video": 0}
     if not spec.on_gpu:
         defaults |= {"enforce_eager": True, "kv_cache_memory_bytes": _CPU_KV_BYTES}
+        if family_of(read_architecture(spec.model)).has_delta_rule:
+            # Its CPU kernels take only bf16, and caching its states needs the chunked prefill that is off there.
+            defaults |= {"dtype": "bfloat16", "enable_prefix_caching": False}
     return defaults
 
 

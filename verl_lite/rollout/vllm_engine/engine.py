@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import os
 import uuid
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any, Literal
 
@@ -12,7 +13,6 @@ from vllm import SamplingParams
 from vllm.config import ModelConfig
 from vllm.distributed.weight_transfer.base import WeightTransferInitRequest, WeightTransferUpdateRequest
 from vllm.engine.arg_utils import AsyncEngineArgs
-from vllm.inputs import tokens_input
 from vllm.lora.request import LoRARequest
 from vllm.model_executor.model_loader.utils import get_model_cls
 from vllm.model_executor.models import supports_lora
@@ -27,6 +27,7 @@ from verl_lite.rollout.protocol import EngineDead, EngineSpec, Request
 from verl_lite.rollout.vllm_engine.adapters import AdapterFolder
 from verl_lite.rollout.vllm_engine.arguments import engine_arguments, environment
 from verl_lite.rollout.vllm_engine.caches import cache_variables
+from verl_lite.rollout.vllm_engine.prompts import prompt_of
 from verl_lite.rollout.vllm_support import find_sync_obstacle
 
 _NAMES_IN_A_MESSAGE = 5
@@ -60,6 +61,7 @@ class VllmEngine:
         self._in_flight = 0  # the number of requests that vLLM has not answered yet
         self._version = 0
         self._peak_bytes = 0
+        self._counts = Counter[str]()
 
     async def start(self) -> None:
         self._llm = AsyncLLM.from_vllm_config(
@@ -67,26 +69,39 @@ class VllmEngine:
             enable_log_requests=self._arguments.enable_log_requests,
             disable_log_stats=self._arguments.disable_log_stats,
         )
+        if self._config.speculative_config is not None and not self._spec.on_gpu:
+            await self._call("collective_rpc", "repair_cpu_speculation")
+        if self._spec.rollout.speculative.method == "mtp" and self._spec.transport is not None:
+            unshared = await self._ask_workers("find_unshared_draft_layers")
+            if unshared:
+                raise UsageError(
+                    f"rollout.speculative.method=mtp: vLLM gives this model's MTP head its own {_list_some(unshared)}, "
+                    "which would fall behind the policy. Use another method"
+                )
 
     async def kv_tokens(self) -> int | None:
         tokens: int | None = self._llm.vllm_config.cache_config.kv_cache_size_tokens
-        return tokens
+        host_bytes = self._spec.rollout.kv_offload_gib * 2**30
+        if not (tokens and host_bytes):
+            return tokens
+        # The host has a copy of what is on the devices, so the two sizes do not add up.
+        device_bytes = sum(await self._call("collective_rpc", "kv_cache_bytes"))
+        return int(tokens * max(1, host_bytes / device_bytes))
 
     async def generate(self, request: Request) -> Completion:
-        if request.images:
-            raise UsageError("a tool has returned an image, which only the torch engine takes. Use rollout.name=torch")
+        prompt = await self._prompt_of(request)
         while not self._resumed.is_set():
             await self._resumed.wait()
         parameters = sampling_parameters(request, self._spec.rollout.records_candidates)
         version = self._version
         self._in_flight += 1
         try:
-            prompt = tokens_input(request.token_ids.tolist())
             stream = self._llm.generate(prompt, parameters, uuid.uuid4().hex, lora_request=self._adapter)
             with self._noticing_death():
                 outputs = [output async for output in stream]
         finally:
             self._in_flight -= 1
+        self._count(request, outputs[-1])
         return read_output(outputs[-1].outputs[0], request, version)
 
     async def pause(self) -> None:
@@ -104,7 +119,7 @@ class VllmEngine:
     async def sleep(self) -> None:
         await self._note_peak_memory()
         # Level 2 discards the weights. Level 1 keeps them in CPU memory, for those that would not be sent again.
-        keeps_weights = self._spec.takes_adapters or self._config.speculative_config is not None
+        keeps_weights = self._spec.takes_adapters or "speculative_config" in self._spec.rollout.engine_kwargs
         await self._call("sleep", level=1 if keeps_weights else 2)
 
     async def wake_up(self, tag: Literal["weights", "kv_cache"]) -> None:
@@ -155,11 +170,36 @@ class VllmEngine:
         self._peak_bytes = 0
         return peak
 
+    def take_counts(self) -> Counter[str]:
+        counts = self._counts
+        self._counts = Counter()
+        return counts
+
     async def close(self) -> None:
         if self._llm is not None:
             self._llm.shutdown()
         if self._adapter_folder is not None:
             self._adapter_folder.close()
+
+    async def _prompt_of(self, request: Request) -> Any:
+        if not request.images:
+            return prompt_of(request, self._config.model_config)
+        if not self._spec.takes_images:
+            raise UsageError(
+                "a tool has returned an image, and vLLM was started without its vision tower. "
+                "Name PIL.Image.Image in the tool's return annotation"
+            )
+        return await asyncio.to_thread(prompt_of, request, self._config.model_config)
+
+    def _count(self, request: Request, output: Any) -> None:
+        """Add the tokens of vLLM's RequestOutput to the counts."""
+        [completion] = output.outputs
+        if completion.token_ids:  # A request that was aborted before its first token may not have read its prompt.
+            self._counts.update(prompt_tokens=len(request.token_ids), cached_tokens=output.num_cached_tokens or 0)
+        drafts = completion.spec_decode_metrics
+        if drafts:
+            accepted = sum(length * count for length, count in enumerate(drafts.histogram))
+            self._counts.update(drafted_tokens=drafts.num_draft_tokens, accepted_tokens=accepted)
 
     async def _ask_workers(self, method: str, *arguments: object) -> list[str]:
         """Call a method of WorkerExtension in every worker, and return the names that any of them answers with."""

@@ -9,7 +9,10 @@ from vllm.config import ModelConfig
 from vllm.device_allocator.cumem import CuMemAllocator
 from vllm.model_executor.layers.attention import is_deferred_attention_layer
 from vllm.model_executor.layers.linear import LinearBase
+from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 from vllm.model_executor.model_loader.reload.layerwise import get_layerwise_info
+
+from verl_lite.rollout.vllm_engine.cpu_kernels import repair_speculation
 
 # Importing this module also registers the object_store backend in the worker.
 from verl_lite.rollout.vllm_engine.receiver import repack_for_cpu
@@ -21,7 +24,13 @@ class WorkerExtension:
 
     device: torch.device
     model_config: ModelConfig
+    model_runner: Any
     get_model: Callable[[], nn.Module]
+    get_draft_model: Callable[[], nn.Module]
+
+    def repair_cpu_speculation(self) -> None:
+        """Make speculative decoding on a CPU sample with the requests' own settings."""
+        repair_speculation()
 
     def prepare_reload(self) -> None:
         """Get the model ready for a weight update that is about to start."""
@@ -67,6 +76,18 @@ class WorkerExtension:
         if self.device.type == "cpu":
             _fill_packed_linear_maps(model)
             repack_for_cpu(model)
+
+    def find_unshared_draft_layers(self) -> list[str]:
+        """Return the embeddings and output heads of an MTP head that are not the policy's, and so miss each sync."""
+        of_the_policy = set(self.get_model().modules())
+        layers = self.get_draft_model().named_modules()
+        return [
+            name for name, layer in layers if isinstance(layer, VocabParallelEmbedding) and layer not in of_the_policy
+        ]
+
+    def kv_cache_bytes(self) -> int:
+        """Return the size of this worker's KV cache. Each entry of the list describes a view of that one allocation."""
+        return int(self.model_runner.kv_cache_config.kv_cache_tensors[0].size)
 
     def take_peak_memory(self) -> int:
         """Return the peak since the last call, which must not span a sleep or a wake-up.
