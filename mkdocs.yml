@@ -41,6 +41,8 @@ nav:
   - Run:
       - guides/one-gpu.md
       - guides/cluster.md
+      - guides/parallelism.md
+      - guides/faster-rollout.md
       - guides/python.md
       - guides/from-verl.md
       - guides/from-trl.md
