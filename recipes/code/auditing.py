@@ -22,8 +22,8 @@ _UNDO = "git reset -q --hard && git clean -qfd && git status --short"
 _STOPS_AT_FAILURE = re.compile(r"(?<!\S)(-[qvs]*x[qvs]*|--exitfirst|--maxfail\S*)(?!\S)")
 
 
-async def for_repository(row: RepositoryRow, fields: dict[str, Any], prompt: str, bench: Bench) -> Audit:
-    """Return the audit of a repository task. `fields` are the row's, as it spells them."""
+async def for_repository(row: RepositoryRow, prompt: str, bench: Bench) -> Audit:
+    """Return the audit of a repository task."""
     await bench.set_up()
     checks = checks_of(row, bench.checkout.test_files)
     workdir = bench.workdir
@@ -39,7 +39,7 @@ async def for_repository(row: RepositoryRow, fields: dict[str, Any], prompt: str
         tests=row.test_patch or "\n\n".join(check.text for check in checks.values()),
         checks={name: check.text for name, check in checks.items()},
         unasked_checks=await unasked_among(checks, bench.solved_files, prompt, bench.mentions),
-        drop_checks=functools.partial(_without_checks, row, fields, checks),
+        drop_checks=functools.partial(_without_checks, row, checks),
         solved_files=bench.solved_files,
         remove_paths=lambda paths: {"remove_paths": [*row.remove_paths, *(_as_glob(workdir, path) for path in paths)]},
         undo=bash_script(_UNDO)[:1],
@@ -71,15 +71,12 @@ def for_function(row: FunctionRow, sandbox: Sandbox) -> Audit:
     )
 
 
-def _without_checks(
-    row: RepositoryRow, fields: dict[str, Any], checks: dict[str, Check], names: list[str]
-) -> dict[str, Any] | None:
+def _without_checks(row: RepositoryRow, checks: dict[str, Check], names: list[str]) -> dict[str, Any] | None:
     """Take the checks out of fail_to_pass. They still run, so a command that stops at a failure allows no repair."""
     if not row.fail_to_pass or _STOPS_AT_FAILURE.search(row.test_command):
         return None
     dropped = {test for name in names for test in checks[name].tests}
-    field = "FAIL_TO_PASS" if "FAIL_TO_PASS" in fields else "fail_to_pass"
-    return {field: [test for test in row.fail_to_pass if test not in dropped]}
+    return {"fail_to_pass": [test for test in row.fail_to_pass if test not in dropped]}
 
 
 def _as_glob(workdir: str, path: str) -> str:

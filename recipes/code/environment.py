@@ -18,7 +18,6 @@ from .testing import PatchTester
 
 _FIX = "The repository in the working folder has the problem below. Fix it. Hidden tests will check your change."
 _COMPLETE = "Complete this function. Answer with the whole function in a Python code block."
-_SWE_BENCH_LISTS = ("FAIL_TO_PASS", "PASS_TO_PASS")
 
 
 class Code:
@@ -27,7 +26,7 @@ class Code:
     `read_task` is called for each row as the data is loaded. An episode then calls `setup`, `tools` and `verify`.
     """
 
-    row_fields = (*RepositoryRow.model_fields, *FunctionRow.model_fields, *_SWE_BENCH_LISTS)
+    row_fields = (*RepositoryRow.model_fields, *FunctionRow.model_fields)  # SWE-bench's FAIL_TO_PASS is found too.
 
     def __init__(self, tools: list[str], image: str, protected: list[str]) -> None:
         self._tools = tools
@@ -79,7 +78,7 @@ class Code:
             return auditing.for_function(row, sandbox)
         prompt = str(task.prompt[-1]["content"])
         clean = await self._audit_sandboxes.enter_async_context(sandbox.fresh())
-        return await auditing.for_repository(row, task.extra_info, prompt, Bench(clean, row, self._protected, prompt))
+        return await auditing.for_repository(row, prompt, Bench(clean, row, self._protected, prompt))
 
     async def close(self) -> None:
         await self._audit_sandboxes.aclose()
@@ -105,9 +104,6 @@ def _read_function_task(task: Task) -> Task:
 def _read_repository_task(task: Task, folder: Path) -> Task:
     """Resolve the row's `repository` against `folder`, which holds the data file, and write the prompt."""
     fields = dict(task.extra_info)
-    for name in _SWE_BENCH_LISTS:
-        if name in fields:
-            fields[name.lower()] = fields[name]
     row = RepositoryRow(**fields)
     if row.repository:
         path = folder / Path(row.repository).expanduser()

@@ -238,3 +238,11 @@ def test_the_command_gives_the_repaired_row_and_training_takes_only_that(tmp_pat
     original, repaired = reader.tasks()
     assert task_key(original) != admitted["task"] == task_key(repaired)
     assert (repaired.extra_info["fail_to_pass"], repaired.extra_info["remove_paths"]) == (LISTED, ["prices.py.bak"])
+
+
+@pytest.mark.parametrize("heading", ["fail_to_pass", "FAIL_TO_PASS", "Fail To Pass"])
+async def test_a_repair_keeps_the_spelling_that_the_row_has(heading, check):
+    row = shipping_row(TESTS | {"test_message": BY_MESSAGE})
+    row[heading] = row.pop("fail_to_pass")
+    report = await check(row, last="specification by rule")
+    assert report.row == row | {heading: LISTED}

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from verl_lite.core.task import Task
+from verl_lite.data.columns import folded
 from verl_lite.data.dataset import TaskReader
 from verl_lite.data.task import unpacked
 
@@ -30,7 +31,7 @@ class TaskRow:
         return task
 
     def with_fields(self, changes: Row) -> Self:
-        """Return the row with new values, each in the place where the row has that field."""
+        """Return the row with new values, each in the place and under the spelling that the row has for it."""
         fields = self.fields
         for name, value in changes.items():
             fields = _with_value(fields, name, value, _NESTING) or fields | {name: value}
@@ -39,10 +40,10 @@ class TaskRow:
     def value_of(self, name: str) -> object:
         """Return a field as the row has it, or None."""
         fields = self.fields
-        value = fields.get(name)
+        value = fields.get(_spelling(fields, name))
         for container in _NESTING:
             fields = _nested(fields, container)
-            value = fields.get(name, value)
+            value = fields.get(_spelling(fields, name), value)
         return value
 
 
@@ -55,7 +56,15 @@ def _with_value(fields: Row, name: str, value: object, containers: tuple[str, ..
         inner = _with_value(_nested(fields, container), name, value, containers[index + 1 :])
         if inner:
             return fields | {container: json.dumps(inner) if isinstance(fields[container], str) else inner}
-    return fields | {name: value} if name in fields else None
+    spelled = _spelling(fields, name)
+    return fields | {spelled: value} if spelled in fields else None
+
+
+def _spelling(fields: Row, name: str) -> str:
+    """Return the key under which the fields have `name`, such as `FAIL_TO_PASS` for `fail_to_pass`."""
+    if name in fields:
+        return name
+    return next((key for key in fields if folded(str(key)) == folded(name)), name)
 
 
 def _nested(fields: Row, container: str) -> Row:
