@@ -77,6 +77,8 @@ def _fixed_arguments(spec: EngineSpec) -> dict[str, Any]:
     if not spec.on_gpu:
         # After a chunk of a prompt, vLLM rewinds the request's random generator, which on a CPU kills the engine.
         fixed["enable_chunked_prefill"] = False
+        if rollout.speculative.method or rollout.engine_kwargs.keys() & {"speculative_config", "spec_method"}:
+            fixed["worker_cls"] = f"{__package__}.cpu_kernels.SpeculatingCpuWorker"
     return fixed
 
 

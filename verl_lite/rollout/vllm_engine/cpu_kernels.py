@@ -6,11 +6,16 @@ writes them into a copy of its output, so tokens would be sampled with whatever 
 
 from torch import Tensor
 from vllm.triton_utils.dispatcher import register_kernels
+from vllm.v1.worker.cpu_worker import CPUWorker
 
 
-def repair_speculation() -> None:
-    """Register the replacement in this worker. It must come after vLLM has registered its own."""
-    register_kernels({"vllm.v1.sample.rejection_sampler.expand_kernel": _expand})
+class SpeculatingCpuWorker(CPUWorker):
+    """vLLM's worker for a CPU, with the kernel replaced."""
+
+    def init_device(self) -> None:
+        # vLLM has registered its own kernels by now. Later, the registry would fail on n-gram drafting's numba.
+        register_kernels({"vllm.v1.sample.rejection_sampler.expand_kernel": _expand})
+        super().init_device()  # type: ignore[no-untyped-call]
 
 
 def _expand(

@@ -69,8 +69,6 @@ class VllmEngine:
             enable_log_requests=self._arguments.enable_log_requests,
             disable_log_stats=self._arguments.disable_log_stats,
         )
-        if self._config.speculative_config is not None and not self._spec.on_gpu:
-            await self._call("collective_rpc", "repair_cpu_speculation")
         if self._spec.rollout.speculative.method == "mtp" and self._spec.transport is not None:
             unshared = await self._ask_workers("find_unshared_draft_layers")
             if unshared:

@@ -12,8 +12,6 @@ from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 from vllm.model_executor.model_loader.reload.layerwise import get_layerwise_info
 
-from verl_lite.rollout.vllm_engine.cpu_kernels import repair_speculation
-
 # Importing this module also registers the object_store backend in the worker.
 from verl_lite.rollout.vllm_engine.receiver import repack_for_cpu
 from verl_lite.rollout.vllm_engine.reloading import exempt_attention_sinks, settle_waiting_layers
@@ -27,10 +25,6 @@ class WorkerExtension:
     model_runner: Any
     get_model: Callable[[], nn.Module]
     get_draft_model: Callable[[], nn.Module]
-
-    def repair_cpu_speculation(self) -> None:
-        """Make speculative decoding on a CPU sample with the requests' own settings."""
-        repair_speculation()
 
     def prepare_reload(self) -> None:
         """Get the model ready for a weight update that is about to start."""
