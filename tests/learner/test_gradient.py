@@ -12,16 +12,17 @@ import torch.distributed as dist
 
 from tests.support.config import make_config
 from tests.support.episodes import random_ids, sequence_of, turn
-from tests.support.models import ARCHITECTURES, plain_distribution, plain_logprobs, plain_model
+from tests.support.models import ARCHITECTURES, MORE_EXPERTS, plain_distribution, plain_logprobs, plain_model
 from tests.support.ranks import CPU, on_ranks, whole
 from verl_lite.algo.method import Method
 from verl_lite.core.trajectory import Draw, Episode, Sample, Segment, Verdict
 from verl_lite.learner.objective import Objective
 from verl_lite.learner.rows import REF_LOGPROBS, rows_of
 from verl_lite.learner.trainer import Trainer
-from verl_lite.models.families import PACKABLE_FAMILIES
+from verl_lite.models.families import FAMILIES, PACKABLE_FAMILIES
 from verl_lite.schedule.plan import balance, plan_step, with_gradient
 
+AGAINST_TRANSFORMERS = ARCHITECTURES | {name: MORE_EXPERTS[name] for name in ("qwen3_5_moe", "qwen3_next")}
 MODES = ("prompt-mean", "token-mean", "seq-mean-token-mean", "seq-mean-token-sum")
 TEMPERATURE, KL, ENTROPY = 0.8, 0.3, 0.05
 SETTINGS = {"rollout.temperature": TEMPERATURE, "actor.kl_loss_coef": KL, "actor.entropy_coeff": ENTROPY}
@@ -139,7 +140,7 @@ def test_fewer_rows_than_ranks_and_idle_experts(model_path, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ARCHITECTURES)
+@pytest.mark.parametrize("name", AGAINST_TRANSFORMERS)
 def test_shared_and_lone_rows_agree_with_transformers_in_every_architecture(name, model_path, one_rank):
     batch = make_batch(model_path(name))
     cases = [{"model.enable_gradient_checkpointing": True}, {"actor.ppo_max_token_len_per_gpu": 1}]
@@ -170,7 +171,10 @@ def test_compiling_changes_nothing(model_path, one_rank):
 
 
 def test_every_packable_architecture_is_among_those_tested():
-    assert {model_type for model_type, _ in ARCHITECTURES.values()} >= set(PACKABLE_FAMILIES)
+    tested = {model_type for model_type, _ in AGAINST_TRANSFORMERS.values()}
+    # A model that sees has its text model inside, and test_images.py packs rows with images.
+    text_models = {f"{name}_text" if FAMILIES[name].takes_images else name for name in PACKABLE_FAMILIES}
+    assert tested >= text_models
 
 
 @pytest.mark.parametrize("poison", [np.nan, np.inf, -np.inf])
