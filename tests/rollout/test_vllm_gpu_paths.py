@@ -130,14 +130,14 @@ def test_routes_are_read_from_vllms_output_and_must_cover_the_request():
         read_output(output, dataclasses.replace(asked, routes_from=0), 0)
 
 
-def test_vllm_understands_fp8_and_the_kv_offload():
+def test_vllm_understands_fp8_and_the_kv_offload(model_path):
     from vllm.config.quantization import resolve_quantization_config
     from vllm.engine.arg_utils import AsyncEngineArgs
 
-    parsed = AsyncEngineArgs(**arguments_for({"rollout.quantization": "fp8", "rollout.kv_offload_gib": 64}))
-    online = resolve_quantization_config(
-        parsed.quantization, parsed.quantization_config
-    )  # Its plain "fp8" wants a quantised checkpoint.
+    overrides = {"model.path": model_path("dense"), "rollout.quantization": "fp8", "rollout.kv_offload_gib": 64}
+    parsed = AsyncEngineArgs(**arguments_for(overrides))
+    # vLLM's plain "fp8" wants a quantised checkpoint.
+    online = resolve_quantization_config(parsed.quantization, parsed.quantization_config)
     assert online.linear.weight.dtype == online.moe.weight.dtype == torch.float8_e4m3fn
     assert "*.gate" in online.ignore and (parsed.moe_backend, parsed.kv_offloading_size) == ("triton", 64)
     with pytest.raises(UsageError, match=r"engine_kwargs\.quantization cannot be changed"):
