@@ -29,6 +29,7 @@ class ThisContainer:
     def __init__(self) -> None:
         self.python = [sys.executable, "-I", "-S", "-X", "utf8"]
         self.workdir = os.getcwd()
+        self.backend = "none"
 
     async def run(
         self, command: str | Sequence[str], *, stdin: str | bytes = b"", timeout_s: float | None = None
