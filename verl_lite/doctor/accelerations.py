@@ -19,7 +19,7 @@ SMALL_CACHE: dict[str, Any] = {
     "data.max_response_length": 3 * _TURN_TOKENS,
 }
 _HOST_GIB = 0.0625
-_LEAST_ACCEPTANCE = 0.05  # Chance alone gives 1 in 320.
+_LEAST_ACCEPTANCE = 0.05  # of a draft model. Chance alone gives 1 in 320.
 _LARGEST_BLOCK = 128  # tokens. vLLM caches whole blocks only.
 # The tiny model's random weights magnify rounding, and an update moves its log-probs by more than twice this.
 _FP8_MEAN_GAP = 0.3
@@ -35,7 +35,7 @@ def check_speculation(bench: Bench) -> Outcome:
     settings: dict[str, Any] = {"rollout.speculative.method": method, "data.max_response_length": 3 * _TURN_TOKENS}
     if method == "draft_model":  # The draft is the policy before its updates.
         settings["rollout.speculative.draft_path"] = bench.job({})["model.path"]
-    return bench.loop.run(_speculate(bench.trial("colocated", settings)))
+    return bench.loop.run(_speculate(bench.trial("colocated", settings), method))
 
 
 def check_kv_offload(bench: Bench) -> Outcome:
@@ -53,14 +53,16 @@ def check_fp8(bench: Bench) -> Outcome:
     return bench.loop.run(_follow_in_fp8(bench.trial("colocated", {"rollout.quantization": "fp8"})))
 
 
-async def _speculate(trial: Trial) -> Outcome:
-    # A greedy reply repeats itself for an n-gram draft to find, and is what an intact draft model predicts.
+async def _speculate(trial: Trial, method: str) -> Outcome:
+    # A greedy reply is what an intact draft model predicts, and now and then repeats itself for an n-gram draft.
     await trial.publish()
     await trial.reply_to(np.arange(VOCABULARY_SIZE, dtype=np.int32), _TURN_TOKENS)
     counts = await trial.pools.rollout.take_counts()
     drafts = f"{counts['accepted_tokens']} of {counts['drafted_tokens']} drafts were accepted."
-    if counts["accepted_tokens"] <= _LEAST_ACCEPTANCE * counts["drafted_tokens"]:
-        return failed(f"Only {drafts} A draft model may have lost its weights in a sleep.", REPORT_IT)
+    if method == "draft_model" and counts["accepted_tokens"] <= _LEAST_ACCEPTANCE * counts["drafted_tokens"]:
+        return failed(f"Only {drafts} The draft model may have lost its weights in a sleep.", REPORT_IT)
+    if not counts["accepted_tokens"]:
+        return failed(drafts, REPORT_IT)
     batch = await trial.sample()
     await trial.begin_update(batch)
     await trial.update(batch)
