@@ -5,6 +5,7 @@ import pytest
 import yaml
 
 from tests.support.runs import as_arguments, command, metrics_of, reward, settings
+from verl_lite.cli.main import COMMANDS
 
 # Put on every Python process of a run: it refuses and records each attempt to reach beyond loopback.
 GUARD = """
@@ -57,6 +58,15 @@ def test_help_imports_neither_torch_nor_ray():
     imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
     assert "check" in result.stdout and "verl_lite.cli.main" in imported
     assert not imported & {"torch", "ray", "transformers", "hydra"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", COMMANDS)
+def test_the_help_of_a_command_imports_neither_torch_nor_ray(name):
+    result = command(name, "--help", env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"})
+    imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
+    assert result.stdout.startswith("usage: verl-lite") and "verl_lite.cli.main" in imported
+    assert not imported & {"torch", "ray", "transformers"}
 
 
 @pytest.mark.slow

@@ -7,6 +7,7 @@ import fsspec
 import pyarrow
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from pyarrow import parquet
 
 from tests.support.chaos import before_save, check_whole
@@ -14,6 +15,7 @@ from tests.support.runs import checkpoint_of, metrics_of, quick_ray, read_lines,
 from tests.support.s3 import BUCKET, loopback_s3
 from verl_lite import RunError, UsageError, train
 from verl_lite.data.files import read_rows
+from verl_lite.learner.stored import HashingWriter, load_weights
 
 pytestmark = pytest.mark.needs("minio")
 
@@ -57,3 +59,24 @@ def test_a_run_on_s3_stops_when_the_store_dies_in_a_save_and_resumes_from_the_on
     assert sorted(path.name for path in run.glob("checkpoints/global_step_*")) == ["global_step_2", "global_step_3"]
     # The last step moves nothing, so its weights are those of step 2 only if they were read back.
     torch.testing.assert_close(checkpoint_of(run, 3)["model"], checkpoint_of(run, 2)["model"], rtol=0, atol=1e-8)
+
+
+@pytest.mark.slow
+def test_loading_downloads_each_byte_of_a_checkpoint_once(tmp_path, monkeypatch, one_rank):
+    saved = {f"layer_{index}": torch.randn(2**18) for index in range(40)}
+    loaded = {name: torch.zeros_like(saved[name]) for name in reversed(saved)}
+    url = f"{BUCKET}/weights"
+    downloaded = []
+    s3_class = fsspec.get_filesystem_class("s3")
+
+    async def counting(self, method, *args, call=s3_class._call_s3, **kwargs):
+        response = await call(self, method, *args, **kwargs)
+        downloaded.append(response["ContentLength"] if method == "get_object" else 0)
+        return response
+
+    with loopback_s3(tmp_path, monkeypatch):
+        dcp.save({"model": saved}, storage_writer=HashingWriter(url))
+        monkeypatch.setattr(s3_class, "_call_s3", counting)
+        load_weights(url, required=loaded, optional={})
+    torch.testing.assert_close(loaded, saved, rtol=0, atol=0)
+    assert 40 * 2**20 < sum(downloaded) < 41 * 2**20

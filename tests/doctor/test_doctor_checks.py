@@ -47,7 +47,8 @@ def test_only_an_older_major_version_of_cuda_is_blamed_on_the_driver(newest_cuda
 )
 def test_vllm_must_be_built_for_the_device_and_for_torch(gpus, torch_version, status, message, monkeypatch, tmp_path):
     monkeypatch.setattr(torch, "__version__", torch_version)
-    outcome = devices.check_vllm_build(Bench(read_overrides([f"trainer.n_gpus_per_node={gpus}"]), tmp_path))
+    overrides = [f"trainer.n_gpus_per_node={gpus}", "rollout.name=vllm"]
+    outcome = devices.check_vllm_build(Bench(read_overrides(overrides), tmp_path))
     assert outcome.status == status and message in outcome.message
 
 
@@ -92,6 +93,7 @@ def test_the_check_of_speculation_passes(method, bench, shared_ray):
 @pytest.mark.parametrize(("cache_mib", "message"), [(4, "found only 0 of"), (64, "and none after a sync")])
 def test_the_check_of_the_kv_offload_passes_only_if_the_cache_is_kept(cache_mib, message, bench, shared_ray):
     """A CPU has no offload, so a cache that is large enough stands in for one."""
+    bench.config = with_values(bench.config, {"rollout.name": "vllm"})
     settings = accelerations.SMALL_CACHE | {"rollout.engine_kwargs.kv_cache_memory_bytes": cache_mib * 2**20}
     outcome = bench.loop.run(accelerations.resume_an_episode(bench.trial("colocated", settings)))
     assert message in outcome.message, outcome

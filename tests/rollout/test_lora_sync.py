@@ -107,21 +107,26 @@ def test_an_update_that_bf16_weights_would_round_away_reaches_the_output():
 
 
 @pytest.mark.parametrize(
-    ("model", "on_gpu", "cause"),
+    ("model", "cause"),
     [
-        ("dense", False, None),
-        ("moe", True, None),
-        ("moe", False, "need a GPU"),
-        ("deepseek_v3", True, "cannot take the trainer's base"),
-        ("gpt_oss", True, "cannot take new weights"),
-        ("mimo_v2_flash", True, "not known to apply"),
+        ("dense", None),
+        ("moe", None),
+        ("deepseek_v3", "cannot take the trainer's base"),
+        ("gpt_oss", "cannot take new weights"),
+        ("mimo_v2_flash", "not known to apply"),
     ],
 )
-def test_auto_takes_the_torch_engine_where_vllm_cannot_apply_adapters(model, on_gpu, cause, model_path):
+def test_auto_takes_the_torch_engine_where_vllm_cannot_apply_adapters(model, cause, model_path):
     config = make_config(LORA | {"model.path": model_path(model)})
-    engine, obstacle = choose_engine(config.rollout, on_gpu, "gpu" if on_gpu else "cpu", trained=config.model)
+    engine, obstacle = choose_engine(config.rollout, True, "gpu", trained=config.model)
     assert engine == ("torch" if cause else "vllm")
     assert cause is None or cause in obstacle
+
+
+def test_vllm_on_a_cpu_is_refused_for_experts_with_adapters(model_path):
+    config = make_config(LORA | {"model.path": model_path("moe"), "rollout.name": "vllm"})
+    with pytest.raises(UsageError, match="need a GPU"):
+        choose_engine(config.rollout, False, "cpu", trained=config.model)
 
 
 @pytest.mark.slow

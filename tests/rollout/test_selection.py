@@ -10,7 +10,9 @@ from verl_lite.rollout.selection import choose_engine
     ("overrides", "on_gpu", "build", "engine"),
     [
         ({}, True, "gpu", "vllm"),
-        ({}, False, "cpu", "vllm"),
+        ({}, False, "cpu", "torch"),
+        ({"rollout.name": "vllm"}, False, "cpu", "vllm"),
+        ({"rollout.speculative.method": "ngram"}, False, "cpu", "vllm"),
         ({}, True, None, "torch"),
         ({}, False, "gpu", "torch"),
         ({"rollout.top_p": 0.9}, True, "gpu", "vllm"),

@@ -16,6 +16,7 @@ from verl_lite.learner.trainer import Trainer
 from verl_lite.models.loading import load_model
 from verl_lite.rollout.protocol import Sampling
 from verl_lite.rollout.torch_engine.batcher import Batcher, BatchLimits, DecodeJob
+from verl_lite.rollout.torch_engine.cpu_linear import tune_for_cpu
 from verl_lite.rollout.torch_engine.sampling import sample
 
 RNG = np.random.default_rng(0)
@@ -177,3 +178,14 @@ def test_a_decode_step_waits_for_the_device_once(model_path):
     with Waits() as waits:
         batcher.step([], set())
     assert waits.calls == ["cpu"]
+
+
+@pytest.mark.parametrize("rows", [1, 7, 300])
+def test_a_packed_layer_follows_every_change_of_its_weight(rows):
+    model = torch.nn.Sequential(torch.nn.Linear(48, 20))
+    tune_for_cpu(model)
+    inputs = torch.randn(2, rows, 48)
+    for _ in range(2):
+        with torch.inference_mode():
+            torch.testing.assert_close(model(inputs), inputs @ model[0].weight.T + model[0].bias)
+        model[0].weight.detach().normal_(std=0.1)

@@ -22,7 +22,8 @@ from verl_lite.cli.exits import exit_on_error
 from verl_lite.compat.verl.arguments import PRESET, for_hydra, is_foreign
 from verl_lite.config.defaults import CONF_DIR
 from verl_lite.config.hiding import hide, redact_overrides
-from verl_lite.config.keys import key_of
+from verl_lite.config.keys import GROUPS, key_of
+from verl_lite.config.recipes import read_recipes
 from verl_lite.config.references import REFERENCES
 from verl_lite.core.redaction.streams import redacted_output
 from verl_lite.preflight.settings.checks import training_config
@@ -38,7 +39,10 @@ def run(arguments: list[str]) -> None:
     flags = [argument for argument in arguments if argument not in options.overrides]
     if options.cfg:
         _show_config(options, flags)
-    elif options.help or options.info:
+    elif options.help:
+        print(_help())
+        _show_config(argparse.Namespace(**vars(options) | {"cfg": "job"}), ["--cfg", "job"])
+    elif options.info:
         printed = _printed_by_hydra([*options.overrides, *flags])
         print(redact_overrides(printed, options.overrides), end="")
     elif options.shell_completion:
@@ -46,6 +50,18 @@ def run(arguments: list[str]) -> None:
     else:
         with _without_hydras_files() as settings:
             _run_hydra([*options.overrides, *settings, *flags])
+
+
+def _help() -> str:
+    """Return what --help prints above the config. Hydra's own help takes seconds, as it copies each recipe 64 times."""
+    options = {group: sorted(path.stem for path in (CONF_DIR / group).glob("*.yaml")) for group in GROUPS}
+    options["recipe"] = sorted(read_recipes())
+    groups = "".join(f"{group}: {', '.join(names)}\n" for group, names in options.items())
+    return (
+        "usage: verl-lite train [GROUP=OPTION…] [KEY=VALUE…]\n\n"
+        "It is a Hydra app, and --hydra-help lists flags such as --cfg and --multirun.\n\n"
+        f"== Groups ==\n{groups}\n== Keys ==\n"
+    )
 
 
 def _show_config(options: argparse.Namespace, flags: list[str]) -> None:

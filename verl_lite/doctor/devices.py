@@ -57,6 +57,8 @@ def check_vllm_build(bench: Bench) -> Outcome:
         return not_applicable("rollout.name=torch does not use vLLM.")
     if is_plugin_engine(name):
         return not_applicable("rollout.name names a plug-in, and not the built-in vLLM engine.")
+    if name == "auto" and not (bench.gpus or bench.config.rollout.vllm_only_keys):
+        return not_applicable("On a CPU the torch engine samples, since it is faster there than vLLM.")
     if build is None and name == "auto":
         return not_applicable("vLLM is not installed, so the slower torch engine samples.")
     if build is None:

@@ -34,7 +34,6 @@ from verl_lite.learner.voting import OtherRankOutOfMemory, vote_to_go_on, vote_t
 from verl_lite.models.delta_rule import try_backward_pass
 from verl_lite.models.experts import count_experts
 from verl_lite.models.families import family_of
-from verl_lite.models.heap import trim_heap
 from verl_lite.models.loading import CausalLM, build_skeleton, compute_dtype, load_model
 from verl_lite.models.lora import add_adapters, is_adapter
 from verl_lite.models.routing import Routing
@@ -222,8 +221,6 @@ class ShardedModel:
         self.routing.forced = None
         self.routing.used.clear()
         torch.cuda.empty_cache()
-        if self.device.type == "cpu":
-            trim_heap()
 
     def _build_offloader(self) -> Offloader | None:
         """Return an offloader for the tensors that the config moves to the host, or None if it moves none."""

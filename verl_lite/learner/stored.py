@@ -2,12 +2,13 @@
 
 import contextlib
 import hashlib
+import io
 from collections.abc import Iterator
 from typing import Any
 
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
-from torch.distributed.checkpoint._fsspec_filesystem import FileSystem
+from torch.distributed.checkpoint._fsspec_filesystem import FileSystem, FsspecReader
 from torch.distributed.checkpoint.api import CheckpointException
 from torch.distributed.checkpoint.filesystem import _FileSystemWriter
 
@@ -58,6 +59,18 @@ class _HashingStream:
         return getattr(self._stream, name)
 
 
+class ExactReader(FsspecReader):
+    """Reads each stored tensor with one request for its bytes.
+
+    torch's reader seeks about in a file, and s3fs would download 50 MB after each seek.
+    """
+
+    def _slice_file(self, file: Any, sinfo: Any) -> io.BytesIO:
+        store: Any = self.fs
+        path = store.concat_path(self.path, sinfo.relative_path)
+        return io.BytesIO(store.fs.cat_file(path, start=sinfo.offset, end=sinfo.offset + sinfo.length))
+
+
 def load_weights(url: str, required: dict[str, Tensor], optional: dict[str, Any]) -> None:
     """Load a checkpoint into the given tensors, in place.
 
@@ -65,8 +78,8 @@ def load_weights(url: str, required: dict[str, Tensor], optional: dict[str, Any]
     is, and those of its tensors that the checkpoint lacks keep their values.
     """
     with failing_to(f"load the checkpoint {url}"):
-        dcp.load({"model": required}, checkpoint_id=url)
-        dcp.load(optional, checkpoint_id=url, planner=dcp.DefaultLoadPlanner(allow_partial_load=True))
+        dcp.load({"model": required}, storage_reader=ExactReader(url))
+        dcp.load(optional, storage_reader=ExactReader(url), planner=dcp.DefaultLoadPlanner(allow_partial_load=True))
 
 
 @contextlib.contextmanager

@@ -62,6 +62,9 @@ def choose_engine(
             raise UsageError(f"{vllm_only_keys[0]} needs vLLM, and this run uses {config.name}")
         return config.name, None
 
+    if config.name == "auto" and not on_gpu and not vllm_only_keys:
+        return "torch", "it is faster than vLLM on a CPU"
+
     obstacle = _find_vllm_obstacle(config, on_gpu, build)
     if obstacle is None and served is not None and config.name != "torch":
         obstacle = find_serving_obstacle(served, on_gpu=on_gpu, is_vllm_required=config.name == "vllm")

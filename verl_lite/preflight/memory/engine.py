@@ -76,6 +76,7 @@ class EngineMemory:
         weights = self.job.actor.plain_parameters * FP32
         if self.job.uses_vllm:
             return _CPU_VLLM_COPIES * weights + _CPU_VLLM_PROCESS_BYTES + (self.users_cache_bytes or 1 * GIB)
+        weights *= 2  # It keeps each matrix in a second layout too.
         return weights + min(self.users_cache_bytes or 4 * GIB, wanted_tokens * self.cache_bytes_a_token)
 
     @property

@@ -190,13 +190,15 @@ class _DecodeLayout:
         # The query heads that share a KV head pose as that head's query positions, so the cache is never repeated.
         grouped = query.reshape(slot_count, kv_heads, -1, dim)
         mask = self._mask(layer.window, like=query)
-        if layer.sinks is None:
-            output = scaled_dot_product_attention(grouped, keys, values, mask, scale=layer.scale)
-        else:
+        if layer.sinks is not None:
             sinks = layer.sinks.view(kv_heads, -1, 1).expand(slot_count, -1, -1, -1)
             scores = grouped @ keys.mT * layer.scale + mask
             weights = torch.cat([scores, sinks], dim=-1).softmax(-1)
             output = weights[..., :-1] @ values
+        elif query.is_cpu:  # For so few queries, the fused kernel takes about twice as long there.
+            output = ((grouped * layer.scale) @ keys.mT).add_(mask).softmax(-1) @ values
+        else:
+            output = scaled_dot_product_attention(grouped, keys, values, mask, scale=layer.scale)
         return output.reshape(slot_count, 1, heads, -1)
 
     def _mask(self, window: int | None, like: Tensor) -> Tensor:
