@@ -8,6 +8,8 @@ import signal
 import socket
 import sys
 
+import psutil
+
 from verl_lite.config.schema import RewardConfig
 from verl_lite.core.debugging import breakpoint_hook
 from verl_lite.core.errors import UsageError
@@ -87,6 +89,23 @@ class ScoringProcess:
         finally:
             del self._calls[call_id]
             self._overlapping_calls.discard(call_id)
+
+    def cpu_seconds(self) -> float:
+        """Return the CPU time so far of the process, and of the programs that it has run to their end."""
+        try:
+            times = psutil.Process(self._process.pid).cpu_times()
+        except psutil.NoSuchProcess:
+            return 0.0
+        return float(times.user + times.system + times.children_user + times.children_system)
+
+    def resident_bytes(self) -> int:
+        """Return the memory of the process and of the programs that it keeps running."""
+        total = 0
+        with contextlib.suppress(psutil.NoSuchProcess):
+            root = psutil.Process(self._process.pid)
+            for process in [root, *root.children(recursive=True)]:
+                total += process.memory_info().rss
+        return total
 
     async def close(self) -> None:
         """Kill the process and those that it started."""
