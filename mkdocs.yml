@@ -72,6 +72,7 @@ nav:
       - guides/distillation.md
       - guides/lora.md
       - guides/mixing.md
+      - guides/adaptive-rollout.md
       - guides/images.md
       - guides/mixture-of-experts.md
   - Use the results:

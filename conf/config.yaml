@@ -52,7 +52,7 @@ mixer:
   replay_dir: null  # A folder that keeps the first groups of slow sources, for later runs that start from the same model.
 
 rollout:
-  name: auto  # The engine: vllm, torch, FILE.py:NAME or package.module:NAME. auto takes vllm if it is installed and can serve the run.
+  name: auto  # The engine: vllm, torch, FILE.py:NAME or package.module:NAME. auto takes vllm on GPUs if it can serve the run, and torch on a CPU, where that is faster.
   n: 8  # The number of episodes for each prompt, which form a group.
   temperature: 1.0  # The sampling temperature of training episodes. It must be above 0.
   top_p: 1.0  # Sample from the likeliest tokens that together have this probability. 1 is off.
@@ -69,6 +69,11 @@ rollout:
   sync_bucket_mb: 256  # The size of one weight transfer. A larger tensor travels alone.
   quantization: null  # fp8 makes vLLM sample with 8-bit weights and activations, on a GPU. The trainer is unchanged.
   kv_offload_gib: 0  # The CPU memory in which a vLLM replica keeps KV cache that its GPUs have no room for. 0 is off.
+  adaptive:  # Spend attempts where rewards differ, by each task's history. It applies under the default group filter.
+    enable: false  # Rest the tasks whose rewards were all equal, try them with a few attempts first, and give hard ones more.
+    trial_n: 4  # The first attempts at a task whose rewards are likely to be equal. If they differ, the group is filled up.
+    max_n: null  # The most attempts at a task while all of them fail. Null is twice rollout.n.
+    max_rest: 7  # A task whose rewards stay equal sits out 1 epoch, then 3, then 7, and so on up to this many.
   speculative:  # Speculative decoding on vLLM. Tokens and log-probs are still those of the policy.
     method: null  # ngram drafts from the episode's own text, draft_model with a small model, and mtp with the model's MTP head. Null is off.
     num_tokens: 3  # The tokens that are drafted for one pass of the policy.
@@ -233,8 +238,8 @@ reward:
   fn: null  # The reward: math, verl, model, FILE.py:NAME or package.module:NAME, or a list of these, whose scores are added. It is required unless agent.env has a verify method.
   weights: []  # The weight of each function of reward.fn. Without any, each has the weight 1.
   kwargs: {}  # Further arguments for the function, or for the factory that makes it. For a list, they go under each function's name.
-  num_workers: 2  # The number of scoring processes on each node, for each function.
-  max_concurrent: 256  # The most calls of an async function that one process runs at once.
+  num_workers: 2  # The scoring processes that each function starts with on each node. Unless this is 1, a plain function that mostly waits gets more.
+  max_concurrent: 256  # The most calls of an async function that one process runs at once, and the most processes that a plain function grows to.
   timeout_s: 30.0  # The time for one call, or for an environment's verify.
   timeout_score: 0.0  # The score of a call that times out. Null leaves the episode out, which suits a function that only waits for a service.
   model:
@@ -291,6 +296,7 @@ trainer:
   node_wait_s: 600.0  # Wait this long for a lost node to be replaced, and then go on with the nodes that are left.
   max_failure_rate: 0.5  # A source starves if a larger share of its latest episodes got no score. 1 is off.
   shutdown_timeout_s: 300.0  # The time for finishing an update and saving, after SIGTERM or Ctrl-C.
+  profile_steps: null  # The steps of which to write a timeline and a trace of torch's profiler, under profiles/ in the run folder.
   debug: false  # Run your reward, tools and environment in the command's own process, where breakpoints work.
 
 eval:  # These keys are for the commands that play a model without training it.

@@ -73,3 +73,7 @@ def from_episode(episode):
 def kills_its_host():
     os.kill(os.getppid(), signal.SIGKILL)
     time.sleep(5)
+
+
+def rarely_passes_for_odd_answers(solution_str, ground_truth):
+    return float(int(ground_truth) % 2 == 0 or varied(solution_str) < 0.1)

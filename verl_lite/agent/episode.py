@@ -55,7 +55,7 @@ async def play_in_environment(job: EpisodeJob) -> None:
     # `step` and `verify` each give the sandbox their own deadline to pause, so it is looked up at each use.
     PAUSE_DEADLINE.set(lambda: session.sandbox.while_running())
     try:
-        job.journal.waits_for("setup")
+        job.journal.waits_for("setup", "tools")
         await session.open(job.harness.tools)
         ending = await _act_until_deadline(job, game, session)
         sequences = [replace(each, tool_rewards=session.tool_rewards) for each in game.record(ending, harness_name)]
@@ -110,7 +110,7 @@ async def _act(job: EpisodeJob, game: Game, session: EnvSession) -> Ending:
     """Run the user's own agent program if there is one, and otherwise the built-in loop."""
     agent = job.source.agent
     if job.gateway and agent.command:
-        job.journal.waits_for("agent.command")
+        job.journal.waits_for("agent.command", "tools")
         return await run_program(job.gateway, agent.command, job.task, game.dialogue, session.sandbox)
     new_loop = functools.partial(
         AgentLoop,
@@ -127,7 +127,7 @@ async def _act(job: EpisodeJob, game: Game, session: EnvSession) -> Ending:
 
 
 async def _verify_and_finish(job: EpisodeJob, game: Game, session: EnvSession, sequences: list[Sequence]) -> None:
-    job.journal.waits_for("verify")
+    job.journal.waits_for("verify", "grading")
     async with job.journal.acting:
         job.journal.finish([(sequence, await _outcome(job, game, session, sequence)) for sequence in sequences])
 

@@ -14,6 +14,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import replace
 
 from verl_lite.agent.env_session import EnvSession
+from verl_lite.agent.phases import Phase
 from verl_lite.core.partial import Observation, PartialEpisode, Turn
 from verl_lite.core.plugins import describe_error
 from verl_lite.core.trajectory import Completion, ImageSpan, Ints, Sequence, Verdict
@@ -37,12 +38,14 @@ class Journal:
     def __init__(self, partial_episode: PartialEpisode | None = None) -> None:
         self.acting = asyncio.Lock()  # Whatever may change the environment holds it, so that a snapshot is consistent.
         self.on_clear: Callable[[], None] = lambda: None
+        self.on_wait: Callable[[str, Phase | None], None] = lambda what, phase: None
         self._load(partial_episode or PartialEpisode())
-        self.waits_for("a place under agent.max_concurrent")
+        self.waits_for("a place under agent.max_concurrent", None)
 
-    def waits_for(self, what: str) -> None:
-        """Note what the episode waits for from now on, for the report of a stalled run."""
+    def waits_for(self, what: str, phase: Phase | None) -> None:
+        """Note what the episode waits for from now on, for the timings and for the report of a stalled run."""
         self.waiting = what, time.monotonic()
+        self.on_wait(what, phase)
 
     async def enter(self, session: EnvSession, now: Callable[[], float]) -> None:
         """Restore the saved state into a session that has been set up, and start to record.
@@ -78,7 +81,7 @@ class Journal:
         With `may_outlast_save`, the episode is captured first, since a checkpoint could not wait for `run` to end.
         """
         if self._calls_played == len(self._observations):
-            self.waits_for(what)
+            self.waits_for(what, "tools")
             async with self.acting:
                 if may_outlast_save and self._session and self._session.can_snapshot:
                     await self._take_snapshot(self._session)
@@ -91,8 +94,10 @@ class Journal:
         """Keep each player's result, after which no session is needed. One without a verdict waits for reward.fn."""
         first, *others = [PartialEpisode(sequence=sequence, verdict=verdict) for sequence, verdict in results]
         self._load(replace(first, other_players=tuple(others)))
-        is_scored = all(verdict for _, verdict in results)
-        self.waits_for("the rest of its group" if is_scored else "reward.fn")
+        if all(verdict for _, verdict in results):
+            self.waits_for("the rest of its group", None)
+        else:
+            self.waits_for("reward.fn", "grading")
 
     def clear(self) -> None:
         """Forget everything, so that the episode starts again from its prompt."""

@@ -86,12 +86,13 @@ class Runner:
         on_generated: Callable[[int], None] = lambda member: None,
         usage: Counter[str] | None = None,
         journals: list[Journal] | None = None,
+        first_game: int = 0,
     ) -> list[Played]:
         """Play and score the task once with each of `models`. A game of several players gives an episode for each.
 
         A failure of the engine is raised, while a failure of one episode becomes its Verdict. `on_generated` gets the
         index of an episode that needs its model no more, which is before it is verified. `usage` counts what the
-        environment asks the judge. `journals` are those that the models write to.
+        environment asks the judge. `journals` are those that the models write to. Games are numbered from `first_game`.
         """
         agent_spec = self.agent_specs.of(task)
         batch_source = agent_spec.batch_source
@@ -117,7 +118,9 @@ class Runner:
             for member, model in enumerate(models)
         ]
         episodes = [tracked(self._play_and_score(batch_source, job), self._episodes) for job in jobs]
-        results = _flattened(await asyncio.gather(*episodes))
+        results = _flattened(await asyncio.gather(*episodes), first_game)
+        for journal in journals:
+            journal.waits_for("the scores of its group", "grading")
         played = await self._with_all_verdicts(task, results)
         if not getattr(agent_spec.environment, "needs_reward_fn", False):  # A mere chat has no loss to escape.
             played = [(sequence, _marked_if_unfinished(verdict, sequence)) for sequence, verdict in played]
@@ -163,7 +166,7 @@ class Runner:
                 results[index] = sequence, await self._score(job.task, sequence)
                 journal.finish(results)
                 if results[index][1] is None:
-                    journal.waits_for("the rest of its group, and then reward.fn")
+                    journal.waits_for("the rest of its group, and then reward.fn", None)
             elif verdict is None:  # A teacher or a transcript stands in for the reward.
                 results[index] = sequence, Verdict(0.0)
         return results
@@ -228,11 +231,12 @@ def _marked_if_unfinished(verdict: Verdict, sequence: Sequence) -> Verdict:
     return verdict
 
 
-def _flattened(games: list[list[_Result]]) -> list[_Result]:
+def _flattened(games: list[list[_Result]], first_game: int) -> list[_Result]:
     """Return the episodes of all games. Where there are several players, each episode is told its game."""
     if all(sequence.player is None for game in games for sequence, _ in game):
         return [result for game in games for result in game]
-    return [(replace(sequence, game=index), verdict) for index, game in enumerate(games) for sequence, verdict in game]
+    numbered = enumerate(games, start=first_game)
+    return [(replace(sequence, game=number), verdict) for number, game in numbered for sequence, verdict in game]
 
 
 async def _rescored_as_group(

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import time
 from collections.abc import Callable, Coroutine, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Generic, TypeVarTuple, overload
 
@@ -9,6 +10,7 @@ from ray.exceptions import ObjectLostError, RayActorError, RayError, RayTaskErro
 
 from verl_lite.cluster.handle import PING, AsyncMethod, Params, RemoteCall, Result, SyncMethod, Worker, WorkerHandle
 from verl_lite.core.errors import RunError, UsageError, WorkerLost
+from verl_lite.core.timeline import Span
 
 Arguments = TypeVarTuple("Arguments")
 _PING_TIMEOUT_S = 5.0
@@ -29,6 +31,7 @@ class Pool(Generic[Worker]):
         self.names = names
         self.handles = [spawn(index) for index in range(len(names))]
         self.has_started = False  # Once it has, a worker that hangs counts as lost.
+        self.spans: list[Span] | None = None  # While this is a list, each call with a deadline is added to it.
         self._spawn = spawn
         self._timeout_s = timeout_s
 
@@ -123,7 +126,7 @@ class Pool(Generic[Worker]):
 
     async def _gather(self, calls: Mapping[int, RemoteCall]) -> list[Any]:
         """Make the calls at the same time, and return their results within the deadline."""
-        tasks = {index: asyncio.ensure_future(self._invoke(index, call)) for index, call in calls.items()}
+        tasks = {index: asyncio.ensure_future(self._invoke_and_record(index, call)) for index, call in calls.items()}
         try:
             async with asyncio.timeout(self._timeout_s):
                 return await asyncio.gather(*tasks.values())
@@ -145,6 +148,13 @@ class Pool(Generic[Worker]):
         finally:
             for task in tasks.values():
                 task.cancel()
+
+    async def _invoke_and_record(self, index: int, call: RemoteCall) -> Any:
+        start_s = time.time()
+        result = await self._invoke(index, call)
+        if self.spans is not None:
+            self.spans.append(Span("workers", self.names[index], call.method_name, start_s, time.time()))
+        return result
 
     async def _invoke(self, index: int, call: RemoteCall, *, forwards_cancel: bool = False) -> Any:
         """Make one call. A ReplacingPool overrides this to make it again on a dead worker's replacement."""

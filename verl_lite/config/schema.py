@@ -96,6 +96,16 @@ class DispatchConfig:
 
 
 @dataclass(frozen=True)
+class AdaptiveConfig:
+    """`rollout.adaptive`: fewer attempts at tasks whose rewards are all equal, and more at hard ones."""
+
+    enable: bool
+    trial_n: Annotated[int, Rule("at least 2, so that rewards can differ", lambda x: x >= 2)]
+    max_n: Count | None
+    max_rest: Natural
+
+
+@dataclass(frozen=True)
 class SpeculativeConfig:
     """`rollout.speculative`: how vLLM drafts tokens, which the policy then checks in one pass."""
 
@@ -129,6 +139,7 @@ class RolloutConfig:
     sync_bucket_mb: Positive
     quantization: Literal["fp8"] | None
     kv_offload_gib: NonNegative
+    adaptive: AdaptiveConfig
     speculative: SpeculativeConfig
     engine_kwargs: dict[str, Any]
     dispatch: DispatchConfig
@@ -623,6 +634,7 @@ class TrainerConfig:
     node_wait_s: NonNegative
     max_failure_rate: Fraction
     shutdown_timeout_s: Positive
+    profile_steps: list[Count] | None
     debug: bool
 
     @property

@@ -450,6 +450,12 @@ class Sample:
         return list(tokens.values())
 
     @property
+    def attempts(self) -> int:
+        """How often the task was played. A game of several players gives more episodes than that."""
+        games = [episode.game for episode in self.episodes]
+        return games.count(None) + len(set(games) - {None})
+
+    @property
     def oldest_version(self) -> int:
         """The version of the weights that sampled the group's oldest token, which decides how stale it is."""
         return min(episode.oldest_version for episode in self.episodes if episode.turns)

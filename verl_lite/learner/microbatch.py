@@ -144,6 +144,12 @@ class MicroBatch:
         self.has_weight = np.repeat([row.weight != 0 for row in rows], [len(row.positions) for row in rows])
         self.candidates = Candidates.concat([row.sampled.candidates for row in rows])
 
+    def computed_positions(self) -> NDArray[np.intp]:
+        """Return the position in its row of each input that is no padding. A shared token has one entry."""
+        _, first_uses = np.unique(np.concatenate(self._places), return_index=True)
+        positions = np.concatenate([np.arange(len(places)) for places in self._places])
+        return positions.take(first_uses)
+
     def routes(self) -> Tensor | None:
         """Return the recorded experts of each input, as [inputs, layers, experts a token], if the rows have any."""
         first_routes = self.rows[0].routes

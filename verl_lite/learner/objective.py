@@ -64,6 +64,9 @@ class Objective:
         self._compare_with_sampler(logprobs.detach(), sampler_logprobs, is_fresh)
         return (weights * losses).sum()
 
+    def count_flops(self, flops: float) -> None:
+        self._add(flops=torch.tensor(flops, dtype=torch.float64))
+
     def metrics(self, optimizer_steps: int) -> dict[str, float]:
         """Return the step's metrics over all ranks. Every rank must call this."""
         sums, largest_gap = self._totals_of_all_ranks()
@@ -71,6 +74,7 @@ class Objective:
         metrics = {name: total / sums["tokens"] for name, total in sums.items() if name.startswith(_TOKEN_MEAN)}
         metrics[loss_name] = sums["policy_loss"] / optimizer_steps
         metrics["train_infer_diff/new_infer/kl"] = sums["sampler_kl"] / max(sums["compared"], 1)
+        metrics["perf/update_flops"] = sums["flops"]
         if self._policy_loss.takes("positive_bounds"):
             bounds = [*self._positive_bounds, *self._negative_bounds]
             metrics |= {f"actor/bounds/{kind}": bound for kind, bound in zip(CLIP_KINDS, bounds, strict=True)}

@@ -1,15 +1,17 @@
 """The actor's update: the forward and backward passes of a batch, and its optimizer steps."""
 
-import functools
 from dataclasses import astuple, replace
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from verl_lite.algo.bounds import ClipBoundState
 from verl_lite.algo.method import Method
 from verl_lite.config.schema import Config
+from verl_lite.learner.flops import FlopCounter
 from verl_lite.learner.learner import Learner
+from verl_lite.learner.microbatch import MicroBatch
 from verl_lite.learner.objective import Objective
 from verl_lite.learner.rows import OLD_LOGPROBS, REF_LOGPROBS, Row
 from verl_lite.models.lora import adapters_off
@@ -25,6 +27,7 @@ class Trainer(Learner):
         super().__init__(config, device)
         self.clip_bounds = ClipBoundState()
         self._critic_warmup = config.trainer.critic_warmup
+        self._flops = FlopCounter(config.model)
 
     def update(self, mini_batches: list[list[Row]], version: int) -> dict[str, float]:
         """Take one optimizer step for each list of this rank's rows. `version` counts the updates so far."""
@@ -43,7 +46,11 @@ class Trainer(Learner):
 
     def backward(self, rows: list[Row], objective: Objective, *, weights_unchanged: bool = True) -> None:
         """Compute the gradient of the objective over all ranks' rows, without taking an optimizer step."""
-        loss_of = functools.partial(objective.loss, weights_unchanged=weights_unchanged)
+
+        def loss_of(batch: MicroBatch, logprobs: Tensor, entropy: Tensor) -> Tensor:
+            objective.count_flops(self._flops.of(batch, has_backward=torch.is_grad_enabled()))
+            return objective.loss(batch, logprobs, entropy, weights_unchanged=weights_unchanged)
+
         self.accumulate(rows, loss_of, [objective.tally])
 
     def _train(self, mini_batches: list[list[Row]], objective: Objective, updates: int) -> dict[str, float]:

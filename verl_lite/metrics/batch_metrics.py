@@ -1,9 +1,6 @@
 """The metrics that the controller computes from metadata. The manual describes each."""
 
-import contextlib
-import time
 from collections import Counter, defaultdict
-from collections.abc import Iterator
 from statistics import fmean
 
 from verl_lite.core.trajectory import PASS_SCORE, Sample, Verdict, accuracies
@@ -58,6 +55,7 @@ def sampler_metrics(batch: list[Sample], rejected: list[Sample]) -> Metrics:
     metrics: Metrics = {"dynsam/groups_trained": len(batch), "dynsam/groups_rejected": len(rejected)}
     if episodes:
         metrics |= {
+            "dynsam/attempts/mean": fmean(sample.attempts for sample in samples),
             "dynsam/agg_turn/mean": fmean(episode.turns for episode in episodes),
             "dynsam/infra_error/seq_rate": fmean(episode.verdict.score is None for episode in episodes),
             "dynsam/failed_attempt/seq_rate": fmean(episode.verdict.is_failed_attempt for episode in episodes),
@@ -129,30 +127,6 @@ def group_by_source(samples: list[Sample]) -> defaultdict[str, list[Sample]]:
     for sample in samples:
         groups[sample.draw.source].append(sample)
     return groups
-
-
-class Stopwatch:
-    """Times each step and its stages, for the metrics timing_s/*."""
-
-    def __init__(self) -> None:
-        self._lap_started_at = time.monotonic()
-        self._stage_seconds: Metrics = {}
-
-    @contextlib.contextmanager
-    def time(self, stage: str) -> Iterator[None]:
-        """Time the body of a `with` block, as timing_s/STAGE."""
-        started_at = time.monotonic()
-        yield
-        self._stage_seconds[f"timing_s/{stage}"] = time.monotonic() - started_at
-
-    def lap(self, tokens: float) -> Metrics:
-        """Return the times since the last lap and the throughput of these `tokens`, and start the next lap."""
-        now = time.monotonic()
-        seconds = now - self._lap_started_at
-        metrics = self._stage_seconds | {"timing_s/step": seconds, "perf/throughput": tokens / seconds}
-        self._lap_started_at = now
-        self._stage_seconds = {}
-        return metrics
 
 
 def _mean_min_max(name: str, values: list[float] | list[int]) -> Metrics:

@@ -10,6 +10,7 @@ from verl_lite.config.schema import Config
 from verl_lite.core.trajectory import Sample
 from verl_lite.metrics.alarms import Alarms
 from verl_lite.metrics.repeated_warnings import RepeatedWarnings
+from verl_lite.metrics.timing import TimeAccount
 from verl_lite.metrics.trackers.opened import OpenTrackers
 from verl_lite.metrics.trackers.plugin import TrackerInputs
 from verl_lite.storage.run_folder import RunFolder
@@ -19,8 +20,8 @@ log = logging.getLogger(__name__)
 # A run without engines reports only the metrics whose names start like this. The others are about sampling and rewards.
 _TRAINER_METRIC_PREFIXES = (
     r"actor/(?!skipped_episodes)",  # This includes the statistics of a user's loss.
-    r"timing_s/(?!group)",
-    r"perf/(?!tokens/)",
+    r"timing_s/(?!group|gen/)",
+    r"perf/(?!tokens/|sampling)",
     r"source/.*/share",
     r"(response_length|ctx_total_length)/(mean|min|max)",
     r"val-|ledger/|faults/|moe/",
@@ -41,6 +42,7 @@ class Reporter:
         self._has_engines = Method(config).needs_engines
         self._has_graders = any(reward.has_graders for reward in config.rewards)
         self._costs = dict.fromkeys(_TOKEN_COSTS + _TIME_COSTS, 0.0)
+        self._time = TimeAccount(config, on_gpu=on_gpu)
         self._validation_scores: dict[str, list[float]] = {}
         self._warnings = RepeatedWarnings()
 
@@ -64,6 +66,7 @@ class Reporter:
         self._trackers.log(step, metrics)
         for kind, message in self._alarms.after(metrics):
             self._warnings.warn(kind, f"step {step}: {message}")
+        self._time.add(metrics)
         for name in self._costs:
             self._costs[name] += metrics.get(name, 0)
         for name, value in metrics.items():
@@ -90,12 +93,13 @@ class Reporter:
                 warn("exit_code", f"agent.command exited with an error, and was graded. It printed:\n{output}")
 
     def summarise(self, checkpoint_step: int | None, best_step: int | None) -> None:
-        """Print how the validation scores moved, and where the results are."""
+        """Print how the validation scores moved, what took the most time, and where the results are."""
         lines = [f"{name}: {scores[0]:.3f} → {scores[-1]:.3f}" for name, scores in self._validation_scores.items()]
         if self._has_graders:
             tokens = ", ".join(f"{self._costs[name]:,.0f}" for name in _TOKEN_COSTS)
             seconds = ", ".join(f"{self._costs[name]:,.0f}" for name in _TIME_COSTS)
             lines.append(f"Rollout, training, grading: {tokens} tokens; {seconds} s")
+        lines += self._time.describe()
         lines.append(f"Done. The results are in {self.folder.url}")
         lines.append("  metrics.jsonl  a line for each step")
         lines.append("  episodes/      what the model wrote, and how it scored")

@@ -67,6 +67,7 @@ def _curriculum_metrics(curriculum: Curriculum) -> Metrics:
     return {
         "curriculum/seen_tasks": seen,
         "curriculum/retired_tasks": len(curriculum.retired),
+        "curriculum/resting_tasks": len(curriculum.resting),
         **{f"curriculum/hist9_ratio/{index}": curriculum.histogram[index] / max(1, seen) for index in range(BINS)},
     }
 

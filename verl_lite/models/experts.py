@@ -44,6 +44,20 @@ def experts_of(model: nn.Module) -> dict[str, nn.Module]:
     return {name: module for name, module in model.named_modules() if name.endswith(".experts") and matrices_of(module)}
 
 
+def experts_a_token(config: Any) -> int:
+    """Return how many of a layer's experts each token goes to."""
+    return getattr(config.get_text_config(), "num_experts_per_tok", None) or 2
+
+
+def active_parameters(module: nn.Module, config: Any) -> float:
+    """Return how many parameters of a model or of a layer a token is multiplied with."""
+    total = sum(parameter.numel() for parameter in module.parameters())
+    in_experts = sum(tensor.numel() for experts in experts_of(module).values() for tensor in experts.parameters())
+    if not in_experts:
+        return total
+    return total - in_experts * (1 - experts_a_token(config) / count_experts(config))
+
+
 def matrices_of(experts: nn.Module) -> dict[str, int]:
     """Return the name of each tensor that has a matrix for every expert, and the index of its input dimension."""
     dimension = -2 if getattr(experts, "is_transposed", False) else -1

@@ -19,6 +19,7 @@ def refuse_mismatches(method: Method) -> None:
     config = method.config
     _check_estimator(method)
     _check_filter(method)
+    _check_adaptive_rollout(method)
     if method.needs_critic:
         _check_critic(config)
     if method.estimator.credits_turns:
@@ -89,6 +90,19 @@ def _check_filter(method: Method) -> None:
         )
     if uses_rewards and is_default and config.rollout.n == 1:
         raise UsageError("with rollout.n=1 every group has equal rewards: set algorithm.filter_groups.enable=false")
+
+
+def _check_adaptive_rollout(method: Method) -> None:
+    rollout = method.config.rollout
+    adaptive = rollout.adaptive
+    default = default_config({}).rollout.adaptive
+    if adaptive.max_n and adaptive.max_n < rollout.n:
+        raise UsageError(f"rollout.adaptive.max_n must be at least rollout.n, which is {rollout.n}")
+    if not adaptive.enable:
+        if dataclasses.replace(adaptive, enable=default.enable) != default:
+            raise UsageError("the other keys of rollout.adaptive need rollout.adaptive.enable=true")
+    elif adaptive != default and not any(map(method.adapts_rollout, method.config.weights)):
+        raise UsageError("rollout.adaptive spares groups with equal rewards, so it needs the default group filter")
 
 
 def _check_critic(config: Config) -> None:

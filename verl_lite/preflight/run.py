@@ -9,7 +9,7 @@ from verl_lite.agent.spec import AgentSpecs
 from verl_lite.algo.method import Method
 from verl_lite.chat.template import ChatTemplate
 from verl_lite.config.schema import Config
-from verl_lite.core.errors import RunError
+from verl_lite.core.errors import RunError, UsageError
 from verl_lite.core.task import Task
 from verl_lite.data.dataset import Dataset
 from verl_lite.metrics.trackers.plugin import load_trackers
@@ -55,6 +55,7 @@ class Run:
     probe: Request  # a short request, on which the engines and the trainer are compared before training
     harnesses: dict[str, int]  # how many harnesses each source is trained under
     held_out_harnesses: dict[str | None, set[str]]  # for each source, the names of those that only validation uses
+    scored_together: set[str | None]  # the sources whose environment compares the episodes of a group
     folder: RunFolder
     lock: FolderLock
     origin: Origin
@@ -158,6 +159,9 @@ def prepare(config: Config) -> Run:
         refuse_idle_judge(config.rewards)
     workload = load_workload(agent_specs, chat, training=True)
     tasks = workload.dataset.train
+    total_steps = _count_steps(config, tasks)
+    if any(step > total_steps for step in config.trainer.profile_steps or []):
+        raise UsageError(f"trainer.profile_steps has a step after the run's last, which is {total_steps}")
     check_rubrics(config, tasks)
     probe = _probe_request(config, chat, tasks[0])
     harnesses = {
@@ -190,10 +194,11 @@ def prepare(config: Config) -> Run:
         method=method,
         plugin_report=plugin_report,
         workload=workload,
-        total_steps=_count_steps(config, tasks),
+        total_steps=total_steps,
         probe=probe,
         harnesses=harnesses,
         held_out_harnesses={name: spec.held_out_harness_names for name, spec in agent_specs.by_source.items()},
+        scored_together={name for name, spec in agent_specs.by_source.items() if spec.scores_groups},
         folder=folder,
         lock=FolderLock(folder),
         origin=origin,

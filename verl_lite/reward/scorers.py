@@ -73,6 +73,14 @@ class Scorers:
                         f"reward.kwargs. The columns are {', '.join(columns)}"
                     )
 
+    def sources_scored_together(self) -> set[str | None]:
+        """Return the names of the sources with a function that takes a whole group."""
+        return {
+            name
+            for name, scorers in self._by_source.items()
+            if any(scorer.signature.takes_batch for scorer in scorers.values())
+        }
+
     async def score(self, task: Task, sequence: Sequence) -> Verdict | None:
         """Return the verdict on one episode, or None if a function needs its whole group, through `score_together`."""
         scorers = self._by_source[self._config.source_spec(task.source).name]

@@ -13,8 +13,8 @@ The life of a group, and the file that decides each stage:
 1. quotas.py divides each coming batch among the sources, by their weights.
 2. buffer.py says whether a source may start another group, which must find a batch before it is too stale.
 3. mixer.py says whose turn it is. Slow sources and sources whose groups are often rejected must start more groups.
-4. cursor.py picks the source's next task, passing over those that curriculum.py has retired as solved.
-5. dispatch.py picks the engine replicas that generate its episodes, with the estimates of lengths.py.
+4. cursor.py picks the source's next task, passing over those that curriculum.py has rested or retired.
+5. adaptive.py says how many attempts it gets. dispatch.py picks their replicas, with the estimates of lengths.py.
 6. credit.py accepts or rejects the scored group. A rejected one is replaced by a new draw, so that every batch is full
    of groups that teach something. This is *dynamic sampling*. diagnosis.py notices when it goes on for too long.
 7. plan.py turns a full batch into advantages, loss weights and the work of each trainer rank.

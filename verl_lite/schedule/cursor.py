@@ -1,7 +1,7 @@
 """The order in which a source's tasks are drawn."""
 
 from collections import deque
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
@@ -29,12 +29,12 @@ class TaskCursor:
         self._epoch = -1
         self._order = np.arange(len(tasks))
 
-    def next(self, retired: Container[int] = ()) -> int:
-        """Return the next task. At least one task must not be `retired`."""
+    def next(self, skips_turn: Callable[[int], bool] = lambda task: False) -> int:
+        """Return the next task. `skips_turn` is asked once at each turn, and must let some task through in the end."""
         if self.queued:
             return self.queued.popleft()
         task = self._advance()
-        while task in retired or task in self.used:
+        while skips_turn(task) or task in self.used:
             self.used.discard(task)
             task = self._advance()
         return task

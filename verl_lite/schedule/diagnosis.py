@@ -53,33 +53,35 @@ class FailureWindow:
     """
 
     def __init__(self) -> None:
-        self._errors: deque[list[str]] = deque()  # for each group, the errors of its episodes without a score
+        self._groups: deque[tuple[int, list[str]]] = deque()  # each group's size, and its episodes' errors
+        self._episodes = 0
         self._failed = 0
         self._full_window_episodes = 0
-        self._group_size = 0
 
     def add(self, sample: Sample, share: float) -> None:
         """Add a finished group. `share` is the number of groups that its source has in a batch."""
-        self._group_size = len(sample.episodes)
+        size = len(sample.episodes)
         if sample.grading.error:
-            errors = [sample.grading.error] * self._group_size
+            errors = [sample.grading.error] * size
         else:
             errors = [str(episode.verdict.error) for episode in sample.episodes if episode.verdict.score is None]
-        self._errors.append(errors)
+        self._groups.append((size, errors))
+        self._episodes += size
         self._failed += len(errors)
 
-        window_groups = math.ceil(max(share, _MIN_WINDOW_EPISODES / self._group_size))
-        while len(self._errors) > window_groups:
-            self._failed -= len(self._errors.popleft())
-        self._full_window_episodes = window_groups * self._group_size
+        while len(self._groups) - 1 >= share and self._episodes - self._groups[0][0] >= _MIN_WINDOW_EPISODES:
+            oldest_size, oldest_errors = self._groups.popleft()
+            self._episodes -= oldest_size
+            self._failed -= len(oldest_errors)
+        self._full_window_episodes = max(self._episodes, math.ceil(max(share, _MIN_WINDOW_EPISODES / size)) * size)
 
     def diagnose(self, max_rate: float) -> str | None:
         """Return a message if more than `max_rate` of the window failed. Its unfilled places count as successes."""
         if self._failed <= max_rate * self._full_window_episodes:
             return None
-        common = Counter(error for errors in self._errors for error in errors).most_common(3)
+        common = Counter(error for _, errors in self._groups for error in errors).most_common(3)
         causes = "; ".join(f"{count} with {error:.300}" for error, count in common)
-        counts = f"{self._failed} of the last {len(self._errors) * self._group_size}"
+        counts = f"{self._failed} of the last {self._episodes}"
         return f"{counts} episodes got no score (trainer.max_failure_rate={max_rate:g}): {causes}."
 
 

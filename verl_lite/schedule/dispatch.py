@@ -21,7 +21,7 @@ _EPISODE_FIELDS = [("kind", int), ("replica", int), ("tokens", int), ("kv_tokens
 
 @dataclass(frozen=True)
 class RolloutOrder:
-    """An order to generate one group."""
+    """An order to generate one group, or under adaptive rollout one round of it."""
 
     draw: Draw
     replicas: tuple[int, ...]  # the replica of each episode
@@ -32,6 +32,7 @@ class RolloutOrder:
     partial_group: PartialGroup | None = None  # what a checkpoint has of this group, to go on from
     version: int = 0  # the version of the engines' weights when the order was placed
     under_trained_harness: bool = False  # A validation then takes a harness of training, for comparison.
+    earlier_attempts: int = 0  # in the group's rounds before this one
 
 
 @dataclass(frozen=True)
@@ -39,8 +40,9 @@ class Progress:
     """A report on how far some running groups have got."""
 
     draws: list[int]  # the id of each group
-    tokens: Indices  # [groups, episodes], the longest context so far
-    ended: NDArray[np.bool_]  # [groups, episodes], whether generation has ended
+    tokens: Indices  # [groups, rollout.n], the longest context so far, and 0 beyond the episodes of a smaller round
+    ended: NDArray[np.bool_]  # [groups, rollout.n], whether generation has ended
+    earlier_attempts: list[int] | None = None  # of each group's order, which tells its rounds apart
 
 
 @dataclass(frozen=True)
@@ -59,7 +61,7 @@ class Dispatcher:
     """
 
     def __init__(self, capacity: Capacity, size: int, lengths: Lengths) -> None:
-        """`size` is the number of episodes in a group."""
+        """`size` is the most episodes that are placed at once."""
         self.capacity = capacity
         self.counts = Counter[str]()  # for the metrics
         self.episodes = np.zeros(capacity.replicas, np.int64)  # [replicas], the running episodes
@@ -69,15 +71,18 @@ class Dispatcher:
         # One array of [groups, episodes], so that `observe` revises thousands of episodes without a Python loop.
         self._table = np.zeros((0, size), _EPISODE_FIELDS)
         self._row_of_draw: dict[int, int] = {}
+        self._round_of_draw: dict[int, int] = {}  # the `earlier_attempts` of the round that is booked
         self._free_rows: list[int] = []
 
-    def place(self, draw: int, kind: int) -> tuple[int, ...] | None:
-        """Book and return a replica for each episode of a group, or return None if it has to wait.
+    def place(
+        self, draw: int, kind: int, count: int | None = None, earlier_attempts: int = 0
+    ) -> tuple[int, ...] | None:
+        """Book and return a replica for each episode of a group, or for `count`. Return None if it has to wait.
 
         The episodes share a prompt, so they stay together on the roomiest replica for as long as they fit there.
         """
         capacity = self.capacity
-        size = self._group_size
+        size = count or self._group_size
         kv_tokens = float(self._lengths.expected(np.array([kind]), np.array([0]))[0])
         # [replicas], how many more such episodes fit
         room = np.minimum(capacity.episodes - self.episodes, (capacity.kv_tokens - self.reserved) / kv_tokens)
@@ -93,17 +98,19 @@ class Dispatcher:
         replicas: list[int] = []
         while len(replicas) < size:
             roomiest = int(room.argmax())
-            count = min(max(1, int(room[roomiest])), size - len(replicas))
-            replicas += [roomiest] * count
-            room[roomiest] -= count
+            placed = min(max(1, int(room[roomiest])), size - len(replicas))
+            replicas += [roomiest] * placed
+            room[roomiest] -= placed
         self.counts.update(split_groups=len(set(replicas)) > 1, overbooked_episodes=max(0, size - fitting))
         self._book(draw, kind, replicas, kv_tokens)
+        self._round_of_draw[draw] = earlier_attempts
         return tuple(replicas)
 
     def observe(self, reports: list[Progress]) -> None:
         """Free what ended episodes had booked, and revise the expected lengths of the others."""
         for report in reports:
-            rows = np.array([self._row_of_draw.get(draw, -1) for draw in report.draws], int)
+            rounds = zip(report.draws, report.earlier_attempts or [0] * len(report.draws), strict=True)
+            rows = np.array([self._row_of_round(*each) for each in rounds], int)
             is_known = rows >= 0  # A group's result may have overtaken its report.
             if is_known.any():
                 self._record_progress(rows[is_known], report.tokens[is_known], report.ended[is_known])
@@ -121,13 +128,20 @@ class Dispatcher:
     def release(self, draw: int, tokens: list[int] | None) -> None:
         """Free what a group had booked. `tokens` has each episode's longest context, or is None if it was cancelled."""
         row = self._row_of_draw.pop(draw)
+        del self._round_of_draw[draw]
         self._free_rows.append(row)
         booked = self._table[row][self._table["is_running"][row]]
         np.subtract.at(self.episodes, booked["replica"], 1)
         np.subtract.at(self.reserved, booked["replica"], booked["kv_tokens"])
         if tokens:
-            self._record_progress(np.array([row]), np.array([tokens]), ended=np.ones((1, self._group_size), bool))
+            padded = np.zeros((1, self._group_size), np.int64)
+            padded[0, : len(tokens)] = tokens
+            self._record_progress(np.array([row]), padded, ended=np.ones_like(padded, bool))
         self._table["is_running"][row] = False
+
+    def _row_of_round(self, draw: int, earlier_attempts: int) -> int:
+        """Return the row of a round, or −1 if it is booked no more."""
+        return self._row_of_draw[draw] if self._round_of_draw.get(draw) == earlier_attempts else -1
 
     def _book(self, draw: int, kind: int, replicas: list[int], kv_tokens: float) -> None:
         if not self._free_rows:
@@ -137,7 +151,7 @@ class Dispatcher:
             self._free_rows += range(row_count, len(self._table))
         row = self._free_rows.pop()
         self._row_of_draw[draw] = row
-        self._table[row] = [(kind, replica, 0, kv_tokens, True) for replica in replicas]
+        self._table[row, : len(replicas)] = [(kind, replica, 0, kv_tokens, True) for replica in replicas]
         np.add.at(self.episodes, replicas, 1)
         np.add.at(self.reserved, replicas, kv_tokens)
 

@@ -53,7 +53,8 @@ def plan_step(batch: list[Sample], method: Method) -> list[list[BatchItem]]:
 
 def _mini_batch_items(samples: list[Sample], method: Method) -> list[BatchItem]:
     lengths = [[episode.response_length for episode in sample.scored] for sample in samples]
-    weights = iter(token_weights(lengths, method.config.actor.loss_agg_mode).tolist())
+    counts = [min(1.0, method.config.rollout.n / sample.attempts) for sample in samples]
+    weights = iter(token_weights(lengths, method.config.actor.loss_agg_mode, counts).tolist())
     items = []
     for sample in samples:
         group = group_advantages(sample, method)

@@ -93,7 +93,7 @@ class Sampler:
             return None
         source = self.sources[self._turn]
         if not source.unstarted:
-            task = source.cursor.next(self.curriculum.retired)
+            task = source.cursor.next(self.curriculum.skips_turn)
             source.unstarted.append(self._new_draw(source, task))
         return source.unstarted[0]
 
@@ -122,13 +122,17 @@ class Sampler:
         # This comes first, so that the draw is still pending if a user's filter or estimator raises an error.
         reason = self.rejection(sample)
         del source.buffer.running[sample.draw]
-        self.curriculum.record(sample)
+        rollout = self._config.rollout
+        is_adaptive = self._method.adapts_rollout(sample.draw.source)
+        self.curriculum.record(sample, max_rest=rollout.adaptive.max_rest if is_adaptive else 0)
         if reason:
             self._ledger[sample.draw.source][reason] += 1
             source.rejected_in_a_row.append(sample)
+            source.rejected_count += min(1, sample.attempts / rollout.n) if is_adaptive else 1
         else:
             source.buffer.ready.append(sample)
             source.rejected_in_a_row.clear()
+            source.rejected_count = 0
 
         seconds = sample.rollout_s + sample.grading.seconds
         all_budgets_changed = self.mixer.observe(name, accepted=not reason, seconds=seconds)
@@ -221,6 +225,10 @@ class Sampler:
 
     def is_running(self, draw: Draw) -> bool:
         return draw in self._source_of(draw).buffer.running
+
+    def has_partial_group(self, draw: Draw) -> bool:
+        """Return whether a checkpoint has the beginning of a draw that has not started again."""
+        return draw in self._source_of(draw).partial_groups
 
     def labels(self) -> list[str]:
         """Return the labels that the ledger counts, in sorted order."""

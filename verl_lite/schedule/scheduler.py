@@ -5,13 +5,15 @@ The training loop and the simulator of scripts/bench both drive it, and tell it 
 
 import math
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 
+from verl_lite.algo.method import Method
 from verl_lite.config.schema import Config
 from verl_lite.core.errors import RunError
 from verl_lite.core.seeds import derive_seed
 from verl_lite.core.trajectory import Draw, Sample
+from verl_lite.schedule.adaptive import AttemptPolicy, joined
 from verl_lite.schedule.credit import with_lowest_scores
 from verl_lite.schedule.dispatch import Capacity, Dispatcher, RolloutOrder
 from verl_lite.schedule.lengths import Lengths
@@ -49,12 +51,15 @@ class Scheduler:
         limits: dict[str, list[int]],
         *,
         lockstep: bool = False,
+        scored_together: Collection[str | None] = (),
         estimator: Callable[[list[int]], Lengths] = Lengths,
     ) -> None:
         """`limits` has, for each harness of each source, the tokens of its longest context.
 
         In `lockstep`, groups start in waves. A wave starts when the one before has ended, and its results count in the
         order of drawing. Timing then changes nothing, so the run can be reproduced.
+
+        `scored_together` is as for AttemptPolicy.
         """
         self.sampler = sampler
         self.waiting: Draw | None = None  # the next draw, if it waits for room on the replicas
@@ -65,6 +70,9 @@ class Scheduler:
         self._limits = limits
         self._lockstep = lockstep
         self._kinds = {kind: index for index, kind in enumerate(kinds)}
+        self._attempts = AttemptPolicy(Method(config), sampler, scored_together)
+        self._earlier_rounds: dict[Draw, Sample] = {}  # of the groups that get more attempts
+        self._next_rounds: dict[Draw, int] = {}  # the attempts that wait for room on the replicas
         self._running: set[Draw] = set()
         self._running_by_source = Counter[str]()
         self._finished: list[Sample] = []  # The sampler has not seen these yet.
@@ -79,20 +87,9 @@ class Scheduler:
         """Start every group that may start now, and return the orders to generate them."""
         if self._is_mid_wave():
             return []
-        orders = []
-        while draw := self.sampler.peek():
-            order = self._place(draw)
-            if order is None:
-                break
-            partial_group = self.sampler.start()
-            if partial_group:
-                order = replace(order, partial_group=partial_group)
-            self._running.add(draw)
-            self._running_by_source[self._config.mixed_as(draw.source)] += 1
-            orders.append(order)
-        if draw is not None and draw != self.waiting:
-            self.dispatcher.counts["waited_groups"] += 1
-        self.waiting = draw
+        orders = self._admit_next_rounds()
+        if not self._next_rounds:  # A group that has begun goes before new draws, since it is due first.
+            orders += self._admit_draws()
 
         # An episode of a partial group may need no more tokens, so the size of a wave with one is not known.
         if self._lockstep and not any(order.partial_group for order in orders):
@@ -101,13 +98,21 @@ class Scheduler:
         return orders
 
     def finish(self, sample: Sample) -> None:
-        """Take a group that has been generated and scored."""
-        self._release(sample.draw, sample.context_tokens)
+        """Take a group, or a round of one, that has been generated and scored."""
+        draw = sample.draw
+        self._release(draw, sample.context_tokens)
         self._stalled_since = math.inf
+        if draw in self._earlier_rounds:
+            sample = joined(self._earlier_rounds.pop(draw), sample)
+        more_attempts = self._attempts.next_round(sample)
+        if more_attempts:
+            self._earlier_rounds[draw] = sample
+            self._next_rounds[draw] = more_attempts
+        else:
+            self._finished.append(sample)
         counts_as_silence = self._config.mixer.starved_after_s and self.sampler.rejection(sample)
         if not counts_as_silence:
             self._silent_since.pop(self._config.mixed_as(sample.draw.source), None)
-        self._finished.append(sample)
         self._settle()
 
     def take(self, now: float) -> Batch | None:
@@ -147,6 +152,28 @@ class Scheduler:
         self._cancelled = []
         return draws
 
+    def _admit_next_rounds(self) -> list[RolloutOrder]:
+        orders = []
+        for draw in sorted(self._next_rounds, key=lambda draw: draw.id):
+            order = self._start(draw, self._next_rounds[draw])
+            if order is None:
+                break
+            del self._next_rounds[draw]
+            orders.append(order)
+        return orders
+
+    def _admit_draws(self) -> list[RolloutOrder]:
+        orders = []
+        while draw := self.sampler.peek():
+            order = self._start(draw, self._attempts.first_round(draw))
+            if order is None:
+                break
+            orders.append(replace(order, partial_group=self.sampler.start()))
+        if draw is not None and draw != self.waiting:
+            self.dispatcher.counts["waited_groups"] += 1
+        self.waiting = draw
+        return orders
+
     def _is_mid_wave(self) -> bool:
         return self._lockstep and bool(self._running)
 
@@ -167,19 +194,25 @@ class Scheduler:
     def _stop_abandoned(self) -> None:
         while self.sampler.abandoned:
             draw = self.sampler.abandoned.pop()
+            self._earlier_rounds.pop(draw, None)
+            self._next_rounds.pop(draw, None)
             if draw in self._running:
                 self._release(draw, tokens=None)
                 self._cancelled.append(draw)
 
-    def _place(self, draw: Draw) -> RolloutOrder | None:
-        """Choose a draw's seed, harness and replicas. Return None if the replicas have no room for it."""
+    def _start(self, draw: Draw, attempts: int) -> RolloutOrder | None:
+        """Choose the seed, the harness and the replicas of a round. Return None if the replicas have no room for it."""
         name = self._config.mixed_as(draw.source)
         seed = derive_seed(self._config.trainer.seed, "draw", draw.id)
         harness = derive_seed(seed, "harness") % len(self._limits[name])
-        replicas = self.dispatcher.place(draw.id, self._kinds[name, harness])
+        earlier_attempts = self._earlier_rounds[draw].attempts if draw in self._earlier_rounds else 0
+        replicas = self.dispatcher.place(draw.id, self._kinds[name, harness], attempts, earlier_attempts)
         if not replicas:
             return None
-        return RolloutOrder(draw, replicas, seed, harness, version=self.sampler.engine_version)
+        self._running.add(draw)
+        self._running_by_source[name] += 1
+        version = self.sampler.engine_version
+        return RolloutOrder(draw, replicas, seed, harness, version=version, earlier_attempts=earlier_attempts)
 
     def _give_up(self, now: float) -> None:
         """Starve the source that has been silent longest. If none is short of groups, a straggler ends the run."""

@@ -21,6 +21,7 @@ class SourceQueue:
     buffer: StalenessBuffer = field(default_factory=StalenessBuffer)
     partial_groups: dict[Draw, PartialGroup] = field(default_factory=dict)  # what a checkpoint has of unstarted draws
     rejected_in_a_row: list[Sample] = field(default_factory=list)
+    rejected_count: float = 0  # of those groups, where a trial counts as its share of a whole group
     failures: FailureWindow = field(default_factory=FailureWindow)
     broken_reward: BrokenRewardWatch = field(default_factory=BrokenRewardWatch)
     replayed: int = 0  # finished groups that came from storage
@@ -40,6 +41,6 @@ class SourceQueue:
         broken_reward = self.broken_reward.diagnose()
         if broken_reward:
             return broken_reward
-        if len(self.rejected_in_a_row) >= max_rejected_groups:
+        if self.rejected_count >= max_rejected_groups:
             return diagnose(self.rejected_in_a_row)
         return self.failures.diagnose(max_failure_rate)

@@ -73,7 +73,9 @@ STORED_CLASSES: dict[type, StoredClass] = {
     SamplerState: _stored("SamplerState", "next_draw sources ledger tasks"),
     SourceState: _stored("SourceState", "next_draw pending position queued used carry surplus pace"),
     Pace: _stored("Pace", "groups acceptance seconds credit"),
-    TaskRecord: _stored("TaskRecord", "task_index source groups episodes passes latest_pass_rate streak"),
+    TaskRecord: _stored(
+        "TaskRecord", "task_index source groups episodes passes latest_pass_rate streak equal_streak rest"
+    ),
 }
 _BY_STORED_NAME = {stored.name: kind for kind, stored in STORED_CLASSES.items()}
 

@@ -16,6 +16,7 @@ from verl_lite.schedule.scheduler import Scheduler, capacity_of
 from verl_lite.storage.resume import Start, note_failure
 from verl_lite.train.collector import Collector
 from verl_lite.train.loop import train_steps
+from verl_lite.train.profiler import StepProfiler
 from verl_lite.train.progress import TrainingProgress
 from verl_lite.train.recorder import StepRecorder
 from verl_lite.train.replay import Replay
@@ -98,6 +99,7 @@ class Controller:
             validator=self._validator,
             saver=self._saver,
             recorder=self._recorder,
+            profiler=StepProfiler(self._run, self._pools, self._recorder),
             progress=self._progress,
         )
 
@@ -117,7 +119,8 @@ def _create_scheduler(run: Run, sampler: Sampler, pools: Pools) -> Scheduler:
     # A wave needs all its requests at once, which an agent's turns and a cap on episodes do not allow.
     can_run_in_waves = pools.rollout.engine == "torch" and not config.has_agents and not config.agent.max_concurrent
     lockstep = can_run_in_waves and config.rollout.max_staleness == 0
-    return Scheduler(config, sampler, capacity, limits_of_harnesses, lockstep=lockstep)
+    scored_together = run.scored_together | pools.scored_together
+    return Scheduler(config, sampler, capacity, limits_of_harnesses, lockstep=lockstep, scored_together=scored_together)
 
 
 @contextlib.contextmanager

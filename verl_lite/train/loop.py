@@ -11,6 +11,7 @@ from verl_lite.cluster.pools.reference import ReferenceClient
 from verl_lite.cluster.pools.weight_sync import WeightSync
 from verl_lite.train.advantages import compute_advantages
 from verl_lite.train.collector import Collector
+from verl_lite.train.profiler import StepProfiler
 from verl_lite.train.progress import TrainingProgress
 from verl_lite.train.recorder import StepRecorder
 from verl_lite.train.saver import Saver
@@ -27,14 +28,17 @@ async def train_steps(
     validator: Validator,
     saver: Saver,
     recorder: StepRecorder,
+    profiler: StepProfiler,
     progress: TrainingProgress,
 ) -> None:
     """Train until the last step has been made and saved."""
     while progress.step < progress.total_steps:
-        with recorder.timing("gen"):
+        await profiler.begin_if_due(progress.step + 1)
+        async with recorder.timing_the_wait():
             batch = await source.next_batch(progress.step)
-        compute_advantages(batch, method)
-        await recorder.log_episodes(batch)  # Do it now, since a node that is lost later takes its tokens with it.
+        with recorder.timing("bookkeeping"):
+            compute_advantages(batch, method)
+            await recorder.log_episodes(batch)  # Do it now, since a node that is lost later takes its tokens with it.
 
         with recorder.timing("update_actor"):
             await weight_sync.begin_update(batch)
@@ -51,5 +55,6 @@ async def train_steps(
             await validator.run_if_due(batch)
 
         del batch  # This frees its tokens in the object store.
-        await saver.save_if_due(progress.step, progress.score)  # It is last, so a saved step always has its metrics.
+        await saver.save_if_due(progress.step, progress.score)  # It is late, so a saved step always has its metrics.
+        await profiler.end_if_due(progress.step)
     await saver.finish()

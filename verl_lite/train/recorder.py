@@ -1,16 +1,18 @@
 """The bookkeeping of a step: its episode log, its timings and its metrics."""
 
-from contextlib import AbstractContextManager
+from collections.abc import AsyncIterator
+from contextlib import AbstractContextManager, asynccontextmanager
 from typing import Protocol
 
 from verl_lite.cluster.pools import Pools
 from verl_lite.cluster.train_batch import TrainBatch, flatten
-from verl_lite.metrics.batch_metrics import Stopwatch, batch_metrics
+from verl_lite.metrics.batch_metrics import batch_metrics
 from verl_lite.metrics.engine_metrics import engine_metrics
 from verl_lite.metrics.episode_log import choose_logs
 from verl_lite.metrics.reporter import Reporter
 from verl_lite.metrics.shaping_metrics import shaping_metrics
 from verl_lite.metrics.source_metrics import scheduler_metrics, source_metrics
+from verl_lite.metrics.timing import Stopwatch
 from verl_lite.preflight.run import Run
 from verl_lite.schedule.scheduler import Scheduler
 from verl_lite.train.replay import Replay
@@ -33,15 +35,26 @@ class StepRecorder:
         self._reporter = reporter
         self._restarts = restarts
         self._replay = replay
-        self._stopwatch = Stopwatch()
+        self.stopwatch = Stopwatch()
 
     def restart_clock(self) -> None:
         """Begin to time the first step, so that the run's start does not count as part of it."""
-        self._stopwatch = Stopwatch()
+        self.stopwatch = Stopwatch()
 
     def timing(self, phase: str) -> AbstractContextManager[None]:
         """Time a block as the metric timing_s/PHASE of the next report."""
-        return self._stopwatch.time(phase)
+        return self.stopwatch.time(phase)
+
+    @asynccontextmanager
+    async def timing_the_wait(self) -> AsyncIterator[None]:
+        """Time the wait for a batch, and divide it into sampling, tools, grading and idle time."""
+        harness = self._pools.harness
+        with self.timing("bookkeeping"):
+            await harness.take_phase_seconds()  # What the episodes did during the update has cost no time.
+        with self.timing("gen"):
+            yield
+        with self.timing("bookkeeping"):
+            self.stopwatch.divide_wait(await harness.take_phase_seconds())
 
     async def log_episodes(self, batch: TrainBatch) -> None:
         """Write the batch's episodes, with their text, rewards and advantages, to the run folder."""
@@ -54,33 +67,38 @@ class StepRecorder:
         """Add the metrics of the batch's groups: their scores, lengths, staleness, shaping and sources."""
         samples = batch.groups.samples
         rejected = batch.groups.rejected
-        batch.metrics |= batch_metrics(samples, rejected, batch.plan, batch.version)
-        batch.metrics |= shaping_metrics(samples, rejected, flatten(batch.plan), self._run.method)
-        batch.metrics |= source_metrics(batch.groups, self._scheduler.sampler.labels(), batch.version)
+        with self.timing("bookkeeping"):
+            batch.metrics |= batch_metrics(samples, rejected, batch.plan, batch.version)
+            batch.metrics |= shaping_metrics(samples, rejected, flatten(batch.plan), self._run.method)
+            batch.metrics |= source_metrics(batch.groups, self._scheduler.sampler.labels(), batch.version)
 
     async def after_update(self, batch: TrainBatch) -> None:
         """Record the update's peak memory and final advantages, and store the first batch for other runs to use."""
-        await self._measure_peak_memory(batch, "update_actor", self._pools.actor)
-        await self._measure_peak_memory(batch, "update_critic", self._pools.critic)
-        await self._measure_peak_memory(batch, "ref", self._pools.reference)
-        method = self._run.method
-        if method.needs_critic or method.teachers:  # Their advantages were not yet known at the first log.
-            await self.log_episodes(batch)
-        if batch.version == 0:
-            await self._replay.keep_first(batch.groups.samples)
+        with self.timing("bookkeeping"):
+            await self._measure_peak_memory(batch, "update_actor", self._pools.actor)
+            await self._measure_peak_memory(batch, "update_critic", self._pools.critic)
+            await self._measure_peak_memory(batch, "ref", self._pools.reference)
+            method = self._run.method
+            if method.needs_critic or method.teachers:  # Their advantages were not yet known at the first log.
+                await self.log_episodes(batch)
+            if batch.version == 0:
+                await self._replay.keep_first(batch.groups.samples)
 
     async def after_weight_sync(self, batch: TrainBatch) -> None:
         """Record the memory that the trainer needed for the sync, and what the engines needed during the step."""
-        await self._measure_peak_memory(batch, "update_weights", self._pools.actor)
-        await self._measure_peak_memory(batch, "gen", self._pools.rollout)
-        batch.metrics |= engine_metrics(await self._pools.rollout.take_counts())
+        with self.timing("bookkeeping"):
+            await self._measure_peak_memory(batch, "update_weights", self._pools.actor)
+            await self._measure_peak_memory(batch, "gen", self._pools.rollout)
+            batch.metrics |= engine_metrics(await self._pools.rollout.take_counts())
 
     def report(self, batch: TrainBatch) -> None:
         """Add the scheduler's counters, the faults and the timings, and write the step's metrics."""
-        batch.metrics |= scheduler_metrics(self._scheduler)
-        batch.metrics |= self._restarts.after_step(batch.step, self._pools)
-        batch.metrics |= self._stopwatch.lap(batch.metrics["perf/total_num_tokens"])
-        self._reporter.report(batch.step, batch.metrics)
+        metrics = batch.metrics
+        metrics |= self.stopwatch.lap(metrics["perf/total_num_tokens"], metrics["perf/tokens/rollout"])
+        with self.timing("bookkeeping"):  # This is part of the next step.
+            metrics |= scheduler_metrics(self._scheduler)
+            metrics |= self._restarts.after_step(batch.step, self._pools)
+            self._reporter.report(batch.step, metrics)
 
     async def _measure_peak_memory(self, batch: TrainBatch, phase: str, client: _UsesGpus) -> None:
         """Add the largest peak among a pool's GPUs since the pool was last asked."""

@@ -32,6 +32,7 @@ from verl_lite.core.background import first_to_end
 from verl_lite.core.errors import RunError
 from verl_lite.core.redaction.known import SECRETS
 from verl_lite.core.task import Task
+from verl_lite.core.timeline import Span
 from verl_lite.rollout.protocol import EngineName, Request
 
 _CLOSE_TIMEOUT_S = 20.0
@@ -50,6 +51,7 @@ class Pools:
         layout = placement.layout
         self.layout = layout
         self.kv_tokens: int | None = None  # what the smallest KV cache holds, if the engines know once they run
+        self.scored_together: set[str | None] = set()  # the sources whose reward function takes a whole group
         self._config = config
 
         spawner = PoolSpawner(config, placement)
@@ -107,6 +109,7 @@ class Pools:
             self.harness.prepare(self._host_setup(len(self.harness.pool))),
         )
         await self.reward.require_columns(list(examples))
+        self.scored_together = await self.reward.sources_scored_together()
         if self._config.trainer.placement == "colocated" and self.layout.on_gpu:
             # The engines boot afterwards, because vLLM sizes its cache by the memory that is free when it starts.
             await self._start_models(weights)
@@ -128,6 +131,11 @@ class Pools:
         every_s = max(1.0, worker_count / _MAX_PINGS_PER_SECOND)
         watches = [pool.watch(index, every_s) for pool in self._all_pools for index in range(len(pool))]
         await first_to_end(work, self.weight_sync.serve_replacements(), *watches)
+
+    def record_calls_into(self, spans: list[Span] | None) -> None:
+        """Add each call of a worker to this list from now on. None ends that."""
+        for pool in self._all_pools:
+            pool.spans = spans
 
     def reset_death_counts(self) -> None:
         """Give every worker its full trainer.max_restarts again, after a step."""

@@ -12,6 +12,7 @@ from verl_lite.core.trajectory import Sample
 from verl_lite.schedule.layout import DeviceLayout
 from verl_lite.schedule.plan import BatchItem
 from verl_lite.storage.checksums import StoredFile
+from verl_lite.storage.run_folder import RunFolder
 
 
 class ActorClient(LearnerClient[TrainerRank]):
@@ -74,6 +75,13 @@ class ActorClient(LearnerClient[TrainerRank]):
         """Send the weights to the replicas, and return the indices of those that died meanwhile."""
         dead_replicas_of_ranks = await self.pool.call(TrainerRank.send_weights)
         return dead_replicas_of_ranks[0]  # Only rank 0 talks to the replicas.
+
+    async def start_profile(self) -> None:
+        """Run torch's profiler on rank 0, until `save_profile`."""
+        await self.pool.call_one(0, TrainerRank.start_profile)
+
+    async def save_profile(self, folder: RunFolder, name: str) -> None:
+        await self.pool.call_one(0, TrainerRank.save_profile, folder, name)
 
     async def free_gpu_bytes(self) -> list[int]:
         """Return the free memory of each rank's GPU, over all processes."""

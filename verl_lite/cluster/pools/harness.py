@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 
+from verl_lite.agent.phases import Phase
 from verl_lite.cluster.pool import WorkerDied
 from verl_lite.cluster.replacing_pool import ReplacingPool
 from verl_lite.cluster.workers.harness import HarnessHost
@@ -10,6 +11,7 @@ from verl_lite.cluster.workers.host_setup import HostSetup
 from verl_lite.cluster.workers.peers import Peers
 from verl_lite.core.errors import RunError, WorkerLost
 from verl_lite.core.task import Task
+from verl_lite.core.timeline import Span
 from verl_lite.core.trajectory import Sample
 from verl_lite.metrics.episode_log import LoggedEpisode
 from verl_lite.schedule.dispatch import LeastBusy, Progress, RolloutOrder
@@ -59,6 +61,17 @@ class HarnessClient:
 
     async def progress(self) -> list[Progress]:
         return await self.pool.call(HarnessHost.progress)
+
+    async def take_phase_seconds(self) -> list[dict[Phase, float]]:
+        """Return, for each host, the seconds that its episodes spent in each phase since the last call."""
+        return await self.pool.call(HarnessHost.take_phase_seconds)
+
+    async def record_spans(self) -> None:
+        await self.pool.call(HarnessHost.record_spans)
+
+    async def take_spans(self) -> list[Span]:
+        """Return what each episode has waited for since `record_spans`."""
+        return list(itertools.chain.from_iterable(await self.pool.call(HarnessHost.take_spans)))
 
     async def waits(self) -> list[tuple[str, float]]:
         """Return what each running episode is waiting for, and for how many seconds it has been."""

@@ -18,6 +18,10 @@ class RewardClient:
     async def require_columns(self, tasks: list[Task]) -> None:
         await self.pool.call(RewardHost.require_columns, tasks)
 
+    async def sources_scored_together(self) -> set[str | None]:
+        """Return the names of the sources with a reward function that takes a whole group."""
+        return await self.pool.call_one(0, RewardHost.sources_scored_together) if self.pool else set()
+
     async def start_replacement(self, index: int, setup: HostSetup) -> None:
         await self.pool.call_new(index, RewardHost.start, setup)
 

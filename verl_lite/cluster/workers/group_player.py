@@ -81,6 +81,7 @@ class GroupPlayer:
             on_generated=note_generated,
             usage=usage,
             journals=group.journals,
+            first_game=order.earlier_attempts,
         )
         rollout_s = self._runner.clock.seconds() - group.start_s
 
@@ -95,7 +96,7 @@ class GroupPlayer:
         if not (is_training and agent_spec.source.reward.has_graders):
             return sample
         for journal in group.journals:
-            journal.waits_for("the graders")
+            journal.waits_for("the graders", "grading")
         for members in indices_by_player(sequences).values():
             sample = await self._graded(sample, task, sequences, members)
         return sample
@@ -116,11 +117,11 @@ class GroupPlayer:
         async def generate(request: Request) -> Completion:
             prompt_tokens = len(request.token_ids)
             longest_contexts[member] = max(longest_contexts[member], prompt_tokens)
-            journal.waits_for(f"replica {replica}")
+            journal.waits_for(f"replica {replica}", "sampling")
             completion = await self._peers.generate(replica, request)
             longest_contexts[member] = max(longest_contexts[member], prompt_tokens + len(completion.token_ids))
             self.last_completion_s = time.monotonic()
-            journal.waits_for("the agent")
+            journal.waits_for("the agent", "tools")
             return completion
 
         if order.validation:
@@ -138,7 +139,7 @@ class GroupPlayer:
             max_model_len=limits[source.name],
             wave=order.waves[member] if order.waves else 1,
         )
-        return TokenModel(generator, derive_seed(order.seed, member), journal)
+        return TokenModel(generator, derive_seed(order.seed, order.earlier_attempts + member), journal)
 
     async def _graded(self, sample: Sample, task: Task, sequences: list[Sequence], members: list[int]) -> Sample:
         """Return the group with grades for `members`, one player's episodes, unless those are too few to train on."""

@@ -2,7 +2,9 @@
 
 import asyncio
 import contextlib
+import functools
 import time
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -10,12 +12,14 @@ import numpy as np
 from ray.exceptions import ObjectLostError, RayActorError
 
 from verl_lite.agent.journal import Journal
+from verl_lite.agent.phases import Phase, PhaseClock
 from verl_lite.cluster.workers.group_player import GroupPlayer, RunningGroup
 from verl_lite.cluster.workers.host_setup import HostSetup
 from verl_lite.cluster.workers.peers import PeerClient, Peers
 from verl_lite.cluster.workers.store import fetch_async
 from verl_lite.core.partial import PartialGroup
 from verl_lite.core.task import Task
+from verl_lite.core.timeline import Span
 from verl_lite.core.trajectory import Sample
 from verl_lite.metrics.episode_log import LoggedEpisode, episode_line
 from verl_lite.schedule.dispatch import Progress, RolloutOrder
@@ -33,10 +37,12 @@ class HarnessHost:
     def __init__(self) -> None:
         self._stack = contextlib.AsyncExitStack()
         self._running: set[RunningGroup] = set()
+        self._phases = PhaseClock()
 
     async def prepare(self, setup: HostSetup, peers: Peers) -> None:
         """Load the agents, check their sandboxes, and get ready to play."""
         setup.adopt_secrets()
+        self._group_size = setup.config.rollout.n
         self._peer_client = PeerClient(peers)
         self._player = GroupPlayer(setup, self._peer_client)
         self._runner = await self._player.create_runner()
@@ -60,11 +66,13 @@ class HarnessHost:
         while len(journals) < size:  # Also for a partial group, since rollout.n may have grown since the checkpoint.
             journals.append(Journal())
 
-        progress = Progress([order.draw.id], tokens=np.zeros((1, size), np.int64), ended=np.zeros((1, size), bool))
+        shape = (1, max(size, self._group_size))
+        progress = Progress([order.draw.id], tokens=np.zeros(shape, np.int64), ended=np.zeros(shape, bool))
         group = RunningGroup(order, journals, progress, start_s=self._runner.clock.seconds() - earlier_s)
         self._running.add(group)
         try:
-            return await self._player.play(group, task)
+            with self._timed(group):
+                return await self._player.play(group, task)
         finally:
             self._running.remove(group)
 
@@ -75,6 +83,7 @@ class HarnessHost:
             draws=[group.order.draw.id for group in groups],
             tokens=np.array([group.progress.tokens[0] for group in groups]),
             ended=np.array([group.progress.ended[0] for group in groups]),
+            earlier_attempts=[group.order.earlier_attempts for group in groups],
         )
 
     async def waits(self) -> list[tuple[str, float]]:
@@ -82,6 +91,15 @@ class HarnessHost:
         now = time.monotonic()
         waits = [journal.waiting for group in self._running for journal in group.journals]
         return [(awaited, now - since) for awaited, since in waits]
+
+    async def take_phase_seconds(self) -> dict[Phase, float]:
+        return self._phases.take_seconds()
+
+    async def record_spans(self) -> None:
+        self._phases.record_spans()
+
+    async def take_spans(self) -> list[Span]:
+        return self._phases.take_spans()
 
     async def set_paused(self, paused: bool) -> None:
         """Stop or restart the episodes' clock, so that a pause of the engines does not count against their limits."""
@@ -101,8 +119,12 @@ class HarnessHost:
             await asyncio.sleep(remaining_s)
 
     async def capture(self, patience_s: float) -> list[Group]:
-        """Return the running training groups as partial groups. A tool call has `patience_s` seconds to end."""
-        captured = await asyncio.gather(*(self._capture(group, patience_s) for group in self._training_groups()))
+        """Return the running training groups as partial groups. A tool call has `patience_s` seconds to end.
+
+        A later round is left out, since it cannot go on without the earlier ones. Its draw then starts afresh.
+        """
+        groups = [group for group in self._training_groups() if not group.order.earlier_attempts]
+        captured = await asyncio.gather(*(self._capture(group, patience_s) for group in groups))
         return [group for group in captured if group is not None]
 
     async def log_episodes(self, folder: RunFolder, step: int, logs: dict[str, list[LoggedEpisode]]) -> None:
@@ -132,6 +154,22 @@ class HarnessHost:
 
     async def close(self) -> None:
         await self._stack.aclose()
+
+    @contextlib.contextmanager
+    def _timed(self, group: RunningGroup) -> Iterator[None]:
+        """Let the phase clock follow a group's episodes within a block."""
+        order = group.order
+        kind = "validation task" if order.validation else "draw"
+        members = enumerate(group.journals, start=order.earlier_attempts)
+        journals = {f"{kind} {order.draw.id}, episode {member}": journal for member, journal in members}
+        for name, journal in journals.items():
+            journal.on_wait = functools.partial(self._phases.note, name)
+        try:
+            yield
+        finally:
+            for name, journal in journals.items():
+                journal.on_wait = lambda what, phase: None  # The episodes of a cancelled group may take a while to end.
+                self._phases.end(name)
 
     def _training_groups(self) -> list[RunningGroup]:
         return [group for group in self._running if not group.order.validation]

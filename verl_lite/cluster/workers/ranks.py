@@ -3,7 +3,10 @@
 They receive the metadata of episodes, and fetch the tokens from the object store themselves.
 """
 
+import tempfile
+import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +19,7 @@ from verl_lite.cluster.workers.weight_sender import Receivers, connect_sender
 from verl_lite.config.schema import Config
 from verl_lite.core.trajectory import Floats
 from verl_lite.learner.critic import Critic
+from verl_lite.learner.flops import peak_flops
 from verl_lite.learner.group import Rendezvous, join_group
 from verl_lite.learner.learner import Learner
 from verl_lite.learner.model import ShardedModel
@@ -24,6 +28,7 @@ from verl_lite.learner.rows import Row, rows_of
 from verl_lite.learner.trainer import Trainer
 from verl_lite.schedule.plan import BatchItem
 from verl_lite.storage.checksums import StoredFile, verify_files
+from verl_lite.storage.run_folder import RunFolder
 
 
 class StoredColumn(NamedTuple):
@@ -166,14 +171,32 @@ class TrainerRank(LearningRank):
 
     _model: Trainer
     _send: Callable[[], None]
+    _peak_flops = 0.0
 
     def start_from(self, url: str) -> None:
         self._model.load(url, resumes=False)
 
     def update(self, mini_batches: list[list[BatchItem]], version: int) -> dict[str, float]:
         """Take one optimizer step for each mini-batch, and return the metrics over all ranks."""
+        started_at = time.monotonic()
         rows = [_flatten_rows(_fetch_rows(mini_batch)) for mini_batch in mini_batches]
-        return self._model.update(rows, version)
+        metrics = self._model.update(rows, version)
+        device_seconds = (time.monotonic() - started_at) * torch.distributed.get_world_size()
+        self._peak_flops = max(self._peak_flops, peak_flops(self._device))  # A timed peak is low on busy cores.
+        return metrics | {"perf/mfu/actor": metrics["perf/update_flops"] / (device_seconds * self._peak_flops)}
+
+    def start_profile(self) -> None:
+        self._profiler = torch.profiler.profile()
+        self._profiler.start()
+
+    def save_profile(self, folder: RunFolder, name: str) -> None:
+        """Stop the profiler, and write its trace to the run folder, which may be on an object store."""
+        self._profiler.stop()
+        with tempfile.TemporaryDirectory() as scratch:
+            path = Path(scratch, Path(name).name)
+            self._profiler.export_chrome_trace(str(path))
+            folder.write(name, path.read_bytes())
+        del self._profiler
 
     def score(self, items: list[BatchItem]) -> list[float]:
         """Return the policy's log-prob of each episode, summed over its trained tokens."""

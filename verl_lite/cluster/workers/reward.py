@@ -43,6 +43,9 @@ class RewardHost:
         for task in tasks:
             self._scorers.require_columns(task)
 
+    async def sources_scored_together(self) -> set[str | None]:
+        return self._scorers.sources_scored_together()
+
     async def score(self, task: Task, sequence: Sequence) -> Verdict | None:
         """Return reward.fn's verdict on one episode, or None if it needs the whole group."""
         await self._has_started.wait()

@@ -280,8 +280,8 @@ TABLE: tuple[Row, ...] = (
     ),
     Idle(
         "global_profiler.* {actor_rollout_ref,ACTOR,REF,ROLLOUT,critic,reward_model}.profiler.* "
-        "trainer.{profile_steps,npu_profile.*,{controller,worker}_nsight_options.*}",
-        "There is no profiler",
+        "trainer.{npu_profile.*,{controller,worker}_nsight_options.*}",
+        "The only profiler is that of trainer.profile_steps",
     ),
     Idle(
         "ray_kwargs.{ray_init.{num_cpus,num_gpus},timeline_json_file} ray_init.{num_cpus,timeline_json_file} "

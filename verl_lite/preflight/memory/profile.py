@@ -15,7 +15,7 @@ from verl_lite.learner.expert_parallel import dispatch, find_expert_obstacle
 from verl_lite.learner.moe import freeze_routers
 from verl_lite.models.attention import is_packable
 from verl_lite.models.cache_sizes import head_counts, kv_numbers_a_token, layer_configs, recurrent_state_numbers
-from verl_lite.models.experts import count_experts, experts_of
+from verl_lite.models.experts import active_parameters, count_experts, experts_a_token, experts_of
 from verl_lite.models.layers import layers_of
 from verl_lite.models.loading import CausalLM, build_skeleton
 from verl_lite.models.lora import add_adapters
@@ -106,10 +106,10 @@ class ModelProfile:
         self.mixing = MixingSizes.of(text)
         self.expert_count = count_experts(plain.config)
         self.can_split_experts = find_expert_obstacle(plain, self.expert_count or 1) is None
-        self.routes_a_token = len(experts_of(plain)) * _experts_a_token(plain)  # in all layers together
+        self.routes_a_token = len(experts_of(plain)) * experts_a_token(plain.config)  # in all layers together
         # The checkpoint and the engines have the plain model, without adapters or quantisation.
         self.plain_parameters = ParameterCount.of(plain.parameters()).parameters
-        self.active_parameters = _active_parameters(plain)
+        self.active_parameters = active_parameters(plain, plain.config)
         self.largest_tensor = max(parameter.numel() for parameter in plain.parameters())
         self.kv_numbers_per_token = sum(map(kv_numbers_a_token, _attention_layers(text)))
         # In a hybrid model, a block of vLLM's cache has a page for each attention layer, as large as a recurrent state.
@@ -210,19 +210,6 @@ def _guess(layer: nn.Module) -> LayerActivations:
     saved = ActivationBytes(fixed=0, per_token=_UNTRACED_BYTES * widths)
     gradients = BF16 * ParameterCount.of(layer.parameters()).trained
     return LayerActivations(saved, replace(saved, fixed=gradients, per_token=1.5 * saved.per_token))
-
-
-def _active_parameters(lm: CausalLM) -> float:
-    """Return how many parameters a token is multiplied with."""
-    total = ParameterCount.of(lm.parameters()).parameters
-    in_experts = sum(ParameterCount.of(experts.parameters()).parameters for experts in experts_of(lm).values())
-    if not in_experts:
-        return total
-    return total - in_experts * (1 - _experts_a_token(lm) / count_experts(lm.config))
-
-
-def _experts_a_token(lm: CausalLM) -> int:
-    return getattr(lm.config.get_text_config(), "num_experts_per_tok", None) or 2
 
 
 def _attention_layers(text: Any) -> list[Any]:

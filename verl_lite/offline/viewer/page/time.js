@@ -5,8 +5,12 @@ import { colourOf, counted, dot, el, empty, fill, number } from "./dom.js";
 import { askCurves } from "./state.js";
 
 const STEP = "timing_s/step";
+const WAIT = "timing_s/gen";
 const PARTS = {
-  "timing_s/gen": "Waiting for the batch",
+  "timing_s/gen/sampling": "Sampling",
+  "timing_s/gen/tools": "Tools",
+  "timing_s/gen/grading": "Grading",
+  [WAIT]: "Waiting for the batch",
   "timing_s/update_actor": "Update",
   "timing_s/update_weights": "Weight transfer",
   "timing_s/testing": "Validation",
@@ -15,6 +19,7 @@ const PARTS = {
 // Groups overlap each other and the update, so their times are no part of the sum.
 const OTHERS = {
   "perf/throughput": "Tokens a second",
+  "perf/mfu/actor": "Model FLOPs utilisation of the update",
   "timing_s/group/rollout": "Seconds of a group's rollout",
   "timing_s/group/grading": "Seconds of a group's grading",
 };
@@ -49,10 +54,18 @@ export function timeTab() {
 
 function partsOf(curves) {
   const [{ steps, values: whole }] = curves[STEP];
-  const parts = Object.entries(PARTS).map(([name, label], index) => {
+  const secondsOf = (name) => {
     const seconds = new Map(curves[name].flatMap((line) => line.steps.map((step, i) => [step, line.values[i]])));
-    return { label, colour: colourOf(index), steps, values: steps.map((step) => seconds.get(step) ?? 0) };
-  });
+    return steps.map((step) => seconds.get(step) ?? 0);
+  };
+  // The wait shows only what its own parts leave, which is all of it in a run that has not logged them.
+  const divided = Object.keys(PARTS).filter((name) => name.startsWith(`${WAIT}/`)).map(secondsOf);
+  const waiting = secondsOf(WAIT).map((seconds, i) => Math.max(0, seconds - sum(divided.map((values) => values[i]))));
+  const parts = Object.entries(PARTS)
+    .map(([name, label], index) => {
+      return { name, label, colour: colourOf(index), steps, values: name === WAIT ? waiting : secondsOf(name) };
+    })
+    .filter(({ name }) => !name.startsWith(`${WAIT}/`) || curves[name].length);
   const rest = whole.map((seconds, i) => Math.max(0, seconds - sum(parts.map((part) => part.values[i]))));
   return [...parts, { label: "The rest", colour: "var(--faint)", steps, values: rest }];
 }
