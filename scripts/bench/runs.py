@@ -42,7 +42,7 @@ def run(
 ) -> RunResult:
     """Run `module`, which takes verl_lite's overrides. It is stopped at the first line for which `until` holds."""
     folder.mkdir(parents=True)
-    fixed = {"hardware": "cpu", "rollout.name": "torch", "trainer.save_freq": -1, "trainer.run_dir": folder / "run"}
+    fixed = {"hardware": "cpu", "trainer.save_freq": -1, "trainer.run_dir": folder / "run"}
     command = [sys.executable, "-m", module, *(f"{key}={value}" for key, value in (fixed | dict(settings)).items())]
     environment = {name: value for name, value in os.environ.items() if name not in ALLOCATOR} | dict(variables or {})
     started = time.monotonic()
@@ -70,7 +70,8 @@ def run(
     finally:
         child.terminate()
         child.wait()
-    return RunResult(lines, memory.pss, first_line_s - lines[0].get("timing_s/step", 0))
+    start_up_s = first_line_s - lines[0].get("timing_s/step", 0) - lines[0].get("set_up_s", 0)
+    return RunResult(lines, memory.pss, start_up_s)
 
 
 def _read(path: Path) -> list[Line]:
