@@ -148,7 +148,7 @@ class MicroBatch:
         """Return the position in its row of each input that is no padding. A shared token has one entry."""
         _, first_uses = np.unique(np.concatenate(self._places), return_index=True)
         positions = np.concatenate([np.arange(len(places)) for places in self._places])
-        return positions.take(first_uses)
+        return np.asarray(positions[first_uses], np.intp)
 
     def routes(self) -> Tensor | None:
         """Return the recorded experts of each input, as [inputs, layers, experts a token], if the rows have any."""
