@@ -17,6 +17,11 @@ DEFAULT_FILTER = "varied"
 BUILT_IN_FILTERS = {DEFAULT_FILTER: "verl_lite.algo.filters.varied:has_varied_rewards"}
 
 
+def rejects_equal_groups(config: FilterConfig) -> bool:
+    """Return whether the default filter is on, which throws away a group whose rewards are all equal."""
+    return config.enable and config.fn == DEFAULT_FILTER
+
+
 class GroupFilter(NamedFunction):
     """The run's group filter, built-in or a user's, with its settings."""
 

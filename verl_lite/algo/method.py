@@ -14,7 +14,7 @@ import functools
 from dataclasses import dataclass
 
 from verl_lite.algo.estimator import Estimator
-from verl_lite.algo.group_filter import DEFAULT_FILTER, GroupFilter
+from verl_lite.algo.group_filter import GroupFilter, rejects_equal_groups
 from verl_lite.algo.policy_loss import PolicyLoss
 from verl_lite.config.schema import Config
 
@@ -96,10 +96,9 @@ class Method:
 
     def adapts_rollout(self, source: str) -> bool:
         """Return whether adaptive rollout applies, which is only where groups with equal rewards are thrown away."""
-        group_filter = self.config.algorithm.filter_groups
-        rejects_equal_groups = group_filter.enable and group_filter.fn == DEFAULT_FILTER
+        is_filtered = rejects_equal_groups(self.config.algorithm.filter_groups)
         uses_rewards = self.advantages_of(source).estimator is not None
-        return self.config.rollout.adaptive.enable and rejects_equal_groups and uses_rewards
+        return self.config.rollout.adaptive.enable and is_filtered and uses_rewards
 
     def trains_without_advantage(self, source: str) -> bool:
         """Return whether an episode of the source adds to the gradient even if its group gave it no advantage."""

@@ -8,7 +8,7 @@ import torch
 
 from verl_lite.config.schema import ModelConfig
 from verl_lite.learner.microbatch import MicroBatch
-from verl_lite.models.cache_sizes import head_counts, kv_numbers_a_token, layer_configs
+from verl_lite.models.cache_sizes import head_counts, kv_numbers_a_token, layer_configs, layer_kinds
 from verl_lite.models.experts import active_parameters
 from verl_lite.models.layers import layers_of
 from verl_lite.models.loading import build_skeleton, compute_dtype
@@ -46,8 +46,7 @@ class FlopCounter:
         self._in_layers = 2 * sum(active_parameters(layer, plain.config) for layer in layers_of(plain))
         self._in_head = 2 * plain.get_output_embeddings().weight.numel()
         self._a_pair: dict[float, float] = {}  # for a query and a key, in all the layers with each size of window
-        kinds = getattr(text, "layer_types", None) or ["full_attention"] * text.num_hidden_layers
-        for layer, kind in zip(layer_configs(text), kinds, strict=True):
+        for layer, kind in zip(layer_configs(text), layer_kinds(text), strict=True):
             if kind in ("full_attention", "sliding_attention"):
                 window = text.sliding_window if kind == "sliding_attention" else math.inf
                 heads, kv_heads = head_counts(layer)

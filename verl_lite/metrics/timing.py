@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
 from verl_lite.agent.phases import PHASES, Phase
-from verl_lite.algo.group_filter import DEFAULT_FILTER
+from verl_lite.algo.group_filter import rejects_equal_groups
 from verl_lite.config.schema import Config
 from verl_lite.core.timeline import Span
 
@@ -107,8 +107,7 @@ class TimeAccount:
 
     def _advice_on_waiting(self, part: str) -> str:
         rollout = self._config.rollout
-        group_filter = self._config.algorithm.filter_groups
-        could_adapt = group_filter.enable and group_filter.fn == DEFAULT_FILTER and not rollout.adaptive.enable
+        could_adapt = rejects_equal_groups(self._config.algorithm.filter_groups) and not rollout.adaptive.enable
         if could_adapt and self._totals["dynsam/equal_groups"] > self._steps / 2:
             return "Most groups had equal rewards, and rollout.adaptive.enable=true would spend less on those."
         is_waiting_cheap = part != "timing_s/gen/sampling" or self._on_gpu  # A CPU is busy while it samples.

@@ -10,6 +10,11 @@ def layer_configs(text_config: Any) -> list[Any]:
     return [text_config] * text_config.num_hidden_layers
 
 
+def layer_kinds(text_config: Any) -> list[str]:
+    """Return each layer's kind of attention. A config that names none has full attention in every layer."""
+    return list(getattr(text_config, "layer_types", None) or ["full_attention"] * text_config.num_hidden_layers)
+
+
 def head_counts(layer: Any) -> tuple[int, int]:
     """Return a layer's query heads and KV heads. A model without attention counts as having one of each."""
     heads = getattr(layer, "num_attention_heads", None) or 1

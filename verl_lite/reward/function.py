@@ -100,6 +100,11 @@ def read_result(result: object) -> tuple[float, dict[str, float]]:
     return score, numbers
 
 
+def is_users_function(config: RewardConfig) -> bool:
+    """Return whether `reward.fn` is a user's own function, and neither a built-in nor a reward model."""
+    return config.fn not in (*BUILT_INS, MODEL)
+
+
 def _load(config: RewardConfig) -> Callable[..., Any]:
     if config.fn == MODEL:
         from verl_lite.reward.model import RewardModel  # It imports torch, which the other rewards can do without.

@@ -14,7 +14,7 @@ from verl_lite.core.plugins import find_module_file, is_import_path
 from verl_lite.core.task import Task
 from verl_lite.core.trajectory import Sequence, Verdict
 from verl_lite.reward.calls import Outcome, Request
-from verl_lite.reward.function import BUILT_INS, MODEL, arguments_for
+from verl_lite.reward.function import BUILT_INS, arguments_for, is_users_function
 from verl_lite.reward.process import ScoringProcess
 from verl_lite.reward.slots import Slots, WaitWatch
 
@@ -52,8 +52,7 @@ class RewardPool:
         slots_per_process = config.max_concurrent if self.signature.is_async else 1
         self._slots = Slots(list(range(config.num_workers)) * slots_per_process)
         # A function that is given a lone process may count on seeing every call.
-        is_users = config.fn not in (*BUILT_INS, MODEL)
-        self._may_grow = is_users and not self.signature.is_async and config.num_workers > 1
+        self._may_grow = is_users_function(config) and not self.signature.is_async and config.num_workers > 1
         self._edited_at = _edited_at(str(config.fn))
 
     async def score(self, task: Task, sequence: Sequence) -> Verdict:

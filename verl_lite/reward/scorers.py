@@ -10,7 +10,7 @@ from verl_lite.config.sources import naming_source
 from verl_lite.core.errors import UsageError
 from verl_lite.core.task import Task
 from verl_lite.core.trajectory import Sequence, Verdict
-from verl_lite.reward.function import BUILT_INS, MODEL
+from verl_lite.reward.function import is_users_function
 from verl_lite.reward.in_process import InProcessScorer
 from verl_lite.reward.isolation import BatchScorer
 from verl_lite.reward.pool import RewardPool
@@ -75,16 +75,12 @@ class Scorers:
 
     def sources_scored_together(self) -> set[str | None]:
         """Return the names of the sources with a function that takes a whole group."""
-        return {
-            name
-            for name, scorers in self._by_source.items()
-            if any(scorer.signature.takes_batch for scorer in scorers.values())
-        }
+        return {name for name, scorers in self._by_source.items() if _any_takes_batch(scorers)}
 
     async def score(self, task: Task, sequence: Sequence) -> Verdict | None:
         """Return the verdict on one episode, or None if a function needs its whole group, through `score_together`."""
         scorers = self._by_source[self._config.source_spec(task.source).name]
-        if any(scorer.signature.takes_batch for scorer in scorers.values()):
+        if _any_takes_batch(scorers):
             return None
         [verdict] = await self.score_together(task, [sequence])
         return verdict
@@ -93,7 +89,7 @@ class Scorers:
         """Return the verdict on each of a group's episodes. The functions run at the same time."""
         source = self._config.source_spec(task.source)
         scorers = self._by_source[source.name]
-        takes_batch = any(scorer.signature.takes_batch for scorer in scorers.values())
+        takes_batch = _any_takes_batch(scorers)
         if takes_batch:
             self.require_columns(task)
         by_function = await asyncio.gather(*(self._score_with(scorer, task, sequences) for scorer in scorers.values()))
@@ -140,7 +136,11 @@ def _each_function(reward: RewardConfig) -> dict[str, RewardConfig]:
     return settings
 
 
+def _any_takes_batch(scorers: dict[str, _Scorer]) -> bool:
+    """Return whether one of a source's functions scores a whole group in one call."""
+    return any(scorer.signature.takes_batch for scorer in scorers.values())
+
+
 def _create_scorer(reward: RewardConfig, *, debug: bool) -> _Scorer:
     """Return a pool of processes, unless the function is a user's and is being debugged."""
-    is_users_function = reward.fn not in (*BUILT_INS, MODEL)
-    return InProcessScorer(reward) if debug and is_users_function else RewardPool(reward)
+    return InProcessScorer(reward) if debug and is_users_function(reward) else RewardPool(reward)

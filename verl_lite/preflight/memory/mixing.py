@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, replace
 from typing import Any
 
-from verl_lite.models.cache_sizes import head_counts, kv_numbers_a_token, layer_configs
+from verl_lite.models.cache_sizes import head_counts, kv_numbers_a_token, layer_configs, layer_kinds
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class MixingSizes:
         layers = layer_configs(text)
         heads, kv_heads = min(map(head_counts, layers))
         head_size = kv_numbers_a_token(layers[0]) // (2 * head_counts(layers[0])[1])
-        kinds = list(getattr(text, "layer_types", None) or ["full_attention"] * len(layers))
+        kinds = layer_kinds(text)
         sizes = cls(heads, kv_heads, head_size, kinds.count("full_attention"))
         if not hasattr(text, "linear_num_value_heads"):
             return sizes

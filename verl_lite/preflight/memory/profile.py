@@ -14,7 +14,13 @@ from verl_lite.learner.activations import dense_mlps, tile_mlps
 from verl_lite.learner.expert_parallel import dispatch, find_expert_obstacle
 from verl_lite.learner.moe import freeze_routers
 from verl_lite.models.attention import is_packable
-from verl_lite.models.cache_sizes import head_counts, kv_numbers_a_token, layer_configs, recurrent_state_numbers
+from verl_lite.models.cache_sizes import (
+    head_counts,
+    kv_numbers_a_token,
+    layer_configs,
+    layer_kinds,
+    recurrent_state_numbers,
+)
 from verl_lite.models.experts import active_parameters, count_experts, experts_a_token, experts_of
 from verl_lite.models.layers import layers_of
 from verl_lite.models.loading import CausalLM, build_skeleton
@@ -215,6 +221,6 @@ def _guess(layer: nn.Module) -> LayerActivations:
 def _attention_layers(text: Any) -> list[Any]:
     """Return the configs of the layers with a KV cache. One with a sliding window counts as keeping every token."""
     layers = layer_configs(text)
-    kinds = getattr(text, "layer_types", None) or ["full_attention"] * len(layers)
+    kinds = layer_kinds(text)
     has_attention = hasattr(layers[0], "num_attention_heads")
     return [layer for layer, kind in zip(layers, kinds, strict=False) if has_attention and kind != "linear_attention"]
