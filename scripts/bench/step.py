@@ -11,18 +11,29 @@ from scripts.bench.runs import RunResult, run
 from verl_lite.cluster.placement import ALLOCATOR
 from verl_lite.metrics.timing import PARTS
 
-WORKLOAD = {
+TRLS_OBJECTIVE = {  # With these, a step has the gradient of TRL's defaults.
+    "actor.policy_loss.loss_mode": "vanilla",
+    "actor.loss_agg_mode": "token-mean",
+    "algorithm.norm_adv_by_std_in_grpo": True,
+    "algorithm.filter_groups.enable": False,
+    "rollout.max_staleness": 0,
+}
+WORKLOAD = TRLS_OBJECTIVE | {
     "model.path": "HuggingFaceTB/SmolLM2-135M-Instruct",
     "data.prompt_key": "question",
     "data.shuffle": False,
     "data.train_batch_size": 4,
     "rollout.n": 8,
     "data.max_response_length": 64,
-    "rollout.max_staleness": 0,
-    "algorithm.filter_groups.enable": False,
     "reward.fn": f"{rewards.__file__}:varied",
 }
-SHARED_KEYS = ("model.path", "data.train_batch_size", "data.max_response_length", "rollout.n")
+SHARED_KEYS = (
+    "model.path",
+    "data.train_batch_size",
+    "data.max_response_length",
+    "rollout.n",
+    "actor.use_torch_compile",
+)
 ON_A_GPU = {
     "hardware": "gpu",
     "model.path": "Qwen/Qwen3-0.6B",

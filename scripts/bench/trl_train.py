@@ -39,6 +39,7 @@ def main(overrides: list[str]) -> None:
         lr_scheduler_type="constant",
         shuffle_dataset=config.data.shuffle,
         seed=config.trainer.seed,
+        torch_compile=config.actor.use_torch_compile,
         save_strategy="no",
         report_to="none",
         model_init_kwargs={"dtype": torch.float32},
