@@ -8,9 +8,22 @@ from pathlib import Path
 import numpy as np
 from matplotlib.figure import Figure
 
-from scripts.bench.runs import run
+from scripts.bench.runs import Line, run
 
 Settings = Mapping[str, object]
+
+
+def run_arms(folder: Path, common: Settings, arms: Mapping[str, Settings], seeds: int) -> dict[str, list[list[Line]]]:
+    """Return the lines of metrics of each arm on each seed. A run that has finished in `folder` is not repeated."""
+    results: dict[str, list[list[Line]]] = {arm: [] for arm in arms}
+    for seed in range(seeds):
+        for arm, settings in arms.items():
+            kept = folder / f"{arm}-{seed}.json"
+            if not kept.exists():
+                result = run("verl_lite.train", {**common, **settings, "trainer.seed": seed}, kept.with_suffix(""))
+                kept.write_text(json.dumps(result.lines))
+            results[arm].append(json.loads(kept.read_text()))
+    return results
 
 
 def compare(prepare: Callable[[Path], Settings], arms: Mapping[str, Settings], panels: Mapping[str, str]) -> None:
@@ -24,15 +37,7 @@ def compare(prepare: Callable[[Path], Settings], arms: Mapping[str, Settings], p
     parser.add_argument("--seeds", type=int, default=3)
     options = parser.parse_args()
     options.folder.mkdir(parents=True, exist_ok=True)
-    common = prepare(options.folder)
-    results = {arm: [] for arm in arms}
-    for seed in range(options.seeds):
-        for arm, settings in arms.items():
-            kept = options.folder / f"{arm}-{seed}.json"
-            if not kept.exists():
-                result = run("verl_lite.train", {**common, **settings, "trainer.seed": seed}, kept.with_suffix(""))
-                kept.write_text(json.dumps(result.lines))
-            results[arm].append(json.loads(kept.read_text()))
+    results = run_arms(options.folder, prepare(options.folder), arms, options.seeds)
 
     figure = Figure(figsize=(3.1 * len(panels), 2.9), layout="constrained")
     for axes, (metric, title) in zip(figure.subplots(1, len(panels)), panels.items(), strict=True):

@@ -1,10 +1,10 @@
 """Compares adaptive rollout with fixed groups, by the tokens that each samples until it reaches a held-out score.
 
-Of the 96 training tasks, a quarter are sums that the model can learn. The rest are products that are beyond it.
+The set `mixed` has 96 tasks. A quarter are sums that the model can learn, and the rest are products that are beyond it.
+The set `sums` is the quickstart's. No task of it comes round twice, so no task has a history.
 """
 
 import argparse
-import itertools
 import json
 import math
 import random
@@ -12,7 +12,8 @@ from pathlib import Path
 from statistics import fmean
 
 from recipes.arithmetic.sums import held_out_tasks, training_tasks
-from scripts.bench.runs import Line, run
+from scripts.bench.runs import Line
+from scripts.experiments.ab import run_arms
 
 ACCURACY = "val-core/arithmetic/acc/mean@1"
 ARMS = {"fixed": {"rollout.adaptive.enable": False}, "adaptive": {"rollout.adaptive.enable": True}}
@@ -27,9 +28,12 @@ def mixed_tasks() -> list[dict[str, str]]:
     return rng.sample(training_tasks(), SUMS) + products
 
 
-def prepare(folder: Path, steps: int) -> dict[str, object]:
+TASK_SETS = {"mixed": mixed_tasks, "sums": training_tasks}
+
+
+def prepare(folder: Path, task_set: str, steps: int) -> dict[str, object]:
     """Write the tasks, and return the settings that both arms have."""
-    files = {"data.train_files": mixed_tasks(), "data.val_files": held_out_tasks()[:128]}
+    files = {"data.train_files": TASK_SETS[task_set](), "data.val_files": held_out_tasks()[:128]}
     for key, tasks in files.items():
         (folder / f"{key}.jsonl").write_text("".join(json.dumps(task) + "\n" for task in tasks))
     return {key: folder / f"{key}.jsonl" for key in files} | {
@@ -58,20 +62,14 @@ def curve_of(runs: list[list[Line]]) -> list[tuple[int, float, float, float]]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="for the runs; those that have finished there are not run again")
+    parser.add_argument("--tasks", choices=TASK_SETS, default="mixed")
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--steps", type=int, default=12)
     parser.add_argument("--goal", type=float, default=0.6, help="the held-out accuracy, as the mean over the seeds")
     options = parser.parse_args()
     folder = options.folder.absolute()
     folder.mkdir(parents=True, exist_ok=True)
-    common = prepare(folder, options.steps)
-    runs: dict[str, list[list[Line]]] = {arm: [] for arm in ARMS}
-    for seed, (arm, settings) in itertools.product(range(options.seeds), ARMS.items()):
-        kept = folder / f"{arm}-{seed}.json"
-        if not kept.exists():
-            result = run("verl_lite.train", common | settings | {"trainer.seed": seed}, kept.with_suffix(""))
-            kept.write_text(json.dumps(result.lines))
-        runs[arm].append(json.loads(kept.read_text()))
+    runs = run_arms(folder, prepare(folder, options.tasks, options.steps), ARMS, options.seeds)
 
     costs = {}
     for arm, of_arm in runs.items():
