@@ -16,7 +16,6 @@ expected gradient is still a multiple of that of its task's pass rate, and long 
 from collections import Counter
 from collections.abc import Collection
 
-from verl_lite.algo.method import Method
 from verl_lite.core.trajectory import Draw, Grading, Sample
 from verl_lite.schedule.curriculum import TaskRecord
 from verl_lite.schedule.sampler import Sampler
@@ -28,10 +27,10 @@ _HIGH_ACCEPTANCE = 0.5
 class AttemptPolicy:
     """Says how many attempts each round of a group has."""
 
-    def __init__(self, method: Method, sampler: Sampler, scored_together: Collection[str | None]) -> None:
+    def __init__(self, sampler: Sampler, scored_together: Collection[str | None]) -> None:
         """`scored_together` names the sources whose scores compare a group's episodes, which need a single round."""
-        self._method = method
-        self._config = method.config
+        self._method = sampler.method
+        self._config = sampler.method.config
         self._sampler = sampler
         self._scored_together = scored_together
         rollout = self._config.rollout

@@ -48,7 +48,7 @@ class Sampler:
         self.abandoned: list[Draw] = []  # These were dropped, and the caller must cancel those that are running.
         self.skipped: list[str] = []  # the sources that were given up
         self.curriculum = Curriculum(config.mixer.retire_after, state.tasks)
-        self._method = Method(config)
+        self.method = Method(config)
         self._config = config
         self._labels = labels
         self._total_steps = total_steps
@@ -123,7 +123,7 @@ class Sampler:
         reason = self.rejection(sample)
         del source.buffer.running[sample.draw]
         rollout = self._config.rollout
-        is_adaptive = self._method.adapts_rollout(sample.draw.source)
+        is_adaptive = self.method.adapts_rollout(sample.draw.source)
         self.curriculum.record(sample, max_rest=rollout.adaptive.max_rest if is_adaptive else 0)
         if reason:
             self._ledger[sample.draw.source][reason] += 1
@@ -152,7 +152,7 @@ class Sampler:
 
     def rejection(self, sample: Sample) -> Rejection | None:
         """Return why a group would not be trained on, or None if it would."""
-        return rejection(sample, self._method)
+        return rejection(sample, self.method)
 
     def top_up(self, samples: list[Sample]) -> None:
         """Fill the first batch with groups that another run has stored, as new draws. No group may have started yet."""

@@ -8,7 +8,6 @@ from collections import Counter
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 
-from verl_lite.algo.method import Method
 from verl_lite.config.schema import Config
 from verl_lite.core.errors import RunError
 from verl_lite.core.seeds import derive_seed
@@ -70,7 +69,7 @@ class Scheduler:
         self._limits = limits
         self._lockstep = lockstep
         self._kinds = {kind: index for index, kind in enumerate(kinds)}
-        self._attempts = AttemptPolicy(Method(config), sampler, scored_together)
+        self._attempts = AttemptPolicy(sampler, scored_together)
         self._earlier_rounds: dict[Draw, Sample] = {}  # of the groups that get more attempts
         self._next_rounds: dict[Draw, int] = {}  # the attempts that wait for room on the replicas
         self._running: set[Draw] = set()

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 from torch.distributed.checkpoint import DefaultLoadPlanner, TensorStorageMetadata
-from torch.distributed.checkpoint._fsspec_filesystem import FsspecReader
 
 from verl_lite.core.errors import RunError
+from verl_lite.learner.stored import ExactReader
 from verl_lite.models import nf4
 from verl_lite.models.lora import is_adapter
 
@@ -24,10 +24,8 @@ class SavedWeights:
 
     def __init__(self, url: str) -> None:
         self._url = url
-        # s3fs would read 50 MB ahead for each rank's part of each tensor.
-        options = {"default_block_size": 2**18} if url.startswith("s3://") else {}
         with self._reading(".metadata"):
-            self._reader = FsspecReader(url, **options)
+            self._reader = ExactReader(url)
             self._metadata = self._reader.read_metadata()
             self._reader.set_up_storage_reader(self._metadata, is_coordinator=True)
         self._entries = {
