@@ -16,7 +16,7 @@ from verl_lite.doctor.redaction import redact
 from verl_lite.doctor.settings import KEYS
 from verl_lite.doctor.supervisor import CheckingProcess
 
-_LABEL_WIDTH = 18
+_LABEL_WIDTH = max(len(f"FAIL  {check.name}  ") for check in CHECKS)
 _LONGEST_TMPDIR = 20  # Ray's sockets lie 87 characters below it, and the path of a socket may have 107.
 _LAST_LOG_LINES = 20
 _EARLIER_ERROR_LINES = 10
