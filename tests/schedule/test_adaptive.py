@@ -200,3 +200,30 @@ def test_a_late_report_of_one_round_frees_nothing_of_the_next():
     for earlier_attempts, running in ((0, 2), (2, 0)):
         dispatcher.observe([Progress([7], np.array([[10, 10, 0, 0]]), np.ones((1, 4), bool), [earlier_attempts])])
         assert dispatcher.episodes.tolist() == [running]
+
+
+def baselines_and_gradients(rates, overrides):
+    """Return, for each pass rate, the mean baseline of its trained groups and their share of the whole gradient.
+
+    The gradient is in the logit of the task's pass rate, where a group's is the mean of advantage × (reward − rate).
+    """
+    tasks = rates * 8
+    baselines = defaultdict(list)
+    gradients = Counter()
+    for group in itertools.chain(*after(150, tasks, {"data.train_batch_size": 8} | overrides).batches):
+        rate = tasks[group.draw.task_index]
+        rewards = np.array(group.scores)
+        baselines[rate].append(rewards.mean())
+        gradients[rate] += np.mean((rewards - rewards.mean()) * (rewards - rate))
+    shares = [gradients[rate] / gradients.total() for rate in rates]
+    return np.array([np.mean(baselines[rate]) for rate in rates]), np.array(shares)
+
+
+def test_stopping_on_outcomes_moves_the_baseline_little_and_favours_middling_tasks():
+    rates = [0.03, 0.1, 0.3, 0.5, 0.7, 0.9, 0.97]
+    fixed_baselines, fixed_shares = baselines_and_gradients(rates, {"rollout.adaptive.enable": False})
+    baselines, shares = baselines_and_gradients(rates, {})
+    print(np.array([rates, fixed_baselines, baselines, fixed_shares, shares]).round(3))
+    assert np.abs(baselines - fixed_baselines).max() < 0.04
+    assert np.abs(shares - fixed_shares).max() < 0.06
+    assert shares[0] > 0.3 * fixed_shares[0] and 0 < shares[-1] < fixed_shares[-1]
