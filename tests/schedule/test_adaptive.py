@@ -227,3 +227,17 @@ def test_stopping_on_outcomes_moves_the_baseline_little_and_favours_middling_tas
     assert np.abs(baselines - fixed_baselines).max() < 0.04
     assert np.abs(shares - fixed_shares).max() < 0.06
     assert shares[0] > 0.3 * fixed_shares[0] and 0 < shares[-1] < fixed_shares[-1]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("staleness", [0, 4])
+def test_rounds_cost_time_on_hard_new_tasks_if_a_small_one_takes_as_long_as_a_large_one(staleness):
+    """This is why adaptive rollout is not the default."""
+    costs = []
+    for is_adaptive in (False, True):
+        keys = {"data.train_batch_size": 8, "rollout.max_staleness": staleness, "rollout.adaptive.enable": is_adaptive}
+        runs = [after(30, [0.03, 0.1, 0.02, 0.0] * 1000, keys, timing=timing) for timing in range(3)]
+        costs.append(np.mean([(run._now, run.attempts()) for run in runs], axis=0))
+    seconds, attempts = costs[1] / costs[0]
+    print(f"At staleness {staleness}: {seconds:.2f}× the time and {attempts:.2f}× the attempts")
+    assert seconds > 1.2 and 0.8 < attempts < 1
