@@ -30,6 +30,7 @@ nav:
       - guides/data.md
       - guides/reward.md
       - guides/environment.md
+      - guides/choosing-an-algorithm.md
       - guides/loss.md
       - guides/engine-and-tracker.md
       - guides/dialogues.md

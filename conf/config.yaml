@@ -4,7 +4,7 @@
 defaults:
   - _self_
   - recipe: null  # The name of a folder in recipes/.
-  - preset: null  # mimo (the MiMo report's settings), ppo, mopd (distillation) or verl (its defaults).
+  - preset: null  # grpo, dapo, dr_grpo, gspo, cispo, ppo, mimo (the MiMo report's settings), mopd (distillation) or verl (its defaults).
   - hardware: null  # cpu, gpu, gpu24, gpu24_qlora, gpu80, gpu80_lora, node, node_lora or cluster.
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none
@@ -18,6 +18,8 @@ model:
   lora_rank: 0  # Above 0, train only low-rank adapters (LoRA) of this rank.
   lora_alpha: 16  # An adapter's output is scaled by this number divided by the rank.
   target_modules: all-linear  # The linear maps that get adapters: all-linear, or names such as [q_proj, v_proj].
+  exclude_modules: []  # Those among them that get none, by the ends of their names or by regular expressions for whole names.
+  lora_adapter_path: null  # The folder of an adapter that peft saved, to go on training. It decides the rank, the alpha and the maps.
   load_in_4bit: false  # Keep the trainer's frozen linear maps in 4 bits (QLoRA). It needs lora_rank.
 
 data:
@@ -25,6 +27,8 @@ data:
   val_files: null  # The validation tasks, in the same forms. A hub name gives its validation split, or else its test split.
   task_kwargs: {}  # Keyword arguments for the functions that train_files and val_files name, such as the rung of a ladder.
   val_fraction: 0.0  # The share of the training prompts to hold out for validation, in place of val_files.
+  train_max_samples: -1  # The most training tasks of each source. They are a fixed random choice, or the first without shuffle. -1 is all.
+  val_max_samples: -1  # The same for the validation tasks.
   admitted: null  # Files that verl-lite audit wrote. Only the training tasks that they list are kept.
   blocked: null  # Files that verl-lite audit RUN_DIR wrote. The tasks that they list are left out.
   prompt_key: prompt  # The column with the prompt, as text, messages or content parts.
@@ -34,7 +38,8 @@ data:
   default_source: default  # The source of rows that have no data_source.
   batch_source: auto  # With rollouts the model samples its episodes, and with transcripts it trains on given ones. auto means transcripts if the loss is sft.
   train_batch_size: 32  # The number of prompts in a step.
-  max_prompt_length: 1024  # The most tokens of a rendered prompt. Training leaves longer tasks out, and validation keeps them.
+  max_prompt_length: 1024  # The most tokens of a rendered prompt.
+  long_prompts: leave_out  # With leave_out, training skips a longer prompt and validation keeps it whole. With keep_end, both cut off its start.
   max_response_length: 512  # The most tokens after the prompt in one context, tool results included.
   shuffle: true  # Draw the tasks in a new order in each epoch.
   apply_chat_template_kwargs: {}  # Arguments for the chat template. The entry chat_template gives a template of your own, as Jinja text, and response_template describes its format for tool calls and reasoning.
@@ -134,8 +139,11 @@ actor:
   n_devices: null  # The trainer's GPUs under split placement, where null is those left. Without GPUs it counts processes, and null is 1.
   optim:
     name: adamw  # The optimizer. muown updates the hidden matrices, and leaves the rest to AdamW.
-    lr: 1.0e-6  # The learning rate, which is constant after the warm-up.
+    lr: 1.0e-6  # The learning rate at the end of the warm-up.
     lr_warmup_steps: 0  # The steps of linear warm-up.
+    lr_warmup_steps_ratio: 0.0  # The same as a share of the run's steps.
+    lr_scheduler_type: constant  # After the warm-up the rate stays constant, or falls until the run's end along a cosine or a linear path.
+    min_lr_ratio: 0.0  # The share of the rate that it falls to.
     betas: [0.9, 0.999]  # The decay rates of Adam's two moments.
     eps: 1.0e-8  # The term that Adam adds to its denominator.
     weight_decay: 0.0  # The decoupled weight decay.
@@ -145,10 +153,11 @@ actor:
       scale: 0.5  # The root mean square of an update, divided by the learning rate.
   grad_clip: 1.0  # The largest norm of the gradient.
   max_nonfinite_steps: 3  # A gradient that is not finite skips its update, and this many in a row stop the run.
-  loss_agg_mode: prompt-mean  # How the tokens' losses are averaged. prompt-mean gives each group the same weight, and token-mean each token.
+  loss_agg_mode: prompt-mean  # How the tokens' losses are averaged. prompt-mean gives each group the same weight, token-mean each token, and seq-mean-token-mean each episode.
+  loss_scale_factor: null  # The constant by which seq-mean-token-sum-norm divides an episode's sum. Null is data.max_response_length.
   policy_loss:
-    loss_mode: mimo  # The loss: mimo (masked importance weights), vanilla (PPO's clipped loss), gspo, sft, FILE.py:NAME or package.module:NAME.
-    kwargs: {}  # The settings of your own loss.
+    loss_mode: mimo  # The loss: mimo (masked importance weights), vanilla (PPO's clipped loss), gspo, cispo, sapo, geo_mean, gpg, sft, FILE.py:NAME or package.module:NAME.
+    kwargs: {}  # The settings of your own loss, or tau_pos and tau_neg for sapo.
     positive_bounds: [0.2, 5.0]  # The ratios that mimo keeps where the advantage is at least 0. The lower of the two upper bounds also caps the sampler correction.
     negative_bounds: [0.2, 5.0]  # The ratios that mimo keeps where the advantage is negative.
     retune:
@@ -158,13 +167,14 @@ actor:
       dead_zone: 0.1  # A smaller relative error of the entropy changes nothing.
       rate: 0.05  # How much the bounds' exponent changes in a step, for each unit of relative error.
       limit: 0.5  # How far the bounds' exponent may move from 1.
-  clip_ratio_low: 0.2  # vanilla and gspo clip the ratio at 1 minus this.
-  clip_ratio_high: 0.2  # vanilla and gspo clip the ratio at 1 plus this.
+  clip_ratio_low: 0.2  # vanilla, gspo and cispo clip the ratio at 1 minus this, and geo_mean its logarithm at minus this.
+  clip_ratio_high: 0.2  # The same on the upper side.
   clip_ratio_c: 3.0  # vanilla caps the ratio at this where the advantage is negative (the dual clip). Null is off.
   kl_loss_coef: 0.0  # The weight of the KL divergence to the starting model. Above 0 it starts a reference pool, except under LoRA.
   kl_loss_type: low_var_kl  # The estimator of that divergence.
   entropy_coeff: 0.0  # The weight of the entropy bonus.
   ppo_mini_batch_size: null  # The number of prompts in an optimizer step. Null is the whole batch.
+  ppo_epochs: 1  # How often each batch is trained on.
   ppo_max_token_len_per_gpu: null  # Planned. The tokens of a micro-batch. A longer row gets one to itself.
   context_parallel_size: null  # Planned. The number of ranks that split each micro-batch's tokens, so that a row can be longer than one GPU holds.
   expert_parallel_size: null  # Planned. The number of ranks that split each layer's experts. Tokens then travel to the experts, and not the experts to every rank.
@@ -188,24 +198,39 @@ critic:  # These keys need an estimator that takes values, such as gae. The crit
   optim:
     lr: 1.0e-5  # The learning rate of the critic's AdamW.
     lr_warmup_steps: 0  # The steps of linear warm-up.
+    lr_warmup_steps_ratio: 0.0  # The same as a share of the run's steps.
+    lr_scheduler_type: constant  # After the warm-up the rate stays constant, or falls until the run's end along a cosine or a linear path.
+    min_lr_ratio: 0.0  # The share of the rate that it falls to.
   grad_clip: 1.0  # The largest norm of the gradient.
+  ppo_epochs: null  # How often it trains on each batch. Null is actor.ppo_epochs.
   cliprange_value: 0.5  # A value gets no gradient for moving further than this in one step. Null is off.
 
 distill:  # Each source of a mix may have its own values of these keys.
   teacher: null  # A Hugging Face name or folder. The teacher's log-prob minus the student's is added to each token's advantage.
+  teacher_by_source: {}  # In the place of teacher: one for each data_source of the rows, in a run without data.sources.
   outcome_coef: 0.0  # The weight of the reward's advantage beside the teacher's. At 0 no reward is needed, and no group is filtered.
   prefixes: false  # Read the rows as transcripts, and let the student write each of their model turns anew.
 
 algorithm:
-  adv_estimator: grpo  # The advantage estimator: grpo (reward minus the group's mean), rloo (minus the others' mean), turn_grpo (GRPO for each turn), gae (from a critic), FILE.py:NAME or package.module:NAME.
-  adv_kwargs: {}  # The settings of your own estimator.
-  gamma: 1.0  # The discount for each generated token, under Generalised Advantage Estimation (gae).
+  adv_estimator: grpo  # The advantage estimator: grpo, rloo, turn_grpo, gpg, gdpo, reinforce, reinforce_plus_plus, reinforce_plus_plus_baseline, remax, gae (with a critic), FILE.py:NAME or package.module:NAME.
+  adv_kwargs: {}  # The settings of your own estimator, or reward_keys and reward_weights for gdpo.
+  gamma: 1.0  # The discount for each generated token under gae and reinforce_plus_plus, and for each turn under turn_grpo.
   lam: 1.0  # The λ of gae, which trades bias for variance.
   norm_adv_by_std_in_grpo: false  # Divide the advantages of grpo by the standard deviation of the group's rewards.
+  kl_reward_coef: 0.0  # Each token's reward falls by this times its KL divergence to the starting model. Above 0 it needs a reference, as actor.kl_loss_coef does.
+  kl_penalty: kl  # The estimator of that divergence.
+  teacher_clip: null  # The largest size of the advantage that a teacher gives a token. Null is no limit.
+  sampler_correction:  # The sampler's probabilities differ from the trainer's when its tokens are stale, or its precision is another.
+    level: token  # The importance weight is a token's own ratio of the two, or with sequence the product over its sequence.
+    cap: null  # The largest weight. Null takes the lower of the two upper bounds under actor.policy_loss.
+    bounds: null  # With [low, high] in the place of a cap, a token whose weight lies outside gets none.
+    normalise: false  # Divide the weights by their mean over the optimizer step. That takes one more forward pass.
+    bypass: false  # Give the loss the sampler's log-probs as the old policy's, so that its own clip does the correction.
+    reject: {}  # Rules that take tokens out of the loss, such as +algorithm.sampler_correction.reject.seq_mean_k3=0.01.
   filter_groups:
     enable: true  # Replace each group that the filter rejects with a new draw.
-    fn: varied  # The filter: varied (keep a group whose rewards differ), FILE.py:NAME or package.module:NAME.
-    kwargs: {}  # The settings of your own filter.
+    fn: varied  # The filter: varied (keep a group whose rewards differ), varied_metric (whose figure kwargs.metric does), FILE.py:NAME or package.module:NAME.
+    kwargs: {}  # The settings of your own filter, or metric for varied_metric, which is acc by default.
   max_rejected_groups: null  # A source starves after this many rejected groups in a row. Null is its share of 8 steps, and at least 128.
   length_penalty:
     enable: false  # Lower the reward of passes that are longer than the other passes of their group.
@@ -216,6 +241,9 @@ algorithm:
     tolerance: 0.0  # The relative excess that is not penalised (δ).
     saturation: 1.0  # The relative excess that gets the largest penalty (s).
     exponent: 1.5  # The power with which the penalty grows between those two (γ).
+  overlong_penalty:
+    buffer_tokens: 0  # The reward falls linearly over this many tokens before data.max_response_length. 0 is off.
+    factor: 1.0  # By how much it has fallen at the limit.
   penalties:
     rules:  # Each rule flags turns. monitor counts them, mask removes their loss, shape applies the segment penalty, and early_stop ends the episode.
       malformed_call: monitor  # Flags a tool call that cannot be read.
@@ -242,6 +270,7 @@ reward:
   max_concurrent: 256  # The most calls of an async function that one process runs at once, and the most processes that a plain function grows to.
   timeout_s: 30.0  # The time for one call, or for an environment's verify.
   timeout_score: 0.0  # The score of a call that times out. Null leaves the episode out, which suits a function that only waits for a service.
+  pass_score: 0.5  # An episode with at least this score has passed, for pass rates, pass@k, graders and penalties.
   model:
     path: null  # The Hugging Face classifier with one output that reward.fn=model uses.
     device: cpu  # With cuda, each scoring process keeps a copy on its node's last GPU.
@@ -287,6 +316,7 @@ trainer:
   experiment_name: null  # The run's name, for the same. Null takes a new name each time.
   run_dir: null  # The run folder, as a path or an fsspec URL. Null is runs/PROJECT/EXPERIMENT.
   resume_allow_changes: false  # Resume although the model, the tasks, their order or the objective differ from the checkpoint's.
+  resume_from_path: null  # Go on from another run's checkpoints/global_step_N, with its step and its place in the data. It is copied to this run's folder.
   init_from: null  # Start from the weights and optimizer in another run's folder, or in one of its checkpoints/global_step_N.
   critic_warmup: 0  # The number of first steps in which only the critic learns.
   seed: 0  # The seed of the task order and of all sampling.

@@ -4,6 +4,7 @@
 # Each NAME is a file in requirements/extras, whose ending says where its packages go:
 #   NAME.txt     into .venv
 #   NAME.apart   into .venv/extras/NAME, an environment that lies over .venv, for packages that conflict with ours
+#   NAME.bare    the same, without the packages that these ask for
 #   NAME.npm     into .venv/extras/NAME, from npm
 #   NAME.conda   into .venv/extras/NAME, from conda-forge
 #   NAME.py312   into .venv/extras/NAME, with a Python 3.12 from conda-forge, for packages that refuse an older one
@@ -17,11 +18,13 @@ install() {
       flock .venv/extras/pip.lock .venv/bin/python -m pip install --quiet --no-compile --no-warn-conflicts \
         -c requirements/constraints.txt -r "$file"
       ;;
-    *.apart)
+    *.apart | *.bare)
+      local options=()
+      [[ $file == *.apart ]] || options=(--no-deps)
       .venv/bin/python -m venv --without-pip "$folder"
       local where='import sysconfig; print(sysconfig.get_path("purelib"))'
       echo "import site; site.addsitedir('$(.venv/bin/python -c "$where")')" >"$("$folder/bin/python" -c "$where")/base.pth"
-      "$folder/bin/python" -m pip install --quiet --no-compile --no-warn-conflicts -r "$file"
+      "$folder/bin/python" -m pip install --quiet --no-compile --no-warn-conflicts "${options[@]}" -r "$file"
       ;;
     *.npm) sed '/^#/d' "$file" | xargs npm install --global --silent --prefix "$folder" ;;
     *.conda) micromamba create --quiet --yes --prefix "$folder" --channel conda-forge --file "$file" >/dev/null ;;

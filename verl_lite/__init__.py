@@ -8,6 +8,7 @@ from verl_lite.agent.simulated_user import SimulatedUser
 from verl_lite.agent.tools.marking import tool
 from verl_lite.agent.tools.protocol import ToolError
 from verl_lite.algo.policy_loss import zero_without_advantage
+from verl_lite.algo.whitening import whitened
 from verl_lite.api.calls import check, evaluate, train
 from verl_lite.api.results import CheckReport, EvalResult, TrainResult
 from verl_lite.core.errors import InfraError, RunError, UsageError
@@ -41,5 +42,6 @@ __all__ = [
     "evaluate",
     "tool",
     "train",
+    "whitened",
     "zero_without_advantage",
 ]

@@ -79,7 +79,10 @@ def test_the_parameters_decide_which_pools_a_run_has(tmp_path):
     assert (plain.critic, plain.reference) == ([], [])
     with_values = method_with(tmp_path, ESTIMATOR, function("values, reward", "return reward - values"))
     assert plan_layout(with_values.config, [0]).critic
-    assert with_values.estimator.of_tokens(np.array([0.25, 0.5], np.float32), 1.0).tolist() == [0.75, 0.5]
+    assert with_values.estimator.of_tokens(np.array([0.0, 1.0]), np.array([0.25, 0.5], np.float32)).tolist() == [
+        0.75,
+        0.5,
+    ]
     with_reference = method_with(tmp_path, LOSS, "def near(logprobs, ref_logprobs): return logprobs - ref_logprobs")
     assert plan_layout(with_reference.config, [0]).reference
 
@@ -96,7 +99,8 @@ def test_a_filter_decides_alone_which_scored_groups_are_trained_on(tmp_path):
     [*((LOSS, spec) for spec in BUILT_IN_LOSSES.values()), *((ESTIMATOR, s) for s in BUILT_IN_ESTIMATORS.values())],
 )
 def test_each_built_in_passes_the_trial_of_a_plugin_under_its_import_path(key, spec):
-    assert spec.rpartition(":")[2] in preflight(Method(make_config({key: spec})))
+    settings = {"algorithm.adv_kwargs": {"reward_keys": ["acc"]}} if "gdpo" in spec else {}
+    assert spec.rpartition(":")[2] in preflight(Method(make_config({key: spec} | settings)))
 
 
 @pytest.mark.slow
@@ -146,7 +150,7 @@ def test_a_mistake_in_a_plugin_is_named(key, parameters, body, cause, tmp_path):
         ({"algorithm.adv_kwargs": {"scale": 1}}, r"adv_kwargs\.scale is set"),
         ({"algorithm.filter_groups.enable": False, FILTER: "my.filters:keep"}, "enable=true"),
         ({ESTIMATOR: "__main__:rank"}, "each worker has another __main__"),
-        ({ESTIMATOR: "grop"}, "must be one of grpo, rloo, turn_grpo, gae, FILE.py:NAME"),
+        ({ESTIMATOR: "grop"}, "must be one of grpo, rloo, turn_grpo, gae, .*, FILE.py:NAME"),
         ({ESTIMATOR: "no_such_package.advantages:rank"}, "No module named 'no_such_package'"),
     ],
 )
@@ -221,7 +225,7 @@ def test_a_setting_that_a_partial_has_bound_keeps_its_value(tmp_path):
     )
     method = Method(make_config({ESTIMATOR: f"{file}:halving"}))
     assert "The estimator halving takes" in preflight(method)
-    assert method.estimator.of_tokens(np.zeros(3, np.float32), 1.0).tolist() == [0.25, 0.5, 1.0]
+    assert method.estimator.of_tokens(np.array([0.0, 0.0, 1.0]), np.zeros(3, np.float32)).tolist() == [0.25, 0.5, 1.0]
     with pytest.raises(UsageError, match=r"algorithm\.gamma needs"):
         preflight(Method(make_config({ESTIMATOR: f"{file}:halving", "algorithm.gamma": 0.9})))
 

@@ -93,7 +93,7 @@ def test_a_grpo_line_gets_verls_maths_and_says_so(said, capsys):
         (
             f"{GRPO} @actor.optim.lr_warmup_steps=-1 @actor.optim.lr_warmup_steps_ratio=0.1 "
             "trainer.total_training_steps=55 @rollout.val_kwargs.temperature=0.7 @rollout.val_kwargs.do_sample=False",
-            {"actor.optim.lr_warmup_steps": 5, "rollout.val_kwargs.temperature": 0},
+            {"actor.optim.lr_warmup_steps_ratio": 0.1, "rollout.val_kwargs.temperature": 0},
         ),
         (
             f"{GRPO} custom_reward_function.path={__file__} custom_reward_function.name=words "
@@ -120,9 +120,8 @@ def test_all_that_cannot_be_honoured_is_refused_at_once(tmp_path):
     for folder in (tmp_path, tmp_path / "checkpoints"):
         (folder / "latest_checkpointed_iteration.txt").write_text("3")
     refused = words(
-        f"""@actor.strategy=megatron @actor.megatron.tensor_model_parallel_size=2 @rollout.name=sglang
-        algorithm.use_kl_in_reward=True @actor.ppo_epochs=2 @actor.optim.warmup_style=cosine data.truncation=left
-        @actor.optim.lr_warmup_steps_ratio=0.1 critic.ppo_mini_batch_size=8 critic.enable=False reward_model.enable=True
+        f"""@actor.strategy=other @actor.megatron.dtype=float16 @rollout.name=other @actor.shuffle=True
+        data.truncation=middle critic.ppo_mini_batch_size=8 critic.enable=False
         @rollout.max_model_len=600 @ref.model.path=other trainer.resume_mode=disable
         trainer.default_local_dir={tmp_path} ray_kwargs.ray_init.runtime_env.env_vars.TOKEN=hunter2"""
     )
@@ -130,7 +129,7 @@ def test_all_that_cannot_be_honoured_is_refused_at_once(tmp_path):
         compose([*words(f"{BASE} critic.strategy=fsdp2 critic.model.tokenizer_path=m"), *refused])
     named = re.findall(r"^  ([\w.]+)", message := str(error.value), re.MULTILINE)
     assert sorted(named) == sorted(override.partition("=")[0] for override in refused)
-    assert "Megatron" in message and "SGLang" in message and "hunter2" not in message
+    assert "hunter2" not in message
 
 
 @pytest.mark.slow
@@ -178,8 +177,9 @@ def test_a_mapping_a_config_file_and_cfg_job_agree_with_the_line(tmp_path, capsy
     (tmp_path / "mine.yaml").write_text(yaml.safe_dump(nested | overridden))
     main(["train", f"--config-path={tmp_path}", "--config-name", "mine", "algorithm.adv_estimator=grpo", "-c", "job"])
     assert yaml.safe_load(capsys.readouterr().out) == expected
-    with pytest.raises(UsageError, match="Megatron"):
-        compose(["--config-path=config", "--config-name=ppo_megatron_trainer.yaml", *words(GRPO)])
+    assert compose(["--config-path=config", "--config-name=ppo_megatron_trainer.yaml", *words(GRPO)]) == compose(
+        words(GRPO)
+    )
 
 
 @pytest.mark.slow

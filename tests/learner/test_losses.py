@@ -19,6 +19,7 @@ from verl_lite.core.trajectory import Segment
 from verl_lite.learner.critic import Critic
 from verl_lite.learner.objective import Objective
 from verl_lite.learner.rows import ADVANTAGES, OLD_LOGPROBS, TEACHER_LOGPROBS, rows_of
+from verl_lite.learner.token_credit import ScoredEpisode
 
 GAMMA, LAM, CLIP = 0.9, 0.7, 0.005
 
@@ -35,7 +36,10 @@ def plain_gae(values, reward, gamma=GAMMA, lam=LAM):
 @pytest.mark.parametrize(("gamma", "lam"), [(1, 1), (GAMMA, LAM), (1, 0)])
 def test_gae_is_the_recursion(length, gamma, lam):
     values = np.random.default_rng(length).normal(size=length).astype(np.float32)
-    np.testing.assert_allclose(gae_advantages(values, 0.8, gamma, lam), plain_gae(values, 0.8, gamma, lam), atol=1e-4)
+    rewards = np.append(np.zeros(length - 1), 0.8)
+    np.testing.assert_allclose(
+        gae_advantages(values, rewards, gamma, lam), plain_gae(values, 0.8, gamma, lam), atol=1e-4
+    )
 
 
 def test_rloo_leaves_each_reward_out_of_its_baseline():
@@ -131,7 +135,7 @@ def episodes_of(rows):
 def two_critic_steps(path, rows, overrides, url):
     """The second update has two mini-batches. Returns its weights and gradient at each, and its advantages."""
     critic, seen = critic_for(path, overrides), []
-    own = episodes_of(rows)[
+    own = [ScoredEpisode(*episode) for episode in episodes_of(rows)][
         dist.get_rank() // critic.context_parallel_size :: dist.get_world_size() // critic.context_parallel_size
     ]
     critic.update([own], 0)
@@ -172,7 +176,7 @@ def test_the_critics_advantages_and_gradient_are_the_plain_ones_and_it_resumes(
         assert_same_gradient(gradient, {n: p.grad for n, p in model.named_parameters() if p.grad is not None})
     everything = np.concatenate(gaps)
     np.testing.assert_allclose(
-        np.concatenate(advantages[0]), (gaps[0] - everything.mean()) / everything.std(), atol=1e-3
+        np.concatenate(advantages[0]), (gaps[0] - everything.mean()) / everything.std(ddof=1), atol=1e-3
     )
     assert 0 < metrics["critic/vf_clipfrac"] < 0.5
 

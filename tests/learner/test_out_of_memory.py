@@ -16,6 +16,7 @@ from verl_lite.core.errors import RunError
 from verl_lite.learner.critic import Critic
 from verl_lite.learner.model import ShardedModel
 from verl_lite.learner.objective import Objective
+from verl_lite.learner.token_credit import ScoredEpisode
 
 LIMIT = "actor.ppo_max_token_len_per_gpu"
 # Four rows make two micro-batches. A large eps keeps Adam from magnifying rounding errors.
@@ -63,7 +64,7 @@ def test_the_critic_counts_nothing_twice(model_path, one_rank):
         settings = {"model.path": model_path("dense"), "algorithm.adv_estimator": "gae"} | SETTINGS
         critic = Critic(make_config(settings), CPU)
         run_out(critic, "backward", failing)
-        episodes = [([row], 0.3 * number) for number, row in enumerate(rows_for(critic))]
+        episodes = [ScoredEpisode([row], 0.3 * number) for number, row in enumerate(rows_for(critic))]
         (_, metrics), gradients, weights = recorded_update(critic, [episodes])
         results.append((metrics, gradients, weights))
     assert_same_update(*results, prefix="perf/critic")

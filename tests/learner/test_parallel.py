@@ -19,6 +19,7 @@ from verl_lite.core.errors import UsageError
 from verl_lite.learner.critic import Critic
 from verl_lite.learner.model import ShardedModel
 from verl_lite.learner.outgoing import OutgoingWeights
+from verl_lite.learner.token_credit import ScoredEpisode
 from verl_lite.preflight.run_checks import check_models
 
 SHARDS, CONTEXT, EXPERT = "actor.fsdp_config.fsdp_size", "actor.context_parallel_size", "actor.expert_parallel_size"
@@ -134,7 +135,7 @@ def test_each_feature_of_experts_gives_the_same_update_and_sync_when_they_are_sp
 def critic_and_teacher(mixture, dense, layout):
     settings = {"model.path": mixture, "algorithm.adv_estimator": "gae"} | UPDATE | layout
     critic = Critic(make_config(settings), CPU)
-    episodes = [([row], 0.3 * number) for number, row in enumerate(some_rows())]
+    episodes = [ScoredEpisode([row], 0.3 * number) for number, row in enumerate(some_rows())]
     _, [gradient], _ = recorded_update(critic, [own_share(critic, episodes)])
     teacher = ShardedModel(make_config({"model.path": dense} | layout), CPU, trainable=False)
     return gradient, teacher.logprobs(some_rows())

@@ -21,6 +21,7 @@ from verl_lite.algo.method import Method
 from verl_lite.core.errors import UsageError
 from verl_lite.learner.critic import Critic
 from verl_lite.learner.objective import Objective
+from verl_lite.learner.token_credit import ScoredEpisode
 from verl_lite.models import nf4
 from verl_lite.models.lora import is_adapter
 from verl_lite.preflight.method_checks import refuse_mismatches
@@ -113,7 +114,7 @@ def test_the_reference_and_a_critic_start_from_the_rounded_base(model_path, tmp_
     critic.start_from(str(tmp_path))
     before = weights(critic)
     for version in range(3):  # the head starts at zero, and so does B
-        critic.update([[([row], 1.0) for row in rows]], version)
+        critic.update([[ScoredEpisode([row], 1.0) for row in rows]], version)
     assert nf4.quantized_layers(critic.lm).keys() == nf4.quantized_layers(trainer.lm).keys()
     assert changed(before, weights(critic)) == {n for n in before if is_adapter(n) or n.startswith("value_head.")}
 

@@ -4,7 +4,7 @@ import pytest
 
 from tests.support.config import make_config
 from verl_lite.agent.spec import AgentSpecs
-from verl_lite.compat.verl.scorers import compute_score
+from verl_lite.compat.verl.scorers import grade
 from verl_lite.core.errors import UsageError
 from verl_lite.preflight.workload import load_workload
 
@@ -29,7 +29,7 @@ GSM8K, MATH = "openai/gsm8k", "DigitalLearningGmbH/MATH-lighteval"
     ],
 )
 def test_each_source_wants_its_own_form(source, response, truth, score):
-    assert compute_score(source, response, truth) == score
+    assert grade(source, response, truth)["score"] == score
 
 
 def test_a_source_without_a_scorer_is_refused_when_the_tasks_load(tmp_path):
@@ -44,13 +44,13 @@ def test_a_source_without_a_scorer_is_refused_when_the_tasks_load(tmp_path):
 @pytest.mark.parametrize(("source", "form"), [(GSM8K, "#### {}\n"), (MATH, "\\boxed{{{}}}")])
 def test_reasoning_is_not_the_answer(source, form):
     right, wrong = form.format(36), form.format(40)
-    assert compute_score(source, f"<think>{wrong}</think>{right}", "36") == 1
-    assert compute_score(source, f"<think>{right} Let me recount the", "36") == 0
-    assert compute_score(source, f"<think>{right}</think>It is 40.", "36") == 0
-    assert compute_score(source, f"{right} Let me recount the", "36", answer_str="") == 0
+    assert grade(source, f"<think>{wrong}</think>{right}", "36")["score"] == 1
+    assert grade(source, f"<think>{right} Let me recount the", "36")["score"] == 0
+    assert grade(source, f"<think>{right}</think>It is 40.", "36")["score"] == 0
+    assert grade(source, f"{right} Let me recount the", "36", answer_str="")["score"] == 0
 
 
 @pytest.mark.timeout(method="thread")
 @pytest.mark.parametrize(("truth", "answer"), [("1.6 \\times 10^{-19}", "9.1 \\times 10^{-31}"), ("No", "on")])
 def test_a_box_that_verl_finds_wrong_is_wrong(truth, answer):
-    assert compute_score(MATH, f"\\boxed{{{answer}}}", truth) == 0
+    assert grade(MATH, f"\\boxed{{{answer}}}", truth)["score"] == 0

@@ -74,6 +74,11 @@ def resume(run, overrides, allow_changes=False):
         (MIX | DOCKER, {"data.sources.b.sandbox.network": True}, "data.sources.b.sandbox.network (false, now true)"),
         (JUDGE, {"reward.judge.model": "larger"}, "reward.judge.model"),
         ({"distill.teacher": "owner/a"}, {"distill.teacher": "owner/b"}, "distill.teacher"),
+        (
+            {"distill.teacher_by_source.sums": "owner/a"},
+            {"distill.teacher_by_source.sums": "owner/b"},
+            "distill.teacher_by_source",
+        ),
         (MIX, {"data.sources.b.reward.fn": "reward.py:other"}, "data.sources.b.reward.fn"),
         (MIX, {"data.sources.a.max_response_length": 9}, "data.sources.a.max_response_length (512, now 9)"),
     ],

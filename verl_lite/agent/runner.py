@@ -184,7 +184,8 @@ class Runner:
                 assert self._score_together
                 scored = await self._score_together(task, [sequences[member] for member in waiting])
                 verdicts |= dict(zip(waiting, scored, strict=True))
-        return [_as_played(sequence, verdicts[member]) for member, sequence in enumerate(sequences)]
+        pass_score = self._config.source_spec(task.source).reward.pass_score
+        return [_as_played(sequence, verdicts[member], pass_score) for member, sequence in enumerate(sequences)]
 
     async def _play(self, batch_source: BatchSource, job: EpisodeJob) -> None:
         agent = job.source.agent
@@ -202,11 +203,11 @@ class Runner:
         await asyncio.shield(tracked(session.close(), self._releases))
 
 
-def _as_played(sequence: Sequence, verdict: Verdict) -> Played:
+def _as_played(sequence: Sequence, verdict: Verdict, pass_score: float) -> Played:
     """Return the episode with its whole score."""
     verdict = _with_turn_rewards(verdict, sequence)
     # Artifacts may be large, so they move to the sequence, which never reaches the controller.
-    scored = replace(sequence, score=verdict.score, artifacts=dict(verdict.artifacts or {}))
+    scored = replace(sequence, score=verdict.score, pass_score=pass_score, artifacts=dict(verdict.artifacts or {}))
     return scored, replace(verdict, artifacts=None)
 
 

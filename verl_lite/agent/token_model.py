@@ -44,6 +44,7 @@ class GenerationSpec:
     max_response_length: int
     max_model_len: int
     wave: int = 1  # how many requests are sent at once; see Request
+    kept_prompt_tokens: int | None = None  # A longer first prompt loses its start, unless it has images.
 
 
 @dataclass
@@ -180,6 +181,10 @@ class TokenModel:
             raise ContextFull(str(error)) from error
         except ValueError as error:
             raise RequestError(f"the model's processor refuses an image: {error}") from error
+
+        kept_tokens = self._generation.kept_prompt_tokens
+        if kept_tokens and not (earlier or images):
+            added = Segment(added.token_ids[-kept_tokens:])
 
         if earlier:  # A context that the template started by rewriting history goes on with the earlier budget.
             token_limit = earlier.token_limit

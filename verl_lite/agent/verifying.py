@@ -10,7 +10,7 @@ from verl_lite.config.schema import RewardConfig
 from verl_lite.core.errors import InfraError
 from verl_lite.core.plugins import describe_error
 from verl_lite.core.trajectory import Sequence, Status, Verdict
-from verl_lite.reward.function import read_result
+from verl_lite.reward.function import answer_id_of, read_result
 from verl_lite.reward.verdicts import verdict_of_exception
 
 
@@ -92,7 +92,7 @@ def _as_verdict(result: object) -> Verdict:
     """Return what `verify` returned as a checked Verdict. Raise ValueError if it may not return that."""
     if not isinstance(result, Verdict):
         score, extra = read_result(result)
-        return Verdict(score, extra=extra)
+        return Verdict(score, extra=extra, answer_id=answer_id_of(result))
     if result.status not in get_args(Status):
         raise ValueError(f"a Verdict's status must be one of {', '.join(get_args(Status))}, not {result.status!r}")
     if not all(isinstance(artifact, str | bytes) for artifact in (result.artifacts or {}).values()):

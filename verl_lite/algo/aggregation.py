@@ -12,16 +12,18 @@ from verl_lite.config.schema import AggregationMode
 
 
 def token_weights(
-    groups: Sequence[Sequence[int]], mode: AggregationMode, counts: Sequence[float]
+    groups: Sequence[Sequence[int]], mode: AggregationMode, counts: Sequence[float], horizon: float = 1.0
 ) -> NDArray[np.float64]:
     """Return the weight that each token of an episode has in the loss, as [episodes] in the order of `groups`.
 
     `groups[q][i]` is the number of generated tokens in episode i of group q. The weight is:
 
-        prompt-mean           1 / (groups × tokens of the episode's group)
-        token-mean            c / tokens of the batch
-        seq-mean-token-mean   c / (episodes × tokens of the episode)
-        seq-mean-token-sum    c / episodes
+        prompt-mean               1 / (groups × tokens of the episode's group)
+        token-mean                c / tokens of the batch
+        token-sum                 c
+        seq-mean-token-mean       c / (episodes × tokens of the episode)
+        seq-mean-token-sum        c / episodes
+        seq-mean-token-sum-norm   c / (episodes × horizon), as in Dr. GRPO
 
     Each episode of group q counts as c = `counts[q]` episodes, also in the totals. That is below 1 in a group that got
     extra attempts, so that its prompt weighs no more than any other.
@@ -39,3 +41,7 @@ def token_weights(
             return np.asarray(count / (count.sum() * lengths))
         case "seq-mean-token-sum":
             return np.asarray(count / count.sum())
+        case "seq-mean-token-sum-norm":
+            return np.asarray(count / (count.sum() * horizon))
+        case "token-sum":
+            return count

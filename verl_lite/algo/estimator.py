@@ -2,8 +2,8 @@
 
 An estimator that takes a group's `rewards` returns one advantage for each episode, and runs in the controller.
 If it takes `turn_rewards`, it returns an array for each episode instead, with an advantage for each turn.
-One that takes a critic's `values` returns one for each token of an episode, and runs in the critic's ranks. The
-critic learns the values plus those advantages, and the actor gets them whitened over the batch.
+One that takes an episode's `token_rewards` or a critic's `values` returns an advantage for each token, and runs in the
+ranks. A critic learns the values plus those advantages, and the actor then gets them whitened over the batch.
 """
 
 import functools
@@ -26,8 +26,15 @@ BUILT_IN_ESTIMATORS = {
     "rloo": "verl_lite.algo.estimators.rloo:rloo_advantages",
     "turn_grpo": "verl_lite.algo.estimators.turn_grpo:turn_grpo_advantages",
     "gae": "verl_lite.algo.estimators.gae:gae_advantages",
+    "gpg": "verl_lite.algo.estimators.gpg:gpg_advantages",
+    "gdpo": "verl_lite.algo.estimators.gdpo:gdpo_advantages",
+    "reinforce": "verl_lite.algo.estimators.reinforce:reinforce_advantages",
+    "reinforce_plus_plus": "verl_lite.algo.estimators.reinforce_plus_plus:reinforce_plus_plus_advantages",
+    "reinforce_plus_plus_baseline": "verl_lite.algo.estimators.reinforce_plus_plus:baseline_advantages",
+    "remax": "verl_lite.algo.estimators.remax:remax_advantages",
 }
-TOKEN_INPUTS = ("values", "reward")
+_EPISODE_INPUTS = (*GROUP_INPUTS, "turn_rewards", "batch_rewards")
+_TOKEN_INPUTS = ("values", "reward", "token_rewards")
 
 
 class Estimator(NamedFunction):
@@ -43,7 +50,7 @@ class Estimator(NamedFunction):
             algorithm.adv_estimator,
             KEY,
             built_ins=BUILT_IN_ESTIMATORS,
-            inputs=(*GROUP_INPUTS, "turn_rewards", *TOKEN_INPUTS),
+            inputs=(*_EPISODE_INPUTS, *_TOKEN_INPUTS, "greedy_reward"),
             shared_settings=shared_settings,
             kwargs=algorithm.adv_kwargs,
             kwargs_key="algorithm.adv_kwargs",
@@ -51,18 +58,23 @@ class Estimator(NamedFunction):
         if self.is_built_in:
             self.name = algorithm.adv_estimator
         self.needs_critic = self.takes("values")
+        self.needs_greedy_episode = self.takes("greedy_reward")
+        self.credits_tokens = self.needs_critic or self.takes("token_rewards")
         self.credits_turns = self.takes("turn_rewards")
-        allowed = TOKEN_INPUTS if self.needs_critic else (*GROUP_INPUTS, "turn_rewards")
-        if not self.inputs or not set(self.inputs) <= set(allowed):
+        self.is_whitened: bool = getattr(self.function, "whitened", False)
+        own_inputs = set(self.inputs) - {"greedy_reward"}
+        if not own_inputs or not own_inputs <= set(_TOKEN_INPUTS if self.credits_tokens else _EPISODE_INPUTS):
             raise UsageError(
-                f"{KEY}: {self.name} must take either a group's rewards (and lengths, episodes or turn_rewards), "
-                "or a critic's values and one episode's reward"
+                f"{KEY}: {self.name} must take either a group's rewards (and lengths, episodes, turn_rewards or "
+                "batch_rewards), or one episode's token_rewards, or a critic's values and one episode's reward"
             )
+        if self.is_whitened and self.credits_turns:
+            raise UsageError(f"{KEY}: {self.name} gives each turn its own advantage, and those cannot be whitened")
 
     @functools.cached_property
     def min_group_size(self) -> int:
         """The scored episodes that a group needs: one if a lone episode's advantage follows its reward, else two."""
-        if self.needs_critic:
+        if self.credits_tokens:
             return 1
         try:
             with warnings.catch_warnings(action="ignore"):  # NumPy warns of the deviation of one number.
@@ -71,16 +83,19 @@ class Estimator(NamedFunction):
             return 2
         return 2 if low == high else 1
 
-    def of_group(self, rewards: ArrayLike, episodes: list[Episode]) -> NDArray[np.float64]:
-        """Return the advantage of each scored episode of a group. Where turns have their own, it is the first's."""
+    def of_group(self, rewards: ArrayLike, episodes: list[Episode], **context: Any) -> NDArray[np.float64]:
+        """Return the advantage of each scored episode of a group. Where turns have their own, it is the first's.
+
+        `context` may have `greedy_reward` and `batch_rewards`. Without the second, the group stands for its batch.
+        """
         if self.credits_turns:
-            return np.array([of_turns[0] for of_turns in self.of_turns(rewards, episodes)])
-        inputs = group_inputs(rewards, episodes)
+            return np.array([of_turns[0] for of_turns in self.of_turns(rewards, episodes, **context)])
+        inputs = _group_inputs(rewards, episodes, context)
         return self._advantages(inputs, len(episodes), "episode", f"the rewards {inputs['rewards'].tolist()}")
 
-    def of_turns(self, rewards: ArrayLike, episodes: list[Episode]) -> list[NDArray[np.float64]]:
+    def of_turns(self, rewards: ArrayLike, episodes: list[Episode], **context: Any) -> list[NDArray[np.float64]]:
         """Return, for each scored episode of a group, the advantage of each of its turns."""
-        inputs = group_inputs(rewards, episodes)
+        inputs = _group_inputs(rewards, episodes, context)
         turn_rewards = list(map(rewards_of_turns, inputs["rewards"], episodes))
         shapes = [of_episode.shape for of_episode in turn_rewards]
         try:
@@ -96,12 +111,16 @@ class Estimator(NamedFunction):
             )
         return advantages
 
-    def of_tokens(self, values: Floats, reward: float) -> Floats:
-        """Return the advantage of each trained token of an episode."""
-        inputs = {"values": values.copy(), "reward": reward}
+    def of_tokens(
+        self, token_rewards: NDArray[np.float64], values: Floats | None = None, greedy_reward: float = 0.0
+    ) -> Floats:
+        """Return the advantage of each trained token of an episode. `values` are the critic's, if there is one."""
+        reward = float(token_rewards.sum())
+        inputs: dict[str, Any] = {"token_rewards": token_rewards.copy(), "reward": reward}
+        inputs |= {"greedy_reward": greedy_reward, "values": None if values is None else values.copy()}
         # A critic that has diverged gives values that are not finite. The learner counts that, and skips the update.
-        must_be_finite = bool(np.isfinite(values).all())
-        advantages = self._advantages(inputs, len(values), "token", f"the reward {reward}", must_be_finite)
+        must_be_finite = values is None or bool(np.isfinite(values).all())
+        advantages = self._advantages(inputs, len(token_rewards), "token", f"the reward {reward}", must_be_finite)
         return advantages.astype(np.float32)
 
     def _advantages(
@@ -118,6 +137,11 @@ class Estimator(NamedFunction):
                 f"For {given} it returned {result!r:.200}"
             )
         return advantages
+
+
+def _group_inputs(rewards: ArrayLike, episodes: list[Episode], context: dict[str, Any]) -> dict[str, Any]:
+    alone = {"batch_rewards": np.array(rewards, np.float64), "greedy_reward": 0.0}
+    return group_inputs(rewards, episodes) | alone | context
 
 
 def _describe_turn_rewards(rewards: ArrayLike, episodes: list[Episode]) -> str:

@@ -14,7 +14,10 @@ from verl_lite.core.trajectory import Episode
 
 KEY = "algorithm.filter_groups.fn"
 DEFAULT_FILTER = "varied"
-BUILT_IN_FILTERS = {DEFAULT_FILTER: "verl_lite.algo.filters.varied:has_varied_rewards"}
+BUILT_IN_FILTERS = {
+    DEFAULT_FILTER: "verl_lite.algo.filters.varied:has_varied_rewards",
+    "varied_metric": "verl_lite.algo.filters.varied_metric:has_varied_metric",
+}
 
 
 def rejects_equal_groups(config: FilterConfig) -> bool:

@@ -20,6 +20,24 @@ def group_inputs(rewards: ArrayLike, episodes: list[Episode]) -> dict[str, Any]:
     }
 
 
+def reward_figures(episodes: list[Episode], name: str) -> NDArray[np.float64]:
+    """Return a figure that the reward gave for each episode. `acc` is the score of a reward that gives no such figure.
+
+    An episode that forfeits its score, such as a failed attempt, gets 0 or the group's lowest figure if that is lower.
+    """
+    figures = {}
+    for index, episode in enumerate(episodes):
+        verdict = episode.verdict
+        if episode.forfeits:
+            continue
+        known = {"score": verdict.score or 0.0, "acc": verdict.accuracy, **verdict.extra}
+        if name not in known:
+            raise ValueError(f"the reward returned no {name}, only {', '.join(known)}")
+        figures[index] = known[name]
+    floor = min([0.0, *figures.values()])
+    return np.array([figures.get(index, floor) for index in range(len(episodes))], np.float64)
+
+
 def rewards_of_turns(reward: float, episode: Episode) -> NDArray[np.float64]:
     """Return a reward for each of the episode's turns. They sum to `reward`, since the last turn gets the outcome."""
     rewards = np.array(episode.turn_rewards or [0.0] * episode.turns, np.float64)

@@ -31,7 +31,7 @@ class AdvantageSpec:
     @property
     def group_estimator(self) -> Estimator | None:
         """The estimator, if it gives its advantages to whole episodes as soon as their group is scored."""
-        return None if self.estimator is None or self.estimator.needs_critic else self.estimator
+        return None if self.estimator is None or self.estimator.credits_tokens else self.estimator
 
     @property
     def min_group_size(self) -> int:
@@ -71,7 +71,8 @@ class Method:
 
     @property
     def needs_ref_logprobs(self) -> bool:
-        return self.config.actor.kl_loss_coef > 0 or self.loss.takes("ref_logprobs")
+        has_kl = self.config.actor.kl_loss_coef > 0 or self.config.algorithm.kl_reward_coef > 0
+        return has_kl or self.loss.takes("ref_logprobs")
 
     @property
     def needs_reference_model(self) -> bool:
@@ -88,11 +89,12 @@ class Method:
         if not self.needs_engines:
             return AdvantageSpec("sft", estimator=None)
         distill = self.config.source_spec(source).distill
-        if not distill.teacher:
+        teacher = distill.teacher_of(source)
+        if not teacher:
             return AdvantageSpec(self.estimator.name, self.estimator)
         if not distill.outcome_coef:
-            return AdvantageSpec("teacher", estimator=None, teacher=distill.teacher)
-        return AdvantageSpec(self.estimator.name, self.estimator, distill.outcome_coef, distill.teacher)
+            return AdvantageSpec("teacher", estimator=None, teacher=teacher)
+        return AdvantageSpec(self.estimator.name, self.estimator, distill.outcome_coef, teacher)
 
     def adapts_rollout(self, source: str) -> bool:
         """Return whether adaptive rollout applies, which is only where groups with equal rewards are thrown away."""
@@ -105,4 +107,16 @@ class Method:
         actor = self.config.actor
         if actor.kl_loss_coef or actor.entropy_coeff or not self.loss.is_zero_without_advantage:
             return True
-        return self.needs_critic or bool(self.advantages_of(source).teacher)
+        if self.config.algorithm.sampler_correction.normalise:  # Its tokens count in the mean weight.
+            return True
+        return self.has_late_advantages(source)
+
+    def has_late_advantages(self, source: str) -> bool:
+        """Return whether a model must read the source's episodes before their advantages are final."""
+        has_teacher = bool(self.advantages_of(source).teacher)
+        return has_teacher or self.estimator.credits_tokens or self.config.algorithm.kl_reward_coef > 0
+
+    def plays_greedy_episode(self, source: str) -> bool:
+        """Return whether each training group of the source has one more episode, which is greedy and not trained."""
+        estimator = self.advantages_of(source).estimator
+        return estimator is not None and estimator.needs_greedy_episode

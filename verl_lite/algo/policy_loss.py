@@ -16,6 +16,10 @@ BUILT_IN_LOSSES = {
     "mimo": "verl_lite.algo.losses.mimo:mimo_loss",
     "vanilla": "verl_lite.algo.losses.ppo:ppo_loss",
     "gspo": "verl_lite.algo.losses.gspo:gspo_loss",
+    "cispo": "verl_lite.algo.losses.cispo:cispo_loss",
+    "sapo": "verl_lite.algo.losses.sapo:sapo_loss",
+    "geo_mean": "verl_lite.algo.losses.geo_mean:geo_mean_loss",
+    "gpg": "verl_lite.algo.losses.gpg:gpg_loss",
     "sft": "verl_lite.algo.losses.sft:sft_loss",
 }
 INPUTS = (

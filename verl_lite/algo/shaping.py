@@ -7,7 +7,7 @@ segment penalty to the advantages of the whole batch. A pass is an episode whose
 import numpy as np
 from numpy.typing import NDArray
 
-from verl_lite.config.schema import LengthPenaltyConfig, SegmentPenaltyConfig
+from verl_lite.config.schema import LengthPenaltyConfig, OverlongPenaltyConfig, SegmentPenaltyConfig
 
 Numbers = NDArray[np.float64]
 Mask = NDArray[np.bool_]
@@ -72,3 +72,11 @@ def segment_scales(
     alpha = min(config.max_scale, 1 + flagged_over_clean(advantages.clip(min=0)))
     beta = max(config.min_scale, 1 - (kappa - 1) * flagged_over_clean(-advantages.clip(max=0)))
     return (alpha, 0.0), (beta, kappa)
+
+
+def overlong_penalty(length: int, limit: int, config: OverlongPenaltyConfig) -> float:
+    """Return DAPO's penalty. It rises linearly from 0 to `factor` over the last `buffer_tokens` before the limit."""
+    if not config.buffer_tokens:
+        return 0.0
+    tokens_in_buffer = length - (limit - config.buffer_tokens)
+    return config.factor * min(1.0, max(0, tokens_in_buffer) / config.buffer_tokens)

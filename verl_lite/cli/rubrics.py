@@ -16,7 +16,7 @@ from verl_lite.cli.arguments import read_overrides
 from verl_lite.config.schema import SAMPLING_KEYS, RewardConfig
 from verl_lite.core.errors import InfraError, RunError, UsageError
 from verl_lite.core.task import Task, task_key
-from verl_lite.core.trajectory import PASS_SCORE, Sequence, Verdict
+from verl_lite.core.trajectory import Sequence, Verdict
 from verl_lite.preflight.settings.checks import evaluation_config
 from verl_lite.preflight.settings.compose import compose
 from verl_lite.reward.grading.judge import open_judge, require_judge
@@ -100,7 +100,7 @@ class _RubricWriter:
     async def add(self, job: "PlayJob", played: list[tuple[Sequence, Verdict]]) -> None:
         """Have the judge write a task's rubrics from these episodes, unless too few of them passed."""
         task = job.task
-        scored = [(episode, episode.score >= PASS_SCORE) for episode, _ in played if episode.score is not None]
+        scored = [(episode, episode.passed) for episode, _ in played if episode.score is not None]
         if not scored:
             self.failures.append("no episode got a score; see `verl-lite eval`")
             return

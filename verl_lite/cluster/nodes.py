@@ -84,6 +84,7 @@ def _local_models(config: Config) -> dict[str, str]:
     """Return the folder of each model that is given by an absolute path, with the key that names it."""
     key_of_model = {reward.model.path: "reward.model.path" for reward in config.rewards}
     key_of_model[config.model.path] = "model.path"
+    key_of_model[config.model.lora_adapter_path] = "model.lora_adapter_path"
     for teacher in config.teachers:
         key_of_model[teacher] = "distill.teacher"
     key_of_model[config.critic.model.path] = "critic.model.path"

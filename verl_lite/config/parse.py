@@ -12,6 +12,7 @@ from types import UnionType
 from typing import Annotated, Any, Literal, TypeVar, Union, cast, get_args, get_origin, get_type_hints
 
 from verl_lite.core.errors import UsageError
+from verl_lite.core.problems import Problems
 
 T = TypeVar("T")
 _KINDS = {bool: "true or false", int: "a whole number", float: "a finite number", str: "text"}
@@ -26,7 +27,7 @@ class Rule:
 
 
 def parse(schema: type[T], values: object, key: str = "") -> T:
-    """Return `values` as a `schema`. Refuse an unknown key, or a value of the wrong type or range, naming the key."""
+    """Return `values` as a `schema`. Refuse all unknown keys, and all values of the wrong type or range."""
     return cast(T, _parse(schema, values, key))
 
 
@@ -77,10 +78,15 @@ def _parse(hint: Any, value: Any, key: str) -> Any:
 def _parse_section(schema: Any, values: dict[str, Any], section: str) -> Any:
     hints = key_types(schema)
     prefix = f"{section}." if section else ""
-    for name in values:
-        if name not in hints:
-            raise UsageError(f"unknown key {prefix}{name}{did_you_mean(str(name), hints, prefix)}")
-    return schema(**{name: _parse(hint, values.get(name), prefix + name) for name, hint in hints.items()})
+    unknown = [str(name) for name in values if name not in hints]
+    Problems(f"unknown key {prefix}{name}{did_you_mean(name, hints, prefix)}" for name in unknown).raise_any()
+    problems = Problems()
+    fields = {}
+    for name, hint in hints.items():
+        with problems.collecting():
+            fields[name] = _parse(hint, values.get(name), prefix + name)
+    problems.raise_any()
+    return schema(**fields)
 
 
 def _parse_scalar(kind: type, value: Any, key: str) -> Any:

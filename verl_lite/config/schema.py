@@ -22,10 +22,14 @@ Fraction = Annotated[float, Rule("from 0 to 1", lambda x: 0 <= x <= 1)]
 AtLeastOne = Annotated[float, Rule("at least 1", lambda x: x >= 1)]
 Bounds = Annotated[list[float], Rule("[low, high] around 1", lambda x: len(x) == 2 and 0 <= x[0] < 1 < x[1])]
 
-AggregationMode = Literal["prompt-mean", "token-mean", "seq-mean-token-mean", "seq-mean-token-sum"]
+AggregationMode = Literal[
+    "prompt-mean", "token-mean", "token-sum", "seq-mean-token-mean", "seq-mean-token-sum", "seq-mean-token-sum-norm"
+]
 SandboxName = Literal["bubblewrap", "docker", "podman", "kubernetes", "none"]
 Strategy = Literal["monitor", "mask", "shape", "early_stop"]
+Schedule = Literal["constant", "cosine", "linear"]
 KlEstimator = Literal["low_var_kl", "kl", "abs", "mse"]
+ADAPTER_WEIGHTS = "adapter_model.safetensors"  # the file in the folder of model.lora_adapter_path
 UNMIXED = "all"  # the one source of a run without data.sources
 
 
@@ -41,6 +45,8 @@ class ModelConfig:
     lora_rank: Natural
     lora_alpha: Count
     target_modules: Annotated[list[str], Rule("at least one name", bool)]
+    exclude_modules: list[str]
+    lora_adapter_path: str | None
     load_in_4bit: bool
 
 
@@ -52,6 +58,9 @@ class TaskDataConfig:
     val_files: list[str]
     task_kwargs: dict[str, Any]
     val_fraction: BelowOne
+    train_max_samples: CountOrOff | None
+    val_max_samples: CountOrOff | None
+    shuffle: bool
     admitted: list[str]
     blocked: list[str]
     prompt_key: str
@@ -60,8 +69,14 @@ class TaskDataConfig:
     tools_key: str
     default_source: str
     max_prompt_length: Count
+    long_prompts: Literal["leave_out", "keep_end"]
     max_response_length: Count
     apply_chat_template_kwargs: dict[str, Any]
+
+    @property
+    def kept_prompt_tokens(self) -> int | None:
+        """How many tokens are kept of the end of a prompt without images, or None if prompts are never cut."""
+        return self.max_prompt_length if self.long_prompts == "keep_end" else None
 
 
 @dataclass(frozen=True)
@@ -70,7 +85,6 @@ class DataConfig(TaskDataConfig):
 
     batch_source: Literal["auto", "rollouts", "transcripts"]
     train_batch_size: Count
-    shuffle: bool
     sources: "dict[str, SourceConfig]"
 
 
@@ -245,11 +259,14 @@ class MuownConfig:
 
 @dataclass(frozen=True)
 class OptimizerConfig:
-    """`actor.optim`: the optimizer and its learning rate, which is constant after a linear warm-up."""
+    """`actor.optim`: the optimizer and the schedule of its learning rate."""
 
     name: Literal["adamw", "muown"]
     lr: NonNegative
     lr_warmup_steps: Natural
+    lr_warmup_steps_ratio: Fraction
+    lr_scheduler_type: Schedule
+    min_lr_ratio: Fraction
     betas: Annotated[list[BelowOne], Rule("two numbers", lambda x: len(x) == 2)]
     eps: Positive
     weight_decay: NonNegative
@@ -301,14 +318,16 @@ class ActorConfig:
     grad_clip: Positive
     max_nonfinite_steps: Count
     loss_agg_mode: AggregationMode
+    loss_scale_factor: Positive | None
     policy_loss: PolicyLossConfig
-    clip_ratio_low: BelowOne
+    clip_ratio_low: NonNegative
     clip_ratio_high: NonNegative
     clip_ratio_c: Annotated[float, Rule("above 1", lambda x: x > 1)] | None
     kl_loss_coef: NonNegative
     kl_loss_type: KlEstimator
     entropy_coeff: float
     ppo_mini_batch_size: Count | None
+    ppo_epochs: Count
     ppo_max_token_len_per_gpu: Count | None
     context_parallel_size: Count
     expert_parallel_size: Count
@@ -340,6 +359,9 @@ class CriticOptimizerConfig:
 
     lr: NonNegative
     lr_warmup_steps: Natural
+    lr_warmup_steps_ratio: Fraction
+    lr_scheduler_type: Schedule
+    min_lr_ratio: Fraction
 
 
 @dataclass(frozen=True)
@@ -349,6 +371,7 @@ class CriticConfig:
     model: CriticModelConfig
     optim: CriticOptimizerConfig
     grad_clip: Positive
+    ppo_epochs: Count | None
     cliprange_value: Positive | None
 
 
@@ -357,13 +380,23 @@ class DistillConfig:
     """`distill`: on-policy distillation, where a teacher's log-probs give each sampled token an advantage."""
 
     teacher: str | None
+    teacher_by_source: dict[str, Any]
     outcome_coef: NonNegative
     prefixes: bool
 
     @property
+    def teachers(self) -> list[str]:
+        return [self.teacher] if self.teacher else list(self.teacher_by_source.values())
+
+    def teacher_of(self, source: str) -> str | None:
+        """Return the teacher of a task's source. For the name of all tasks together, one stands for the rest."""
+        teacher: str | None = self.teacher_by_source.get(source)
+        return teacher or next(iter(self.teachers), None)
+
+    @property
     def ignores_reward(self) -> bool:
         """Whether the teacher is the only training signal."""
-        return bool(self.teacher) and not self.outcome_coef
+        return bool(self.teachers) and not self.outcome_coef
 
 
 @dataclass(frozen=True)
@@ -387,6 +420,26 @@ class LengthPenaltyConfig:
     tolerance: NonNegative
     saturation: Positive
     exponent: Positive
+
+
+@dataclass(frozen=True)
+class OverlongPenaltyConfig:
+    """`algorithm.overlong_penalty`: DAPO's penalty on an episode that comes close to data.max_response_length."""
+
+    buffer_tokens: Natural
+    factor: Positive
+
+
+@dataclass(frozen=True)
+class SamplerCorrectionConfig:
+    """`algorithm.sampler_correction`: how the loss allows for the difference between the sampler and the trainer."""
+
+    level: Literal["token", "sequence"]
+    cap: AtLeastOne | None
+    bounds: Bounds | None
+    normalise: bool
+    bypass: bool
+    reject: dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -442,9 +495,14 @@ class AlgorithmConfig:
     gamma: Fraction
     lam: Fraction
     norm_adv_by_std_in_grpo: bool
+    kl_reward_coef: NonNegative
+    kl_penalty: KlEstimator
+    teacher_clip: Positive | None
+    sampler_correction: SamplerCorrectionConfig
     filter_groups: FilterConfig
     max_rejected_groups: Count | None
     length_penalty: LengthPenaltyConfig
+    overlong_penalty: OverlongPenaltyConfig
     penalties: PenaltiesConfig
 
 
@@ -504,6 +562,7 @@ class RewardConfig:
     max_concurrent: Count
     timeout_s: Positive
     timeout_score: float | None
+    pass_score: Positive
     model: RewardModelConfig
     judge: JudgeConfig
     grs: GrsConfig
@@ -625,6 +684,7 @@ class TrainerConfig:
     experiment_name: str | None
     run_dir: str | None
     resume_allow_changes: bool
+    resume_from_path: str | None
     init_from: str | None
     critic_warmup: Natural
     seed: int
@@ -721,21 +781,22 @@ class Config:
     @property
     def teachers(self) -> list[str]:
         """The teachers of the sources that are trained on."""
-        teachers = {self.source_spec(name).distill.teacher for name in self.weights}
-        return sorted(filter(None, teachers))
+        teachers = {path for name in self.weights for path in self.source_spec(name).distill.teachers}
+        return sorted(teachers)
 
     def for_model(self, path: str) -> "Config":
         """Return the config of a teacher or a critic, which has nothing to match in the engines."""
         actor = replace(self.actor, expert_format=None, restore_router=False)
         rollout = replace(self.rollout, enable_rollout_routing_replay=False)
-        return replace(self, model=replace(self.model, path=path), actor=actor, rollout=rollout)
+        return replace(self, model=replace(self.model, path=path, lora_adapter_path=None), actor=actor, rollout=rollout)
 
     def for_critic(self) -> "Config":
         """Return a config that has the critic's settings in the place of the actor's."""
         critic = self.critic
         config = self.for_model(critic.model.path or self.model.path)
         optim = replace(self.actor.optim, name="adamw", **asdict(critic.optim))
-        return replace(config, actor=replace(config.actor, optim=optim, grad_clip=critic.grad_clip))
+        epochs = critic.ppo_epochs or self.actor.ppo_epochs
+        return replace(config, actor=replace(config.actor, optim=optim, grad_clip=critic.grad_clip, ppo_epochs=epochs))
 
     @property
     def rewards(self) -> list[RewardConfig]:

@@ -32,7 +32,7 @@ Ending = Literal[
 # The faults that the penalty rules can find in a turn, and what they can do to that turn's tokens.
 Flag = Literal["malformed_call", "unknown_tool", "bad_arguments", "broken_markup", "garbled", "repetition", "overlong"]
 Penalty = Literal["mask", "shape"]
-PASS_SCORE = 0.5  # An episode with at least this score has passed.
+PASS_SCORE = 0.5  # the default of reward.pass_score
 
 
 @dataclass(frozen=True)
@@ -199,6 +199,12 @@ class Sequence:
     player: Player | None = None  # In a game of several players, each has an episode of its own.
     game: int | None = None  # which of the group's games it is from, if they have several players
     is_unfinished: bool = False  # whether it stopped before a Step said that the game was over
+    pass_score: float = PASS_SCORE  # its source's reward.pass_score
+
+    @property
+    def passed(self) -> bool:
+        """Whether it has a score, and that is at least reward.pass_score."""
+        return (self.score or 0) >= self.pass_score
 
     @property
     def truncated(self) -> bool:
@@ -224,6 +230,7 @@ class Verdict:
     artifacts: Mapping[str, str | bytes] | None = None  # They move to the Sequence, and never reach the controller.
     traceback: str | None = None  # of the exception that `error` describes
     is_unfinished: bool = False  # The game stopped before it was over, so the score lacks the rest of it.
+    answer_id: int | None = None  # a hash of the answer that the reward found and returned as `pred`, for maj@k
 
     @classmethod
     def failed_attempt(cls, error: str, *, traceback: str | None = None) -> Self:
@@ -245,6 +252,12 @@ class Verdict:
         """The reward's `acc` if it gave one, and otherwise its score."""
         assert self.score is not None
         return self.extra.get("acc", self.score)
+
+    def is_solved(self, pass_score: float) -> bool:
+        """Return whether validation counts a pass: the reward's `acc` is at least 0.5, or else the score is enough."""
+        if not self.is_graded:
+            return False
+        return self.accuracy >= (PASS_SCORE if "acc" in self.extra else pass_score)
 
 
 def accuracies(groups: list[list[Verdict]]) -> list[list[float]]:
@@ -318,6 +331,7 @@ class Episode:
     turn_rewards: tuple[float, ...] | None = None  # These three are those of its Sequence.
     player: Player | None = None
     game: int | None = None
+    pass_score: float = PASS_SCORE  # its source's reward.pass_score
 
     @property
     def truncated(self) -> bool:
@@ -331,8 +345,8 @@ class Episode:
 
     @property
     def passed(self) -> bool:
-        """Whether the score is at least 0.5, and no grader found a hack."""
-        return (self.verdict.score or 0) >= PASS_SCORE and not self.grade.hack
+        """Whether the score is at least reward.pass_score, and no grader found a hack."""
+        return (self.verdict.score or 0) >= self.pass_score and not self.grade.hack
 
     @property
     def forfeits(self) -> bool:
@@ -360,6 +374,7 @@ class Episode:
             turn_rewards=sequence.turn_rewards,
             player=sequence.player,
             game=sequence.game,
+            pass_score=sequence.pass_score,
         )
 
 
@@ -393,6 +408,7 @@ class Sample:
     rollout_s: float = 0.0  # seconds that it took to play, without the pauses for training
     grading: Grading = field(default_factory=Grading)
     lowest_score: float = 0.0  # among its source's episodes in its batch, or 0 if none is lower
+    greedy: Episode | None = None  # one more episode, without tokens, for an estimator that takes `greedy_reward`
 
     @property
     def scored(self) -> list[Episode]:

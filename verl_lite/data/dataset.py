@@ -6,12 +6,14 @@ import itertools
 import json
 import logging
 import math
+import random
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, TypeVar
 
 from verl_lite.config.schema import TaskDataConfig
 from verl_lite.core.errors import UsageError
+from verl_lite.core.images import images_of
 from verl_lite.core.limits import TEXT_LIMIT, TextTooLong, is_deeper
 from verl_lite.core.plugins import is_plugin
 from verl_lite.core.task import Task, task_key
@@ -26,6 +28,7 @@ from verl_lite.data.transcripts import TranscriptReader
 from verl_lite.data.values import MAX_DEPTH, TOO_DEEP
 
 log = logging.getLogger(__name__)
+T = TypeVar("T")
 Render = Callable[[Task], list[int]]  # gives the token ids of a task's prompt
 Count = Callable[[list[Task]], list[int]]  # gives the lengths of what Render would give, but faster
 _Measured = tuple[str, Task, int]  # a task with its place and its length in tokens
@@ -115,6 +118,7 @@ class TaskReader:
             train, validation, held_out = hold_out(
                 train, config.val_fraction, seed, self.prompt_of, has_environment=self.has_environment
             )
+            validation = _sample(validation, config.val_max_samples, shuffle=config.shuffle)
         return Dataset(
             train,
             validation,
@@ -218,10 +222,22 @@ class TaskReader:
         log.info("%s: data.admitted and data.blocked leave %d of %d tasks.", key, kept, total)
 
     def _measured(self, render: Render, count: Count | None, *, validation: bool) -> Iterator[_Measured]:
+        config = self.config
         tasks = self._admitted_tasks(validation=validation)
+        most = config.val_max_samples if validation else config.train_max_samples
+        if most and most > 0:
+            tasks = iter(_sample(list(tasks), most, shuffle=config.shuffle))
+        kept_tokens = config.kept_prompt_tokens
+        cut_count = 0
         while batch := list(itertools.islice(tasks, _BATCH)):
             for (place, task), length in zip(batch, self._lengths(batch, render, count), strict=True):
+                if kept_tokens and kept_tokens < length < _OVERSIZED and not images_of(task.prompt):
+                    length = kept_tokens
+                    cut_count += 1
                 yield place, task, length
+        if cut_count:
+            key = self._files_key(validation=validation)
+            log.warning("%s: %d prompts lose their start, to fit data.max_prompt_length.", key, cut_count)
 
     @property
     def _has_whole_transcripts(self) -> bool:
@@ -292,6 +308,14 @@ class TaskReader:
                 column = self.config.messages_key if self.transcripts else self.config.prompt_key
                 raise UsageError(f"{place}: the chat template cannot render {column}: {error}") from error
         return lengths
+
+
+def _sample(items: list[T], most: int | None, *, shuffle: bool) -> list[T]:
+    """Return at most so many items, in their order. The choice is the same in every run, so that scores compare."""
+    if most is None or not 0 < most < len(items):
+        return items
+    chosen = random.Random(0).sample(range(len(items)), most) if shuffle else range(most)
+    return [items[index] for index in sorted(chosen)]
 
 
 def _names_function(spec: str) -> bool:

@@ -1,14 +1,14 @@
 """PPO's critic, which is a language model's backbone under a head with one output."""
 
 import functools
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from verl_lite.algo.estimator import Estimator
+from verl_lite.algo.method import Method
 from verl_lite.algo.value_loss import value_loss
 from verl_lite.config.schema import Config, ModelConfig
 from verl_lite.core.trajectory import Floats
@@ -17,21 +17,13 @@ from verl_lite.learner.microbatch import MicroBatch
 from verl_lite.learner.policy import through_backbone
 from verl_lite.learner.rows import Row
 from verl_lite.learner.tally import Tally
+from verl_lite.learner.token_credit import ScoredEpisode, moments_over_ranks, token_advantages
 from verl_lite.models.loading import CausalLM
 
-ScoredEpisode = tuple[list[Row], float]  # an episode's rows in the order in which they were made, and its reward
 # The columns that the critic adds to its rows.
 _VALUES = "values"
 _RETURNS = "returns"
 _SUMS = ("loss", "clipped", "tokens")
-
-
-@dataclass(frozen=True)
-class _Moments:
-    """The mean and the variance of one quantity, over the trained tokens of all ranks."""
-
-    mean: float
-    variance: float
 
 
 class Critic(Learner):
@@ -41,7 +33,7 @@ class Critic(Learner):
 
     def __init__(self, config: Config, device: torch.device) -> None:
         self._value_clip_range = config.critic.cliprange_value
-        self._estimator = Estimator(config.algorithm)
+        self._method = Method(config)
         super().__init__(config.for_critic(), device)
 
     def update(
@@ -50,7 +42,7 @@ class Critic(Learner):
         """Take one optimizer step for each list of this rank's episodes, and return the advantages and the metrics.
 
         The advantages are indexed by episode, row and trained token. They come from the values before the update, and
-        are whitened over all ranks: A = (return − value − mean) / √(variance + 1e-8).
+        are whitened over all ranks.
         """
         episodes: list[list[Row]] = []
         rows_of_steps: list[list[Row]] = []
@@ -61,18 +53,17 @@ class Critic(Learner):
 
         values = _concat_column(episodes, _VALUES)
         returns = _concat_column(episodes, _RETURNS)
-        of_advantages, of_values, of_returns = self._moments(np.stack([returns - values, values, returns]))
+        of_advantages, of_values, of_returns = (
+            moments_over_ranks(numbers, self.context_parallel_size) for numbers in (returns - values, values, returns)
+        )
 
-        metrics = self._fit(rows_of_steps, version)
+        metrics = self._fit(rows_of_steps * self._config.ppo_epochs, version)
         metrics["critic/values/mean"] = of_values.mean
         metrics["critic/returns/mean"] = of_returns.mean
         metrics["critic/vf_explained_var"] = 1 - of_advantages.variance / (of_returns.variance + 1e-5)
 
-        deviation = (of_advantages.variance + 1e-8) ** 0.5
-
         def whitened_advantages(row: Row) -> Floats:
-            advantages = row.columns[_RETURNS] - row.columns[_VALUES]
-            return np.asarray((advantages - of_advantages.mean) / deviation)
+            return of_advantages.whiten(row.columns[_RETURNS] - row.columns[_VALUES]).astype(np.float32)
 
         return [[whitened_advantages(row) for row in rows] for rows in episodes], metrics
 
@@ -105,33 +96,18 @@ class Critic(Learner):
         return loss
 
     def _with_returns(self, episodes: list[ScoredEpisode]) -> list[list[Row]]:
-        """Return each episode's rows, with the value and the return of each trained token as their columns.
-
-        The time steps of an episode are its trained tokens alone, through all its rows. The reward comes with the last.
-        """
-        all_rows = [row for rows, _ in episodes for row in rows]
+        """Return each episode's rows, with the value and the return of each trained token as their columns."""
+        all_rows = [row for episode in episodes for row in episode.rows]
         remaining_values = iter(self.logprobs(all_rows))  # The critic's head gives values in the place of log-probs.
         with_returns = []
-        for rows, reward in episodes:
-            values_of_rows = [next(remaining_values) for _ in rows]
-            episode_advantages = self._estimator.of_tokens(np.concatenate(values_of_rows), reward)
-            row_ends = np.cumsum([len(values) for values in values_of_rows])
-            advantages_of_rows = np.split(episode_advantages, row_ends[:-1])
+        for episode in episodes:
+            values_of_rows = [next(remaining_values) for _ in episode.rows]
+            advantages_of_rows = token_advantages(episode, self._method, values_of_rows)
             new_rows = []
-            for row, values, advantages in zip(rows, values_of_rows, advantages_of_rows, strict=True):
+            for row, values, advantages in zip(episode.rows, values_of_rows, advantages_of_rows, strict=True):
                 new_rows.append(replace(row, columns={_VALUES: values, _RETURNS: values + advantages}))
             with_returns.append(new_rows)
         return with_returns
-
-    def _moments(self, series: np.ndarray) -> list[_Moments]:
-        """Return the moments of each line of `series`, which is [quantities, this rank's tokens]."""
-        powers = np.stack([np.ones_like(series), series, series**2])
-        totals = torch.tensor(powers.sum(-1), device=self.device)
-        dist.all_reduce(totals)
-        counts, sums, sums_of_squares = totals
-        means = sums / counts
-        variances = (sums_of_squares / counts - means**2).clamp(min=0)
-        return [_Moments(mean, variance) for mean, variance in zip(means.tolist(), variances.tolist(), strict=True)]
 
     def _add_modules(self, lm: CausalLM, model_config: ModelConfig) -> None:
         """Add a value head that starts at zero, and freeze the unused language head unless it is tied."""

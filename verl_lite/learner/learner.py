@@ -13,6 +13,7 @@ import torch.distributed.checkpoint as dcp
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
+from verl_lite.algo.learning_rate import learning_rate
 from verl_lite.config.schema import Config
 from verl_lite.core.errors import RunError, UsageError
 from verl_lite.core.seeds import derive_seed
@@ -42,6 +43,7 @@ class Learner(ShardedModel):
     def __init__(self, config: Config, device: torch.device) -> None:
         super().__init__(config, device, trainable=True)
         self._config = config.actor
+        self._total_steps = config.trainer.total_training_steps
         self.trained = {name: tensor for name, tensor in weights_of(self.lm).items() if tensor.requires_grad}
         self.optimizers = build_optimizers(self.lm, config.actor.optim, device)
         self._nonfinite_in_a_row = 0
@@ -79,11 +81,9 @@ class Learner(ShardedModel):
     def optimise(self, backward: Callable[[int], None], steps: int, updates: int) -> dict[str, float]:
         """Take `steps` optimizer steps, each after a call of `backward` with its index, and return their metrics.
 
-        `updates` counts the earlier calls of this method in the run, for the warm-up of the learning rate.
+        `updates` counts the earlier calls of this method in the run, for the schedule of the learning rate.
         """
-        optim = self._config.optim
-        warmup_factor = min(1.0, (updates + 1) / max(optim.lr_warmup_steps, 1))
-        lr = optim.lr * warmup_factor
+        lr = learning_rate(self._config.optim, updates, self._total_steps)
         for optimizer in self.optimizers:
             optimizer.param_groups[0]["lr"] = lr
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from verl_lite.algo.bounds import ClipBoundState
 from verl_lite.algo.method import Method
 from verl_lite.config.schema import Config
+from verl_lite.core.trajectory import Floats
 from verl_lite.learner.flops import FlopCounter
 from verl_lite.learner.learner import Learner
 from verl_lite.learner.microbatch import MicroBatch
@@ -30,15 +31,18 @@ class Trainer(Learner):
         self._flops = FlopCounter(config.model)
 
     def update(self, mini_batches: list[list[Row]], version: int) -> dict[str, float]:
-        """Take one optimizer step for each list of this rank's rows. `version` counts the updates so far."""
+        """In each epoch, take one optimizer step for each list of this rank's rows. `version` counts the updates."""
         objective = Objective(self.method, version, self.device, self.clip_bounds)
-        if self.method.needs_ref_logprobs and self.lora_scale:
+        has_ref_logprobs = self.method.config.algorithm.kl_reward_coef > 0  # The rewards have needed them already.
+        if self.method.needs_ref_logprobs and self.lora_scale and not has_ref_logprobs:
             mini_batches = [self._with_base_logprobs(rows) for rows in mini_batches]
         if version < self._critic_warmup:
             metrics = self._only_measure(mini_batches, objective)
+            epochs = 1
         else:
+            epochs = self._config.ppo_epochs
             metrics = self._train(mini_batches, objective, updates=version - self._critic_warmup)
-        metrics |= objective.metrics(len(mini_batches))
+        metrics |= objective.metrics(epochs * len(mini_batches))
         metrics |= self.expert_load.take_metrics()
         metrics |= self.micro_batch_limit.take_metrics("perf")
         self.clip_bounds = self.clip_bounds.after(metrics["actor/entropy"], self._config.policy_loss.retune)
@@ -53,16 +57,29 @@ class Trainer(Learner):
 
         self.accumulate(rows, loss_of, [objective.tally])
 
+    def base_logprobs(self, rows: list[Row]) -> list[Floats]:
+        """Return the log-probs of LoRA's base, which chooses its experts as a reference would."""
+        with adapters_off(self.lm):
+            return self.logprobs([replace(row, routes=None) for row in rows])
+
     def _train(self, mini_batches: list[list[Row]], objective: Objective, updates: int) -> dict[str, float]:
-        if self.method.loss.takes("old_logprobs"):
-            # The first mini-batch gets them from its own forward pass, since the weights have not changed by then.
-            later_batches = [self._with_logprobs(rows, OLD_LOGPROBS) for rows in mini_batches[1:]]
-            mini_batches = mini_batches[:1] + later_batches
+        correction = self.method.config.algorithm.sampler_correction
+        has_old_logprobs = self.method.loss.takes("old_logprobs") and not correction.bypass
+        if has_old_logprobs:
+            # The first mini-batch gets them from its own forward pass, unless they are also needed before or after it.
+            first = 0 if self._config.ppo_epochs > 1 or correction.normalise else 1
+            later_batches = [self._with_logprobs(rows, OLD_LOGPROBS) for rows in mini_batches[first:]]
+            mini_batches = mini_batches[:first] + later_batches
+        steps = mini_batches * self._config.ppo_epochs
 
         def backward(index: int) -> None:
-            self.backward(mini_batches[index], objective, weights_unchanged=index == 0)
+            rows = steps[index]
+            if correction.normalise:
+                logprobs = [row.columns[OLD_LOGPROBS] for row in rows] if has_old_logprobs else self.logprobs(rows)
+                objective.normalise_weights(rows, logprobs)
+            self.backward(rows, objective, weights_unchanged=index == 0)
 
-        return self.optimise(backward, steps=len(mini_batches), updates=updates)
+        return self.optimise(backward, steps=len(steps), updates=updates)
 
     @torch.no_grad()
     def _only_measure(self, mini_batches: list[list[Row]], objective: Objective) -> dict[str, float]:
@@ -72,14 +89,10 @@ class Trainer(Learner):
 
     def _with_logprobs(self, rows: list[Row], column: str) -> list[Row]:
         """Return the rows with their log-probs under the present weights, as the column of this name."""
-        pairs = zip(rows, self.logprobs(rows), strict=True)
-        return [replace(row, columns=row.columns | {column: logprobs}) for row, logprobs in pairs]
+        return _with_column(rows, column, self.logprobs(rows))
 
     def _with_base_logprobs(self, rows: list[Row]) -> list[Row]:
-        """Return the rows with reference log-probs from LoRA's base, which chooses its experts as a reference would."""
-        with adapters_off(self.lm):
-            scored = self._with_logprobs([replace(row, routes=None) for row in rows], REF_LOGPROBS)
-        return [replace(scored_row, routes=row.routes) for scored_row, row in zip(scored, rows, strict=True)]
+        return _with_column(rows, REF_LOGPROBS, self.base_logprobs(rows))
 
     def _progress(self) -> dict[str, Any]:
         clip_bounds = torch.tensor(astuple(self.clip_bounds), dtype=torch.float64)
@@ -88,3 +101,7 @@ class Trainer(Learner):
     def _restore_progress(self, progress: dict[str, Any]) -> None:
         super()._restore_progress(progress)
         self.clip_bounds = ClipBoundState(*progress[_STORED_CLIP_BOUNDS].tolist())
+
+
+def _with_column(rows: list[Row], name: str, arrays: list[Floats]) -> list[Row]:
+    return [replace(row, columns=row.columns | {name: array}) for row, array in zip(rows, arrays, strict=True)]

@@ -3,8 +3,9 @@
 from collections import Counter, defaultdict
 from statistics import fmean
 
-from verl_lite.core.trajectory import PASS_SCORE, Sample, Verdict, accuracies
+from verl_lite.core.trajectory import Episode, Sample, Verdict, accuracies
 from verl_lite.metrics.agent_metrics import agent_metrics, harness_metrics, player_metrics
+from verl_lite.metrics.attempt_metrics import attempt_metrics
 from verl_lite.metrics.uncertainty import standard_error
 from verl_lite.schedule.curriculum import BINS, pass_rate_bin
 from verl_lite.schedule.plan import BatchItem
@@ -103,13 +104,19 @@ def validation_metrics(samples: list[Sample]) -> Metrics:
             f"{prefix}/response_length/mean": fmean(episode.response_length for episode in episodes),
             f"{prefix}/response_length/clip_ratio": fmean(episode.truncated for episode in episodes),
         }
-        scored = [episode for sample in groups for episode in sample.scored]
-        solved = [episode for episode in scored if episode.verdict.accuracy >= PASS_SCORE]
+        if all(episode.player is None for episode in episodes):
+            tasks = [[(episode.verdict, _is_solved(episode)) for episode in sample.episodes] for sample in groups]
+            metrics |= {f"{prefix}/acc/{name}": value for name, value in attempt_metrics(tasks).items()}
+        solved = list(filter(_is_solved, episodes))
         if solved:
             metrics[f"{prefix}/tokens_per_solved"] = fmean(episode.response_length for episode in solved)
         metrics |= harness_metrics(episodes, f"{prefix}/harness", counts_unscored=True)
         metrics |= player_metrics(episodes, f"{prefix}/player")
     return metrics | unscored_metrics(samples)
+
+
+def _is_solved(episode: Episode) -> bool:
+    return episode.verdict.is_solved(episode.pass_score)
 
 
 def unscored_metrics(samples: list[Sample]) -> Metrics:

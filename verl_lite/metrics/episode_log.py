@@ -10,7 +10,7 @@ from verl_lite.core.task import Task, task_key
 from verl_lite.core.trajectory import Draw, Episode, Sample, Sequence, Verdict
 from verl_lite.metrics.credit_log import credit_stages
 from verl_lite.metrics.turn_log import model_turns, other_conversations
-from verl_lite.schedule.plan import BatchItem
+from verl_lite.schedule.plan import BatchItem, step_facts
 from verl_lite.schedule.scheduler import Batch
 from verl_lite.storage.run_folder import ALL_PASSED, EPISODES
 
@@ -64,12 +64,13 @@ def choose_episodes(
 
     # Two episodes may be equal in every field, so they are looked up by identity.
     item_of = {id(item.episode): item for mini_batch in plan for item in mini_batch}
+    step = step_facts(list(item_of.values()))
     logged = []
     for sample in batch:
         key = task_key(tasks[sample.draw.task_index])
         staleness = version - sample.oldest_version
         items = [item_of[id(episode)] for episode in sample.scored] if plan else []
-        stages = credit_stages(sample, items, method) if items else []
+        stages = credit_stages(sample, items, method, step) if items else []
         credit_of = {id(item.episode): credit for item, credit in zip(items, stages, strict=True)}
         for episode in sample.episodes:
             entry = LoggedEpisode(sample.draw, key, episode, staleness)

@@ -5,13 +5,17 @@ A frozen weight W of the shape [out, in] acts as W + (α/r)·B·A. Only the fact
 
 import contextlib
 import logging
+import os
+import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from verl_lite.config.schema import ModelConfig
+from verl_lite.config.keys import enclosing_keys
+from verl_lite.config.schema import ADAPTER_WEIGHTS, ModelConfig
 from verl_lite.core.errors import UsageError
 from verl_lite.models.experts import experts_of, modules_of_routers
 from verl_lite.models.layers import layers_of
@@ -43,7 +47,22 @@ def targets_of(lm: CausalLM, config: ModelConfig) -> list[str]:
                 f"model.target_modules: {wanted} is no linear map of the model's layers. They have {choices}"
             )
         targets.update(matches)
+    for unwanted in config.exclude_modules:
+        # All modules count, since a name for the vision tower is no mistake, though that never gets adapters.
+        excluded = {name for name, _ in lm.named_modules() if _is_named_by(name, unwanted)}
+        if not excluded:
+            raise UsageError(f"model.exclude_modules: {unwanted} names no module of the model")
+        targets = {name for name in targets if excluded.isdisjoint(enclosing_keys(name))}
+    if not targets:
+        raise UsageError("model.exclude_modules leaves no linear map for an adapter")
     return sorted(targets)
+
+
+def _is_named_by(name: str, pattern: str) -> bool:
+    try:
+        return f".{name}".endswith(f".{pattern}") or bool(re.fullmatch(pattern, name))
+    except re.error as error:
+        raise UsageError(f"model.exclude_modules: {pattern} is not a regular expression: {error}") from error
 
 
 def quantizable_maps_of(lm: CausalLM) -> list[str]:
@@ -79,7 +98,24 @@ def add_adapters(lm: CausalLM, config: ModelConfig) -> None:
         parameter.requires_grad_(is_adapter(name))
         if is_adapter(name):
             parameter.data = parameter.data.float()
+    if config.lora_adapter_path and has_weights:
+        _load_adapters(lm, config.lora_adapter_path)
     lm.eval()
+
+
+def _load_adapters(lm: CausalLM, folder: str) -> None:
+    saved = load_file(os.path.join(folder, ADAPTER_WEIGHTS))
+    for name, parameter in lm.named_parameters():
+        if is_adapter(name):
+            tensor = saved.get(name_in_peft_file(name))
+            if tensor is None or tensor.shape != parameter.shape:
+                raise UsageError(f"model.lora_adapter_path has no {name} of the shape {list(parameter.shape)}")
+            parameter.data.copy_(tensor)
+
+
+def name_in_peft_file(name: str) -> str:
+    """peft saves a factor under the prefix of its wrappers, and without the adapter's name."""
+    return f"base_model.model.{name.replace('.default.', '.')}"
 
 
 @contextlib.contextmanager

@@ -135,8 +135,9 @@ async def _start_engine(
     sampling = Sampling.for_validation(config)
     generators = {}
     for name, context_limit in workload.val_limits.items():
-        max_response_length = config.source_specs[name].data.max_response_length
-        generators[name] = GenerationSpec(chat, engine.generate, sampling, max_response_length, context_limit)
+        data = config.source_specs[name].data
+        generation = GenerationSpec(chat, engine.generate, sampling, data.max_response_length, context_limit)
+        generators[name] = replace(generation, kept_prompt_tokens=data.kept_prompt_tokens)
     return lambda task, seed: TokenModel(generators[config.source_spec(task.source).name], seed)
 
 

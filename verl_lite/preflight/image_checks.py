@@ -43,7 +43,7 @@ def check_images(
     if obstacle:
         raise UsageError(f"model.path: {cause}, and {obstacle}")
     if training:
-        _check_teacher_and_critic(config, agent_spec.source.distill.teacher, cause)
+        _check_teacher_and_critic(config, agent_spec.source.distill.teachers, cause)
     return True
 
 
@@ -54,7 +54,7 @@ def check_program(config: Config, agent_spec: AgentSpec, chat: ChatTemplate | No
         return False
     if training:
         cause = "agent.command may send images, which the policy sees unless rollout.name=vllm and no task has any"
-        _check_teacher_and_critic(config, agent_spec.source.distill.teacher, cause)
+        _check_teacher_and_critic(config, agent_spec.source.distill.teachers, cause)
     return True
 
 
@@ -66,12 +66,13 @@ def _tools_that_return_images(agent_spec: AgentSpec, harnesses: list[Harness]) -
     return [tool for tool in methods + functions if declares_images(tool)]
 
 
-def _check_teacher_and_critic(config: Config, teacher: str | None, cause: str) -> None:
+def _check_teacher_and_critic(config: Config, teachers: list[str], cause: str) -> None:
     """Refuse a critic, or this source's teacher, that cannot see images or cuts them into other patches.
 
     Both read the policy's tokens. The teacher of another source never gets this source's images.
     """
-    for key, path in {"distill.teacher": teacher, "critic.model.path": config.critic.model.path}.items():
+    models = [*(("distill.teacher", path) for path in teachers), ("critic.model.path", config.critic.model.path)]
+    for key, path in models:
         if not path:
             continue
         obstacle = ChatTemplate(config.for_model(path).model, {}).why_no_images()

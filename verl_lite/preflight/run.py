@@ -15,12 +15,13 @@ from verl_lite.data.dataset import Dataset
 from verl_lite.metrics.trackers.plugin import load_trackers
 from verl_lite.models.experts import count_experts
 from verl_lite.models.loading import read_architecture
+from verl_lite.preflight.best_metric import check_best_metric
 from verl_lite.preflight.memory.hardware import Hardware
 from verl_lite.preflight.memory.job import PlannedJob, ProfileCache
 from verl_lite.preflight.memory.plan import MemoryPlan
 from verl_lite.preflight.method_checks import refuse_loss_mismatches
 from verl_lite.preflight.plugin_trials import try_plugins
-from verl_lite.preflight.run_checks import check_models, check_rubrics
+from verl_lite.preflight.run_checks import check_models, check_rubrics, check_teachers
 from verl_lite.preflight.settings.checks import for_dense_model
 from verl_lite.preflight.settings.reward_checks import refuse_idle_judge
 from verl_lite.preflight.workload import Workload, load_workload
@@ -30,6 +31,7 @@ from verl_lite.storage.catalog import Checkpoints, PendingSave
 from verl_lite.storage.checksums import StoredFile
 from verl_lite.storage.group_store import GroupStore
 from verl_lite.storage.identity import fingerprints, origin_of
+from verl_lite.storage.importing import check_import
 from verl_lite.storage.locate import open_checkpoint
 from verl_lite.storage.lock import FolderLock
 from verl_lite.storage.manifest import Manifest, Origin
@@ -162,7 +164,9 @@ def prepare(config: Config) -> Run:
     total_steps = _count_steps(config, tasks)
     if any(step > total_steps for step in config.trainer.profile_steps or []):
         raise UsageError(f"trainer.profile_steps has a step after the run's last, which is {total_steps}")
+    check_best_metric(config, workload.dataset.validation)
     check_rubrics(config, tasks)
+    check_teachers(config, tasks)
     probe = _probe_request(config, chat, tasks[0])
     harnesses = {
         name: len(agent_specs.by_source[config.source_spec(name).name].training_harnesses) for name in config.weights
@@ -183,6 +187,8 @@ def prepare(config: Config) -> Run:
 
     assert config.trainer.run_dir is not None
     folder = RunFolder(config.trainer.run_dir)
+    if config.trainer.resume_from_path:
+        check_import(folder, config.trainer.resume_from_path, origin, allow_changes=config.trainer.resume_allow_changes)
     digests = fingerprints(config, tasks, origin.identity["trainer.init_from"]) if config.mixer.replay else {}
     first_groups = None
     if config.mixer.replay_dir:

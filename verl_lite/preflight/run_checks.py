@@ -57,3 +57,11 @@ def check_rubrics(config: Config, tasks: list[Task]) -> None:
                 f"reward.grs.rubrics: {url} has none of the training tasks; run `verl-lite rubrics` on them"
             )
         log.info("%d of %d training tasks have rubrics in %s.", covered, len(graded_tasks), url)
+
+
+def check_teachers(config: Config, tasks: list[Task]) -> None:
+    """Refuse training tasks that distill.teacher_by_source leaves without a teacher."""
+    by_source = config.distill.teacher_by_source
+    untaught = sorted({task.source for task in tasks} - by_source.keys())
+    if by_source and untaught:
+        raise UsageError(f"distill.teacher_by_source has no teacher for {untaught[0]}, only for {', '.join(by_source)}")

@@ -13,14 +13,15 @@ from verl_lite.chat.markup import answer_of
 from verl_lite.config.schema import RewardConfig
 from verl_lite.core.errors import UsageError
 from verl_lite.core.plugins import describe_error, load_choice
+from verl_lite.core.seeds import derive_seed
 from verl_lite.core.task import Task
 from verl_lite.core.trajectory import Sequence
 
 VERL = "verl"
 # The functions that compare a reply with its task's answer. They are loaded as a user's function is.
 BUILT_INS = {
-    "math": "verl_lite.reward.math.answer:compute_score",
-    VERL: "verl_lite.compat.verl.scorers:compute_score",
+    "math": "verl_lite.reward.math.answer:grade",
+    VERL: "verl_lite.compat.verl.scorers:grade",
 }
 MODEL = "model"  # This one is not in the table, because it is built from the keys under reward.model.
 
@@ -98,6 +99,12 @@ def read_result(result: object) -> tuple[float, dict[str, float]]:
         raise ValueError(f"the function returned {result!r:.200}, not a finite number or a dict with such a score")
     score = numbers.pop("score")
     return score, numbers
+
+
+def answer_id_of(result: object) -> int | None:
+    """Return a hash of the answer that a function's result has as `pred`. The text itself stays with the episode."""
+    answer = result.get("pred") if isinstance(result, Mapping) else None
+    return None if answer is None else derive_seed("answer", ascii(answer))
 
 
 def is_users_function(config: RewardConfig) -> bool:

@@ -21,9 +21,7 @@ class TrainerState:
             self.max_steps = max_steps
 
     def __getattr__(self, name: str) -> NoReturn:
-        raise AttributeError(
-            f"trainer_state has no {name}. It has global_step, and max_steps if trainer.total_training_steps is set"
-        )
+        raise AttributeError(f"trainer_state has no {name}. It has global_step, and in training max_steps")
 
 
 @dataclass(frozen=True)

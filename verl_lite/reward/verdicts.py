@@ -6,7 +6,7 @@ from verl_lite.core.errors import InfraError, ResourceLost
 from verl_lite.core.plugins import describe_error
 from verl_lite.core.redaction.known import SECRETS
 from verl_lite.core.trajectory import Verdict
-from verl_lite.reward.function import read_result
+from verl_lite.reward.function import answer_id_of, read_result
 
 _MAX_TRACEBACK_CHARS = 3000
 
@@ -17,7 +17,7 @@ def verdict_of_result(result: object) -> Verdict:
         score, extra = read_result(result)
     except ValueError as error:
         return Verdict.failed_attempt(str(error))
-    return Verdict(score, extra=extra)
+    return Verdict(score, extra=extra, answer_id=answer_id_of(result))
 
 
 def verdict_of_exception(error: BaseException, prefix: str = "") -> Verdict:

@@ -48,4 +48,5 @@ def weighted_sum(verdicts: dict[str, Verdict], weights: list[float]) -> Verdict:
             extra.setdefault("acc", verdict.extra["acc"])
     if not terms:
         return Verdict(None, "error", f"no function of reward.fn applies: {', '.join(verdicts)} returned None or NaN")
-    return Verdict(math.fsum(terms), extra=extra)
+    answers = (verdict.answer_id for verdict in verdicts.values() if verdict.answer_id is not None)
+    return Verdict(math.fsum(terms), extra=extra, answer_id=next(answers, None))

@@ -68,7 +68,9 @@ class AttemptPolicy:
         """A user's estimator may count on the size of a group."""
         source = self._config.source_spec(draw.source)
         is_compared = source.name in self._scored_together or source.reward.has_graders
-        return self._method.adapts_rollout(draw.source) and self._method.estimator.is_built_in and not is_compared
+        estimator = self._method.estimator
+        takes_any_size = estimator.is_built_in and not estimator.needs_greedy_episode
+        return self._method.adapts_rollout(draw.source) and takes_any_size and not is_compared
 
     def _record_of(self, draw: Draw) -> TaskRecord:
         return self._sampler.curriculum.records.get(draw.task_index) or TaskRecord(draw.task_index, draw.source)

@@ -2,13 +2,13 @@
 
 from collections import defaultdict
 from dataclasses import dataclass, replace
-from typing import Literal, TypeVar
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from verl_lite.algo.method import Method
-from verl_lite.algo.shaping import length_penalties, redistribute
+from verl_lite.algo.shaping import length_penalties, overlong_penalty, redistribute
 from verl_lite.config.schema import LengthPenaltyConfig
 from verl_lite.core.players import IndicesByPlayer, in_group_order, indices_by_player
 from verl_lite.core.trajectory import Episode, Sample
@@ -18,23 +18,32 @@ Rejection = Literal["failed", "filtered"]
 
 
 @dataclass(frozen=True)
+class StepFacts:
+    """What is known only once a group is in a batch."""
+
+    batch_rewards: NDArray[np.float64]  # of all its scored episodes
+    kl_costs: dict[int, float]  # by the id() of an episode, since two may be equal in every field
+
+
+@dataclass(frozen=True)
 class GroupAdvantages:
     """The rewards and the advantages of one group. Each list has one entry for each scored episode.
 
-    The last three fields are intermediate stages, for the episode log.
+    `estimated` and `redistributed` are intermediate stages, for the episode log.
     """
 
-    rewards: list[float]  # after the length penalty
+    rewards: list[float]  # after all penalties
     advantages: list[float]
     is_gated: bool  # The length penalty is on, and too few episodes passed for it to apply.
     estimated: list[float] | None  # as the estimator gave them; None where it gives none to whole episodes
     redistributed: list[float] | None  # after GAR; None where that is off
     of_turns: list[tuple[float, ...]] | None = None  # the advantages of each episode's turns, if they have their own
+    greedy_reward: float = 0.0  # if the estimator takes it
 
 
-def group_advantages(sample: Sample, method: Method) -> GroupAdvantages:
+def group_advantages(sample: Sample, method: Method, step: StepFacts | None = None) -> GroupAdvantages:
     """Return the group's rewards and advantages. In a game, an episode is compared only with those of its player."""
-    players = [_advantages_of_one_player(group, method) for group in sample.by_player()]
+    players = [_advantages_of_one_player(group, method, step) for group in sample.by_player()]
     if len(players) == 1:
         return players[0]
     indices = indices_by_player(sample.scored)
@@ -54,27 +63,33 @@ def _stage_in_group_order(indices: IndicesByPlayer, of_players: list[list[T] | N
     return in_group_order(indices, present) if present else None
 
 
-def _advantages_of_one_player(sample: Sample, method: Method) -> GroupAdvantages:
-    """Apply the length penalty, the estimator, GAR and the weight of the reward, in this order.
+def _advantages_of_one_player(sample: Sample, method: Method, step: StepFacts | None = None) -> GroupAdvantages:
+    """Apply the penalties, the estimator, GAR and the weight of the reward, in this order.
 
     GAR, groupwise advantage redistribution, moves advantage among the passing episodes by a grader's view of each.
     """
     episodes = sample.scored
     spec = method.advantages_of(sample.draw.source)
     passed = np.array([episode.passed for episode in episodes])
-    rewards, is_gated = _with_length_penalty(sample, passed, method.config.algorithm.length_penalty)
+    rewards = penalised_rewards(sample, method, step.kl_costs if step else {})
+    context: dict[str, Any] = {"greedy_reward": _greedy_reward(sample, method)}
+    if step:
+        context["batch_rewards"] = step.batch_rewards
+    _, is_gated = with_length_penalty(sample, method.config.algorithm.length_penalty)
 
-    advantages = np.zeros(len(episodes))  # Advantages from a critic or a teacher are added later, to each token.
+    advantages = np.zeros(len(episodes))  # The advantages of single tokens are added later.
     estimated = redistributed = of_turns = None
     estimator = spec.group_estimator
     if estimator:
         has_baseline = len(episodes) >= estimator.min_group_size  # A player may have had a turn in only one game.
         if estimator.credits_turns:
-            unweighted = estimator.of_turns(rewards, episodes) if has_baseline else [np.zeros(episodes[0].turns)]
+            unweighted = [np.zeros(episodes[0].turns)]
+            if has_baseline:
+                unweighted = estimator.of_turns(rewards, episodes, **context)
             advantages = np.array([of_episode[0] for of_episode in unweighted])
             of_turns = [tuple((spec.reward_weight * of_episode).tolist()) for of_episode in unweighted]
         elif has_baseline:
-            advantages = estimator.of_group(rewards, episodes)
+            advantages = estimator.of_group(rewards, episodes, **context)
         estimated = advantages.tolist()
         gar = method.config.source_spec(sample.draw.source).reward.gar
         if gar.enable:
@@ -84,7 +99,33 @@ def _advantages_of_one_player(sample: Sample, method: Method) -> GroupAdvantages
 
     has_trained_tokens = [episode.trained_length > 0 for episode in episodes]
     advantages = np.where(has_trained_tokens, spec.reward_weight * advantages, 0.0)
-    return GroupAdvantages(rewards.tolist(), advantages.tolist(), is_gated, estimated, redistributed, of_turns)
+    return GroupAdvantages(
+        rewards.tolist(), advantages.tolist(), is_gated, estimated, redistributed, of_turns, context["greedy_reward"]
+    )
+
+
+def penalised_rewards(sample: Sample, method: Method, kl_costs: dict[int, float]) -> NDArray[np.float64]:
+    """Return the rewards of one player's group after all penalties. `kl_costs` is as in StepFacts."""
+    episodes = sample.scored
+    rewards, _ = with_length_penalty(sample, method.config.algorithm.length_penalty)
+    rewards = rewards - [
+        overlong_cost(episode, sample, method) + kl_costs.get(id(episode), 0.0) for episode in episodes
+    ]
+    # A hack or a broken grader must not come out ahead of an honest attempt by being short.
+    return np.where([episode.forfeits for episode in episodes], rewards.min(initial=np.inf), rewards)
+
+
+def overlong_cost(episode: Episode, sample: Sample, method: Method) -> float:
+    """Return what algorithm.overlong_penalty takes from the reward of one of the group's episodes."""
+    limit = method.config.source_spec(sample.draw.source).data.max_response_length
+    return overlong_penalty(episode.response_length, limit, method.config.algorithm.overlong_penalty)
+
+
+def _greedy_reward(sample: Sample, method: Method) -> float:
+    """Return the reward that the greedy episode would have as one more of its group, or 0 if there is none."""
+    if sample.greedy is None:
+        return 0.0
+    return float(penalised_rewards(replace(sample, episodes=(*sample.episodes, sample.greedy)), method, {})[-1])
 
 
 def with_lowest_scores(batch: list[Sample]) -> list[Sample]:
@@ -112,6 +153,9 @@ def _rejection_of_one_player(sample: Sample, method: Method) -> Rejection | None
     spec = method.advantages_of(sample.draw.source)
     if len(episodes) < spec.min_group_size:
         return "failed"
+    has_greedy_score = sample.greedy is not None and sample.greedy.verdict.score is not None
+    if method.plays_greedy_episode(sample.draw.source) and not has_greedy_score:
+        return "failed"
     if sample.grading.error:  # Without its graders' verdict, a hack would train as a pass.
         return "failed"
     if spec.min_group_size > 1 and not any(episode.verdict.is_graded for episode in episodes):
@@ -135,15 +179,13 @@ def _advantages_for_filter(sample: Sample, method: Method) -> list[float]:
     ]
 
 
-def _with_length_penalty(
-    sample: Sample, passed: NDArray[np.bool_], config: LengthPenaltyConfig
-) -> tuple[NDArray[np.float64], bool]:
+def with_length_penalty(sample: Sample, config: LengthPenaltyConfig) -> tuple[NDArray[np.float64], bool]:
     """Return the rewards, and whether the penalty is on but too few episodes passed."""
     rewards = np.array(sample.rewards)
     if not config.enable:
         return rewards, False
     lengths = np.array([[_length(episode, measure) for episode in sample.scored] for measure in config.measures], float)
-    penalties = length_penalties(lengths, passed, config)
+    penalties = length_penalties(lengths, np.array([episode.passed for episode in sample.scored]), config)
     if penalties is None:
         return rewards, True
     # The penalty stops at 0, or a pass with a poor rubric would sink below a failure.

@@ -12,9 +12,10 @@ import numpy as np
 from verl_lite.algo.aggregation import token_weights
 from verl_lite.algo.method import Method
 from verl_lite.algo.shaping import Scales, segment_scales
+from verl_lite.algo.whitening import Moments
 from verl_lite.config.schema import SegmentPenaltyConfig
 from verl_lite.core.trajectory import Draw, Episode, Sample
-from verl_lite.schedule.credit import group_advantages
+from verl_lite.schedule.credit import StepFacts, group_advantages, penalised_rewards
 
 # Groups stay whole until a rank holds this much of its share; single episodes then even the ranks out.
 _WHOLE_GROUP_SHARE = 0.9
@@ -32,6 +33,9 @@ class BatchItem:
     scales: Scales = (1.0, 1.0)  # on the advantage, in its clean turns and in those that the segment penalty flagged
     turn_advantages: tuple[float, ...] | None = None  # in the place of `advantage`, if each turn has its own
     columns: dict[str, object] = field(default_factory=dict)  # handles to per-token arrays in the object store
+    greedy_reward: float = 0.0  # of its group's greedy episode, if the estimator takes that
+    reference_kl: float = 0.0  # the sum over its tokens, once the reference has scored them
+    kl_cost: float = 0.0  # what `reward` has lost for that, under algorithm.kl_reward_coef
     teacher_kl: float | None = None  # the mean over its tokens, once a teacher has scored them
 
     @property
@@ -47,23 +51,64 @@ def plan_step(batch: list[Sample], method: Method) -> list[list[BatchItem]]:
     count = max(1, round(len(batch) / size)) if size else 1
     bounds = [index * len(batch) // count for index in range(count + 1)]
     plan = [_mini_batch_items(batch[start:end], method) for start, end in itertools.pairwise(bounds)]
-    _set_segment_scales([item for mini_batch in plan for item in mini_batch], config.algorithm.penalties.segment)
+    assign_advantages(batch, [item for mini_batch in plan for item in mini_batch], method)
     return plan
 
 
 def _mini_batch_items(samples: list[Sample], method: Method) -> list[BatchItem]:
+    """Return the episodes of one optimizer step with their weights, and without advantages yet."""
+    config = method.config
     lengths = [[episode.response_length for episode in sample.scored] for sample in samples]
-    counts = [min(1.0, method.config.rollout.n / sample.attempts) for sample in samples]
-    weights = iter(token_weights(lengths, method.config.actor.loss_agg_mode, counts).tolist())
-    items = []
-    for sample in samples:
-        group = group_advantages(sample, method)
-        for index, episode in enumerate(sample.scored):
-            item = BatchItem(sample.draw, episode, group.advantages[index], next(weights), group.rewards[index])
+    counts = [min(1.0, config.rollout.n / sample.attempts) for sample in samples]
+    horizon = config.actor.loss_scale_factor or config.data.max_response_length
+    weights = iter(token_weights(lengths, config.actor.loss_agg_mode, counts, horizon).tolist())
+    return [BatchItem(sample.draw, episode, 0.0, next(weights)) for sample in samples for episode in sample.scored]
+
+
+def assign_advantages(batch: list[Sample], items: list[BatchItem], method: Method) -> None:
+    """Set the reward and the advantage of each item. They are those of the batch's scored episodes, in their order."""
+    if method.estimator.takes("batch_rewards"):  # All rewards must be known before any group's advantages.
+        _set_rewards(batch, items, method)
+    _credit_groups(batch, items, method)
+    if method.estimator.is_whitened and not method.estimator.credits_tokens:
+        _whiten([item for item in items if item.episode.trained_length])
+    _set_segment_scales(items, method.config.algorithm.penalties.segment)
+
+
+def step_facts(items: list[BatchItem]) -> StepFacts:
+    """Return what the advantages of a group need to know of the whole step, whose items these are."""
+    rewards = np.array([item.reward for item in items])
+    rewards.flags.writeable = False  # All groups get the same array.
+    return StepFacts(rewards, {id(item.episode): item.kl_cost for item in items if item.kl_cost})
+
+
+def _set_rewards(batch: list[Sample], items: list[BatchItem], method: Method) -> None:
+    kl_costs = step_facts(items).kl_costs
+    item_of = {id(item.episode): item for item in items}
+    for group in (group for sample in batch for group in sample.by_player()):
+        for episode, reward in zip(group.scored, penalised_rewards(group, method, kl_costs).tolist(), strict=True):
+            item_of[id(episode)].reward = reward
+
+
+def _credit_groups(batch: list[Sample], items: list[BatchItem], method: Method) -> None:
+    facts = step_facts(items)
+    remaining_items = iter(items)
+    for sample in batch:
+        group = group_advantages(sample, method, facts)
+        for index, item in enumerate(itertools.islice(remaining_items, len(group.rewards))):
+            item.reward = group.rewards[index]
+            item.advantage = group.advantages[index]
+            item.greedy_reward = group.greedy_reward
             if group.of_turns:
                 item.turn_advantages = group.of_turns[index]
-            items.append(item)
-    return items
+
+
+def _whiten(items: list[BatchItem]) -> None:
+    advantages = np.array([item.advantage for item in items])
+    tokens = np.array([item.episode.trained_length for item in items])
+    moments = Moments.of_sums(tokens.sum(), tokens @ advantages, tokens @ advantages**2)
+    for item, advantage in zip(items, moments.whiten(advantages).tolist(), strict=True):
+        item.advantage = advantage
 
 
 def _set_segment_scales(items: list[BatchItem], config: SegmentPenaltyConfig) -> None:

@@ -93,6 +93,8 @@ class Scheduler:
         # An episode of a partial group may need no more tokens, so the size of a wave with one is not known.
         if self._lockstep and not any(order.partial_group for order in orders):
             requests = Counter(replica for order in orders for replica in order.replicas)
+            method = self.sampler.method
+            requests.update(order.replicas[0] for order in orders if method.plays_greedy_episode(order.draw.source))
             orders = [replace(order, waves=tuple(requests[replica] for replica in order.replicas)) for order in orders]
         return orders
 

@@ -12,9 +12,10 @@ import zlib
 from collections import defaultdict
 from typing import Any
 
+from verl_lite.algo.method import Method
 from verl_lite.config.defaults import default_config
 from verl_lite.config.hiding import without_secrets
-from verl_lite.config.schema import SAMPLING_KEYS, UNMIXED, Config
+from verl_lite.config.schema import ADAPTER_WEIGHTS, SAMPLING_KEYS, UNMIXED, Config
 from verl_lite.core.task import Task, task_key
 from verl_lite.data.dataset import Dataset
 from verl_lite.storage.digests import digest_of, file_digest, model_digest
@@ -28,7 +29,7 @@ LORA = "model.lora_rank, lora_alpha or target_modules"
 REPLY_FORMAT = "the format of tool calls and reasoning"
 
 _ROLLOUT_KEYS = (*SAMPLING_KEYS, "candidate_replay", "candidate_cap", "enable_rollout_routing_replay")
-_DATA_KEYS = ("max_prompt_length", "max_response_length", "apply_chat_template_kwargs")
+_DATA_KEYS = ("max_prompt_length", "long_prompts", "max_response_length", "apply_chat_template_kwargs")
 # These change how fast episodes come or where they run, and not what they are.
 _RESOURCE_KEYS = ("max_concurrent", "num_workers", "kubernetes")
 # A plug-in, script, harness or file of rubrics, alone or as a word of a command. Their paths are absolute by now.
@@ -42,6 +43,8 @@ def origin_of(config: Config, dataset: Dataset, initial: Manifest | None, reply_
     """
     model = config.model
     lora_settings = [model.lora_rank, model.lora_alpha, sorted(model.target_modules)] if model.lora_rank else None
+    if lora_settings and (model.exclude_modules or model.lora_adapter_path):
+        lora_settings += [sorted(model.exclude_modules), _adapter_digest(config)]
     identity = {
         "model.path": model_digest(config.model.path),
         TASKS: digest_of([dataset.fingerprint(), bool(config.data.sources)]),
@@ -94,6 +97,11 @@ def fingerprints(
     return {source: by_name[config.mixed_as(source)] for source in {task.source for task in tasks}}
 
 
+def _adapter_digest(config: Config) -> str:
+    folder = config.model.lora_adapter_path
+    return file_digest(os.path.join(folder, ADAPTER_WEIGHTS)) if folder else ""
+
+
 def _episode_settings(config: Config, source_name: str) -> dict[str, Any]:
     """Return the settings that decide a source's episodes and their scores."""
     source = config.source_spec(source_name)
@@ -105,6 +113,8 @@ def _episode_settings(config: Config, source_name: str) -> dict[str, Any]:
     return sections | {
         "rollout": {key: getattr(config.rollout, key) for key in _ROLLOUT_KEYS},
         "data": {key: getattr(source.data, key) for key in _DATA_KEYS},
+        "greedy_episode": Method(config).plays_greedy_episode(source_name),
+        "adapter": _adapter_digest(config),
         "expert_format": config.actor.expert_format,
         "load_in_4bit": config.model.load_in_4bit,
         "penalties": dataclasses.asdict(config.algorithm.penalties),

@@ -28,6 +28,7 @@ _RUN_KEYS = (
     *("rollout.candidate_replay", "rollout.candidate_cap", "rollout.enable_rollout_routing_replay"),
     *("actor.policy_loss", "actor.loss_agg_mode", "actor.clip_ratio_low", "actor.clip_ratio_high"),
     *("actor.clip_ratio_c", "actor.kl_loss_coef", "actor.kl_loss_type", "actor.entropy_coeff", "actor.expert_format"),
+    *("actor.loss_scale_factor", "data.long_prompts"),
     *("critic.model", "critic.cliprange_value", "algorithm", "data.apply_chat_template_kwargs"),
 )
 _NETWORK = "sandbox.network"
@@ -53,7 +54,7 @@ _CODE_KEYS = (
 )
 _MODEL_KEYS = ("critic.model.path", "distill.teacher", "reward.model.path")
 # In these sections, text is one of a few fixed words unless it names a plug-in, and so holds no secret.
-_CHOICE_SECTIONS = ("actor.", "algorithm.")
+_CHOICE_SECTIONS = ("actor.", "algorithm.", "data.long_prompts")
 _SOURCE_PREFIX = re.compile(r"data\.sources\.[^.]+\.")
 # The defaults of these keys have changed since format 1, so a difference need not be the user's doing.
 _CHANGED_DEFAULTS = ("reward.timeout_score", "reward.gar.enable")
@@ -159,6 +160,8 @@ def _recorded(key: str, value: Any) -> str:
     """Return a value as it is recorded: as text if it is safe to quote, and otherwise as a digest."""
     if key in _MODEL_KEYS and value:
         return _DIGEST + digest_of(model_digest(value))
+    if key == "distill.teacher_by_source":
+        return _DIGEST + digest_of({source: model_digest(path) for source, path in value.items()})
     if key == _NETWORK:  # Null gives no sandbox the network, just as false does.
         return json.dumps(bool(value))
     is_numeric = all(isinstance(item, int | float) for item in (value if isinstance(value, list) else [value]))

@@ -35,8 +35,12 @@ def find_start(checkpoints: Checkpoints, origin: Origin, *, allow_changes: bool)
         step = checkpoints.adopt()
     if step is None:
         return Start()
+    return start_at(checkpoints, checkpoints.open(step), origin, allow_changes=allow_changes)
 
-    manifest = checkpoints.open(step)
+
+def start_at(checkpoints: Checkpoints, manifest: Manifest, origin: Origin, *, allow_changes: bool) -> Start:
+    """Return the start from one checkpoint. Raises UsageError if it is of a run that differs."""
+    step = manifest.step
     changed = _identity_changes(manifest.origin, origin)
     if changed and step == 0:  # Nothing was trained yet, so nothing is lost by starting anew.
         return Start()

@@ -43,19 +43,19 @@ STORED_CLASSES: dict[type, StoredClass] = {
     trajectory.Sequence: _stored(
         "Sequence",
         "messages contexts response response_length turns ending conversations activity score artifacts tool_rewards "
-        "turn_rewards player game is_unfinished",
+        "turn_rewards player game is_unfinished pass_score",
     ),
-    trajectory.Verdict: _stored("Verdict", "score status error extra artifacts traceback is_unfinished"),
+    trajectory.Verdict: _stored("Verdict", "score status error extra artifacts traceback is_unfinished answer_id"),
     trajectory.Grade: _stored("Grade", "rubric quality hack"),
     trajectory.PenaltyCounts: _stored("Faults", "flags masked_tokens shaped_tokens dropped_contexts"),
     trajectory.Episode: _stored(
         "Episode",
         "verdict response_length total_length turns ending oldest_version newest_version payload activity "
-        "grade penalties=faults longest_context turn_rewards player game",
+        "grade penalties=faults longest_context turn_rewards player game pass_score",
     ),
     trajectory.Draw: _stored("Draw", "id task_index source"),
     trajectory.Grading: _stored("Grading", "counts error seconds"),
-    trajectory.Sample: _stored("Sample", "draw episodes rollout_s grading lowest_score"),
+    trajectory.Sample: _stored("Sample", "draw episodes rollout_s grading lowest_score greedy"),
     trajectory.Completion: _stored("Completion", "token_ids sampled reason routes"),
     partial.Turn: _stored("Turn", "prompt completion"),
     partial.Observation: _stored(

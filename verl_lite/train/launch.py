@@ -12,6 +12,7 @@ from verl_lite.cluster.pools.ranks import StartingWeights
 from verl_lite.cluster.runtime import ray_session
 from verl_lite.cluster.shipping.send import ship
 from verl_lite.cluster.workers.host_setup import ContextLimits
+from verl_lite.config.planned import with_values
 from verl_lite.config.schema import Config
 from verl_lite.core.errors import WorkerLost
 from verl_lite.metrics.reporter import Reporter
@@ -20,6 +21,7 @@ from verl_lite.preflight.run import Run, prepare
 from verl_lite.rollout.protocol import EngineName
 from verl_lite.rollout.selection import installed_vllm_build
 from verl_lite.schedule.sampler import Sampler
+from verl_lite.storage.importing import import_checkpoint
 from verl_lite.storage.resume import Start
 from verl_lite.train.announcement import announce
 from verl_lite.train.controller import Controller
@@ -35,6 +37,8 @@ def launch(config: Config) -> str:
     _refuse_misfit_early(run)
     run.create_folders()
     with run.lock.held():
+        if config.trainer.resume_from_path:
+            import_checkpoint(run.folder, config.trainer.resume_from_path)
         start = run.find_start()
         if run.is_done(start):
             advice = "Raise trainer.total_training_steps to go on"
@@ -104,7 +108,9 @@ async def _attempt(
     check_nodes(run.config, placement, engine, run.folder)
     run = _follow_memory_plan(run, placement, engine)
     announce(run, start, sampler, placement.layout, engine)
-    shipment = ship(run.config, run.dataset.train + run.dataset.validation, placement)
+    # The schedule of the learning rate needs the number of steps, which may have been given in epochs.
+    config = with_values(run.config, {"trainer.total_training_steps": run.total_steps})
+    shipment = ship(config, run.dataset.train + run.dataset.validation, placement)
 
     async with contextlib.AsyncExitStack() as stack:
         pools = Pools(shipment.config, run.method, placement, engine)

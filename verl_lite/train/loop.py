@@ -9,7 +9,7 @@ from verl_lite.cluster.pools.actor import ActorClient
 from verl_lite.cluster.pools.critic import CriticClient
 from verl_lite.cluster.pools.reference import ReferenceClient
 from verl_lite.cluster.pools.weight_sync import WeightSync
-from verl_lite.train.advantages import compute_advantages
+from verl_lite.train.advantages import compute_advantages, credit_with_logprobs
 from verl_lite.train.collector import Collector
 from verl_lite.train.profiler import StepProfiler
 from verl_lite.train.progress import TrainingProgress
@@ -43,6 +43,7 @@ async def train_steps(
         with recorder.timing("update_actor"):
             await weight_sync.begin_update(batch)
             await reference.add_logprobs(batch)
+            await credit_with_logprobs(batch, method, actor)
             progress.begin_update()
             await critic.update(batch)
             await actor.update(batch)

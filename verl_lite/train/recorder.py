@@ -79,7 +79,7 @@ class StepRecorder:
             await self._measure_peak_memory(batch, "update_critic", self._pools.critic)
             await self._measure_peak_memory(batch, "ref", self._pools.reference)
             method = self._run.method
-            if method.needs_critic or method.teachers:  # Their advantages were not yet known at the first log.
+            if any(map(method.has_late_advantages, method.config.weights)):  # The first log could not know them.
                 await self.log_episodes(batch)
             if batch.version == 0:
                 await self._replay.keep_first(batch.groups.samples)

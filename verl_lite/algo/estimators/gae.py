@@ -3,15 +3,15 @@
 import numpy as np
 from numpy.typing import NDArray
 
+from verl_lite.algo.estimators.returns import discounted_sums
 
-def gae_advantages(values: NDArray[np.float32], reward: float, gamma: float, lam: float) -> NDArray[np.float32]:
-    """Return A_t = Σ_k (γλ)^k · δ_(t+k), with δ_t = γ·V_(t+1) − V_t, and for the last token δ = reward − V.
 
-    Both arrays have the shape [tokens], for the trained tokens of one episode.
+def gae_advantages(
+    values: NDArray[np.float32], token_rewards: NDArray[np.float64], gamma: float, lam: float
+) -> NDArray[np.float64]:
+    """Return A_t = Σ_k (γλ)^k · δ_(t+k), with δ_t = r_t + γ·V_(t+1) − V_t. After the last token, V is 0.
+
+    All arrays have the shape [tokens], for the trained tokens of one episode.
     """
-    advantages = np.append(gamma * values[1:].astype(np.float64), reward) - values
-    span = 1
-    while span < len(advantages):  # Each round doubles the number of terms in every sum.
-        advantages[:-span] += (gamma * lam) ** span * advantages[span:]
-        span *= 2
-    return np.asarray(advantages, np.float32)
+    next_values = np.append(values[1:].astype(np.float64), 0.0)
+    return discounted_sums(token_rewards + gamma * next_values - values, gamma * lam)

@@ -3,9 +3,10 @@
 from torch import Tensor
 
 
-def teacher_advantages(teacher_logprobs: Tensor, old_logprobs: Tensor) -> Tensor:
+def teacher_advantages(teacher_logprobs: Tensor, old_logprobs: Tensor, clip: float | None = None) -> Tensor:
     """Return A = log teacher − log student, with which the policy gradient lowers KL(student ‖ teacher).
 
     All tensors have the shape [tokens]. The trainer adds this to whatever advantage the reward gives.
     """
-    return teacher_logprobs - old_logprobs
+    advantages = teacher_logprobs - old_logprobs
+    return advantages.clamp(-clip, clip) if clip else advantages

@@ -4,6 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from verl_lite.algo.estimators.grpo import grpo_advantages
+from verl_lite.algo.estimators.returns import discounted_sums
 
 Numbers = NDArray[np.float64]
 
@@ -13,7 +14,7 @@ def turn_grpo_advantages(turn_rewards: list[Numbers], gamma: float) -> list[Numb
 
     The mean is over the episodes that have a turn t. Both lists have one array of the shape [turns] for each episode.
     """
-    returns = [_returns(rewards, gamma) for rewards in turn_rewards]
+    returns = [discounted_sums(rewards, gamma) for rewards in turn_rewards]
     advantages = [np.zeros(len(rewards)) for rewards in turn_rewards]
     for turn in range(max(map(len, returns))):
         members = [member for member, of_member in enumerate(returns) if turn < len(of_member)]
@@ -22,10 +23,3 @@ def turn_grpo_advantages(turn_rewards: list[Numbers], gamma: float) -> list[Numb
         for member, advantage in zip(members, relative, strict=True):
             advantages[member][turn] = advantage
     return advantages
-
-
-def _returns(rewards: Numbers, gamma: float) -> Numbers:
-    returns = rewards.copy()
-    for turn in reversed(range(len(returns) - 1)):
-        returns[turn] += gamma * returns[turn + 1]
-    return returns

@@ -19,7 +19,7 @@ def ppo_loss(
     clip_ratio_c: float | None,
 ) -> tuple[Tensor, dict[str, Tensor]]:
     """Return −min(r·A, clip(r, 1 − low, 1 + high)·A), where r = π/π_old. Where A < 0, r is also capped at c."""
-    ratio = (logprobs - old_logprobs).clamp(-_MAX_LOG_RATIO, _MAX_LOG_RATIO).exp()
+    ratio = probability_ratio(logprobs, old_logprobs)
     is_positive = advantages >= 0
     clipped = torch.where(
         is_positive,
@@ -27,3 +27,8 @@ def ppo_loss(
         ratio.clamp(1 - clip_ratio_low, clip_ratio_c),
     )
     return -advantages * clipped, clip_fractions(is_positive, ratio < clipped, ratio > clipped)
+
+
+def probability_ratio(logprobs: Tensor, old_logprobs: Tensor) -> Tensor:
+    """Return π/π_old."""
+    return (logprobs - old_logprobs).clamp(-_MAX_LOG_RATIO, _MAX_LOG_RATIO).exp()

@@ -75,7 +75,7 @@ class Pools:
         peers = [
             Peers(replicas.handles, reward_hosts.handles, self.stores.handles, slot.node) for slot in harness_slots
         ]
-        self.actor = ActorClient(trainer_ranks, config, layout)
+        self.actor = ActorClient(trainer_ranks, config, layout, self.stores)
         self.critic = CriticClient(critic_ranks, config, layout, self.stores)
         self.reference = ReferenceClient(reference_ranks, config, layout, self.stores, method)
         self.rollout = RolloutClient(replicas, config, engine, on_gpu=layout.on_gpu)

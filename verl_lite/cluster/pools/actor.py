@@ -3,12 +3,14 @@
 from collections import Counter, defaultdict
 
 from verl_lite.cluster.pool import Pool
-from verl_lite.cluster.pools.ranks import LearnerClient, StartingWeights
+from verl_lite.cluster.pools.ranks import LearnerClient, StartingWeights, stores_beside
 from verl_lite.cluster.train_batch import TrainBatch
 from verl_lite.cluster.workers.ranks import TrainerRank
+from verl_lite.cluster.workers.store import PayloadStore
 from verl_lite.cluster.workers.weight_sender import Receivers
 from verl_lite.config.schema import Config
 from verl_lite.core.trajectory import Sample
+from verl_lite.learner.rows import ADVANTAGES, REF_LOGPROBS
 from verl_lite.schedule.layout import DeviceLayout
 from verl_lite.schedule.plan import BatchItem
 from verl_lite.storage.checksums import StoredFile
@@ -18,8 +20,11 @@ from verl_lite.storage.run_folder import RunFolder
 class ActorClient(LearnerClient[TrainerRank]):
     """Trains the policy, which verl calls the actor."""
 
-    def __init__(self, pool: Pool[TrainerRank], config: Config, layout: DeviceLayout) -> None:
+    def __init__(
+        self, pool: Pool[TrainerRank], config: Config, layout: DeviceLayout, stores: Pool[PayloadStore]
+    ) -> None:
         super().__init__(pool, config, layout)
+        self._stores = stores_beside(layout.actor, stores)
         self._is_on_device = True
 
     async def start(self, weights: StartingWeights) -> None:
@@ -37,6 +42,28 @@ class ActorClient(LearnerClient[TrainerRank]):
         shares = self._share_mini_batches(batch.mini_batches)
         metrics_of_ranks = await self.pool.scatter(TrainerRank.update, [(share, batch.version) for share in shares])
         batch.metrics |= metrics_of_ranks[0]  # Every rank returns the totals of all.
+
+    async def add_base_logprobs(self, batch: TrainBatch) -> None:
+        """Do what a reference pool would, with the model under the LoRA adapters."""
+        was_on_device = self._is_on_device
+        await self.onload()
+        shares = self._share_items(batch.items)
+        estimator = self._config.algorithm.kl_penalty
+        arguments = [(share, store, estimator) for share, store in zip(shares, self._stores, strict=True)]
+        columns_of_ranks = await self.pool.scatter(TrainerRank.score_with_base, arguments)
+        for item, kl_sum in self._attach(REF_LOGPROBS, shares, columns_of_ranks):
+            item.reference_kl = kl_sum
+        if not was_on_device:  # A critic may need the room next.
+            await self.offload()
+
+    async def credit_tokens(self, batch: TrainBatch) -> None:
+        """Give each episode a column of token advantages, whose mean becomes its advantage."""
+        shares = self._share_items([item for item in batch.items if item.weight])  # A probe has no weight.
+        columns_of_ranks = await self.pool.scatter(
+            TrainerRank.credit_tokens, list(zip(shares, self._stores, strict=True))
+        )
+        for item, mean in self._attach(ADVANTAGES, shares, columns_of_ranks):
+            item.advantage = mean
 
     async def mean_logprobs(self, samples: list[Sample]) -> dict[str, float]:
         """Return the policy's mean log-prob of the trained tokens in the groups, for each source."""

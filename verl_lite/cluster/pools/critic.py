@@ -41,9 +41,8 @@ class CriticClient(LearnerClient[CriticRank]):
         results = await self.pool.scatter(CriticRank.update, arguments)
         await self.pool.call(CriticRank.offload)
 
-        for share, (columns, _) in zip(shares, results, strict=True):
-            for item, column in zip(flatten(share), columns, strict=True):
-                item.columns[ADVANTAGES] = column.reference
-                item.advantage = column.summary
+        columns_of_ranks = [columns for columns, _ in results]
+        for item, mean in self._attach(ADVANTAGES, [flatten(share) for share in shares], columns_of_ranks):
+            item.advantage = mean
         _, metrics = results[0]  # Every rank returns the totals of all.
         batch.metrics |= metrics

@@ -6,7 +6,7 @@ from typing import Generic, TypeVar
 from verl_lite.cluster.handle import WorkerHandle
 from verl_lite.cluster.pool import Pool
 from verl_lite.cluster.train_batch import MiniBatches
-from verl_lite.cluster.workers.ranks import LearningRank, ModelRank
+from verl_lite.cluster.workers.ranks import LearningRank, ModelRank, StoredColumn
 from verl_lite.cluster.workers.store import PayloadStore
 from verl_lite.config.schema import Config
 from verl_lite.schedule.layout import DeviceLayout, DeviceSlot
@@ -50,6 +50,18 @@ class RanksClient(Generic[AnyRank]):
         """Return each rank's share of the episodes. The ranks that split a sequence among them get the same share."""
         shares = balance(items, len(self.pool) // self._ranks_per_sequence)
         return [share for share in shares for _ in range(self._ranks_per_sequence)]
+
+    def _attach(
+        self, name: str, shares: list[list[BatchItem]], columns_of_ranks: list[list[StoredColumn]]
+    ) -> list[tuple[BatchItem, float]]:
+        """Give each episode the column that its rank has made, and return it with the column's summary."""
+        summaries = []
+        # The ranks that split a sequence all return the same, so one of them stands for the rest.
+        for rank in range(0, len(self.pool), self._ranks_per_sequence):
+            for item, column in zip(shares[rank], columns_of_ranks[rank], strict=True):
+                item.columns[name] = column.reference
+                summaries.append((item, column.summary))
+        return summaries
 
     def _share_mini_batches(self, mini_batches: MiniBatches) -> list[MiniBatches]:
         """Return, for each rank, its share of every mini-batch."""

@@ -8,7 +8,7 @@ from verl_lite.cluster.pools.ranks import RanksClient, StartingWeights, stores_b
 from verl_lite.cluster.train_batch import TrainBatch
 from verl_lite.cluster.workers.ranks import ReferenceRank
 from verl_lite.cluster.workers.store import PayloadStore
-from verl_lite.config.schema import Config
+from verl_lite.config.schema import Config, KlEstimator
 from verl_lite.learner.rows import REF_LOGPROBS, TEACHER_LOGPROBS
 from verl_lite.schedule.layout import DeviceLayout
 from verl_lite.schedule.plan import BatchItem
@@ -47,7 +47,9 @@ class ReferenceClient(RanksClient[ReferenceRank]):
     async def add_logprobs(self, batch: TrainBatch) -> None:
         """Give each episode a column of the reference's log-probs, and one of its teacher's if it has a teacher."""
         if self._has_reference:
-            await self._add_column(_REFERENCE, REF_LOGPROBS, batch.items)
+            estimator = self._config.algorithm.kl_penalty
+            for item, kl_sum in await self._add_column(_REFERENCE, REF_LOGPROBS, batch.items, estimator):
+                item.reference_kl = kl_sum
 
         kl_sums = defaultdict[str, float](float)
         token_counts = Counter[str]()
@@ -55,7 +57,7 @@ class ReferenceClient(RanksClient[ReferenceRank]):
             items = [item for item in batch.items if item.weight and self._teacher_of(item) == teacher]
             if not items:
                 continue
-            for item, kl_sum in await self._add_column(teacher, TEACHER_LOGPROBS, items):
+            for item, kl_sum in await self._add_column(teacher, TEACHER_LOGPROBS, items, "kl"):
                 kl_sums[item.draw.source] += kl_sum
                 token_counts[item.draw.source] += item.episode.trained_length
                 item.teacher_kl = kl_sum / item.episode.trained_length
@@ -67,23 +69,18 @@ class ReferenceClient(RanksClient[ReferenceRank]):
         if self._shares_devices:
             await self.pool.call(ReferenceRank.offload, name)
 
-    async def _add_column(self, model: str, column_name: str, items: list[BatchItem]) -> list[tuple[BatchItem, float]]:
+    async def _add_column(
+        self, model: str, column_name: str, items: list[BatchItem], estimator: KlEstimator
+    ) -> list[tuple[BatchItem, float]]:
         """Add one model's log-probs to the episodes. Return each with its KL to that model, summed over its tokens."""
         shares = self._share_items(items)
-        arguments = [(model, share, store) for share, store in zip(shares, self._stores, strict=True)]
+        arguments = [(model, share, store, estimator) for share, store in zip(shares, self._stores, strict=True)]
         if self._shares_devices:
             await self.pool.call(ReferenceRank.onload, model)
         columns_of_ranks = await self.pool.scatter(ReferenceRank.score, arguments)
         if self._shares_devices:
             await self.pool.call(ReferenceRank.offload, model)
-
-        kl_sums = []
-        # The ranks that split a sequence all return the same, so one of them stands for the rest.
-        for rank in range(0, len(self.pool), self._ranks_per_sequence):
-            for item, column in zip(shares[rank], columns_of_ranks[rank], strict=True):
-                item.columns[column_name] = column.reference
-                kl_sums.append((item, column.summary))
-        return kl_sums
+        return self._attach(column_name, shares, columns_of_ranks)
 
     def _teacher_of(self, item: BatchItem) -> str | None:
-        return self._config.source_spec(item.draw.source).distill.teacher
+        return self._config.source_spec(item.draw.source).distill.teacher_of(item.draw.source)

@@ -1,19 +1,22 @@
 """Plays, scores and grades one group of episodes inside a harness host."""
 
+import asyncio
 import functools
 import time
 from collections import Counter
 from dataclasses import dataclass, replace
 
+from verl_lite.agent.harness import Harness
 from verl_lite.agent.journal import Journal
 from verl_lite.agent.model import Model
 from verl_lite.agent.runner import Runner
 from verl_lite.agent.spec import AgentSpecs
-from verl_lite.agent.token_model import GenerationSpec, TokenModel
+from verl_lite.agent.token_model import Generate, GenerationSpec, TokenModel
 from verl_lite.algo.method import Method
 from verl_lite.chat.template import ChatTemplate
 from verl_lite.cluster.workers.host_setup import HostSetup
 from verl_lite.cluster.workers.peers import PeerClient
+from verl_lite.core.errors import UsageError
 from verl_lite.core.players import indices_by_player
 from verl_lite.core.seeds import derive_seed
 from verl_lite.core.task import Task
@@ -73,7 +76,7 @@ class GroupPlayer:
         def note_generated(member: int) -> None:
             group.progress.ended[0, member] = True
 
-        played = await self._runner.run_group(
+        playing = self._runner.run_group(
             task,
             harness,
             models,
@@ -83,6 +86,11 @@ class GroupPlayer:
             journals=group.journals,
             first_game=order.earlier_attempts,
         )
+        if is_training and self._method.plays_greedy_episode(task.source):
+            played, greedy = await asyncio.gather(playing, self._play_greedily(group, task, harness))
+        else:
+            played = await playing
+            greedy = None
         rollout_s = self._runner.clock.seconds() - group.start_s
 
         sequences = [sequence for sequence, _ in played]
@@ -92,7 +100,7 @@ class GroupPlayer:
             Episode.of(sequence, verdict, payload)
             for (sequence, verdict), payload in zip(played, payloads, strict=True)
         )
-        sample = Sample(order.draw, episodes, rollout_s, Grading(dict(usage)))
+        sample = Sample(order.draw, episodes, rollout_s, Grading(dict(usage)), greedy=greedy)
         if not (is_training and agent_spec.source.reward.has_graders):
             return sample
         for journal in group.journals:
@@ -100,6 +108,18 @@ class GroupPlayer:
         for members in indices_by_player(sequences).values():
             sample = await self._graded(sample, task, sequences, members)
         return sample
+
+    async def _play_greedily(self, group: RunningGroup, task: Task, harness: Harness) -> Episode:
+        """Play one more episode, at temperature 0. It is not trained on, and no checkpoint keeps its journal."""
+        order = group.order
+        generate = functools.partial(self._peers.generate, order.replicas[0])
+        generation = self._generation(order, task, generate, member=0)
+        model = TokenModel(replace(generation, sampling=Sampling(temperature=0.0)), order.seed)
+        played = await self._runner.run_group(task, harness, [model], training=True)
+        if len(played) > 1:
+            raise UsageError("algorithm.adv_estimator: a game of several players has no one greedy reward")
+        [(sequence, verdict)] = played
+        return Episode.of(sequence, verdict)
 
     def _model(self, group: RunningGroup, task: Task, member: int) -> Model:
         """Return what gives one episode its replies: the policy, or a transcript."""
@@ -124,6 +144,10 @@ class GroupPlayer:
             journal.waits_for("the agent", "tools")
             return completion
 
+        generation = self._generation(order, task, generate, member)
+        return TokenModel(generation, derive_seed(order.seed, order.earlier_attempts + member), journal)
+
+    def _generation(self, order: RolloutOrder, task: Task, generate: Generate, member: int) -> GenerationSpec:
         if order.validation:
             sampling = Sampling.for_validation(self._config)
             limits = self._limits.validation
@@ -131,15 +155,15 @@ class GroupPlayer:
             sampling = Sampling.for_training(self._config)
             limits = self._limits.training
         source = self._config.source_spec(task.source)
-        generator = GenerationSpec(
+        return GenerationSpec(
             self._chat,
             generate,
             sampling,
             max_response_length=source.data.max_response_length,
             max_model_len=limits[source.name],
             wave=order.waves[member] if order.waves else 1,
+            kept_prompt_tokens=source.data.kept_prompt_tokens,
         )
-        return TokenModel(generator, derive_seed(order.seed, order.earlier_attempts + member), journal)
 
     async def _graded(self, sample: Sample, task: Task, sequences: list[Sequence], members: list[int]) -> Sample:
         """Return the group with grades for `members`, one player's episodes, unless those are too few to train on."""

@@ -16,7 +16,7 @@ import torch
 from verl_lite.cluster.handle import WorkerHandle
 from verl_lite.cluster.workers.store import PayloadRef, PayloadStore, fetch
 from verl_lite.cluster.workers.weight_sender import Receivers, connect_sender
-from verl_lite.config.schema import Config
+from verl_lite.config.schema import Config, KlEstimator
 from verl_lite.core.trajectory import Floats
 from verl_lite.learner.critic import Critic
 from verl_lite.learner.flops import peak_flops
@@ -25,10 +25,13 @@ from verl_lite.learner.learner import Learner
 from verl_lite.learner.model import ShardedModel
 from verl_lite.learner.peak_memory import take_peak_memory
 from verl_lite.learner.rows import Row, rows_of
+from verl_lite.learner.token_credit import ScoredEpisode, advantages_without_critic, token_kl
 from verl_lite.learner.trainer import Trainer
 from verl_lite.schedule.plan import BatchItem
 from verl_lite.storage.checksums import StoredFile, verify_files
 from verl_lite.storage.run_folder import RunFolder
+
+RowScorer = Callable[[list[Row]], list[Floats]]  # It returns the log-probs of each row.
 
 
 class StoredColumn(NamedTuple):
@@ -94,15 +97,11 @@ class ReferenceRank(ModelRank):
     def onload(self, name: str) -> None:
         self._models[name].onload()
 
-    def score(self, name: str, items: list[BatchItem], store: WorkerHandle[PayloadStore]) -> list[StoredColumn]:
-        """Return the model's log-probs of each episode.
-
-        The summary is Σ (sampler's log-prob − model's log-prob) over the tokens, which estimates the KL to the model.
-        """
-        episodes = _fetch_rows(items)
-        columns = _logprobs(self._models[name], episodes)
-        kl_sums = [_kl_sum(rows, column) for rows, column in zip(episodes, columns, strict=True)]
-        return _store_columns(store, columns, kl_sums)
+    def score(
+        self, name: str, items: list[BatchItem], store: WorkerHandle[PayloadStore], estimator: KlEstimator
+    ) -> list[StoredColumn]:
+        """Return the model's log-probs of each episode. The summary is the KL to the model, summed over the tokens."""
+        return _store_logprobs(self._models[name].logprobs, items, store, estimator)
 
     def _build(self, config: Config) -> None:
         self._models: dict[str, ShardedModel] = {}
@@ -154,13 +153,8 @@ class CriticRank(LearningRank):
         self, mini_batches: list[list[BatchItem]], version: int, store: WorkerHandle[PayloadStore]
     ) -> tuple[list[StoredColumn], dict[str, float]]:
         """Train the critic. Return each episode's advantages, with their mean as the summary, and the metrics."""
-        rewarded_rows = []
-        for mini_batch in mini_batches:
-            rewards = [item.reward for item in mini_batch]
-            rewarded_rows.append(list(zip(_fetch_rows(mini_batch), rewards, strict=True)))
-        columns, metrics = self._model.update(rewarded_rows, version)
-        means = [float(np.concatenate(column).mean()) for column in columns]
-        return _store_columns(store, columns, means), metrics
+        columns, metrics = self._model.update([_scored_episodes(mini_batch) for mini_batch in mini_batches], version)
+        return _store_advantages(store, columns), metrics
 
     def _build(self, config: Config) -> None:
         self._model = Critic(config, self._device)
@@ -185,6 +179,16 @@ class TrainerRank(LearningRank):
         self._peak_flops = max(self._peak_flops, peak_flops(self._device))  # A timed peak is low on busy cores.
         return metrics | {"perf/mfu/actor": metrics["perf/update_flops"] / (device_seconds * self._peak_flops)}
 
+    def score_with_base(
+        self, items: list[BatchItem], store: WorkerHandle[PayloadStore], estimator: KlEstimator
+    ) -> list[StoredColumn]:
+        """Return what ReferenceRank.score does, for the model under the LoRA adapters."""
+        return _store_logprobs(self._model.base_logprobs, items, store, estimator)
+
+    def credit_tokens(self, items: list[BatchItem], store: WorkerHandle[PayloadStore]) -> list[StoredColumn]:
+        """Return each episode's advantages from an estimator for tokens, with their mean as the summary."""
+        return _store_advantages(store, advantages_without_critic(_scored_episodes(items), self._model.method))
+
     def start_profile(self) -> None:
         self._profiler = torch.profiler.profile()
         self._profiler.start()
@@ -200,7 +204,7 @@ class TrainerRank(LearningRank):
 
     def score(self, items: list[BatchItem]) -> list[float]:
         """Return the policy's log-prob of each episode, summed over its trained tokens."""
-        columns = _logprobs(self._model, _fetch_rows(items))
+        columns = _by_episode(self._model.logprobs, _fetch_rows(items))
         return [float(np.concatenate(column).sum()) for column in columns]
 
     def connect(self, receivers: Receivers) -> None:
@@ -234,14 +238,31 @@ def _flatten_rows(episodes: list[list[Row]]) -> list[Row]:
     return [row for rows in episodes for row in rows]
 
 
-def _logprobs(model: ShardedModel, episodes: list[list[Row]]) -> list[list[Floats]]:
+def _scored_episodes(items: list[BatchItem]) -> list[ScoredEpisode]:
+    pairs = zip(items, _fetch_rows(items), strict=True)
+    return [ScoredEpisode(rows, item.reward + item.kl_cost, item.greedy_reward) for item, rows in pairs]
+
+
+def _by_episode(logprobs_of: RowScorer, episodes: list[list[Row]]) -> list[list[Floats]]:
     """Return an array of log-probs for each row of each episode."""
-    logprobs = iter(model.logprobs(_flatten_rows(episodes)))
+    logprobs = iter(logprobs_of(_flatten_rows(episodes)))
     return [[next(logprobs) for _ in rows] for rows in episodes]
 
 
-def _kl_sum(rows: list[Row], column: list[Floats]) -> float:
-    return sum(float((row.sampled.logprobs - logprobs).sum()) for row, logprobs in zip(rows, column, strict=True))
+def _store_logprobs(
+    logprobs_of: RowScorer, items: list[BatchItem], store: WorkerHandle[PayloadStore], estimator: KlEstimator
+) -> list[StoredColumn]:
+    episodes = _fetch_rows(items)
+    columns = _by_episode(logprobs_of, episodes)
+    kl_sums = []
+    for rows, column in zip(episodes, columns, strict=True):
+        of_rows = [token_kl(row, logprobs, estimator) for row, logprobs in zip(rows, column, strict=True)]
+        kl_sums.append(float(np.concatenate(of_rows, dtype=np.float64).sum()))
+    return _store_columns(store, columns, kl_sums)
+
+
+def _store_advantages(store: WorkerHandle[PayloadStore], columns: list[list[Floats]]) -> list[StoredColumn]:
+    return _store_columns(store, columns, [float(np.concatenate(column).mean()) for column in columns])
 
 
 def _store_columns(

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -11,12 +12,12 @@ from hydra.core.override_parser.types import Quote, QuotedString
 from omegaconf import OmegaConf
 
 from verl_lite.compat.verl.keys import MODEL, row_of
-from verl_lite.config.keys import VERL_PREFIX, is_our_key, key_of, leaves
+from verl_lite.config.keys import GROUPS, VERL_PREFIX, enclosing_keys, is_our_key, key_of, leaves, our_keys
 from verl_lite.core.errors import UsageError
 
 MODEL_PATH = f"{MODEL}.path"  # Every verl script sets this key, so it marks a command line as verl's.
 PRESET = "preset=verl"
-_BASE = "ppo_trainer"  # verl's own config, for which the preset stands
+_BASES = ("ppo_trainer", "ppo_megatron_trainer")  # verl's own configs, for which the preset stands
 
 
 def for_hydra(arguments: Sequence[str], other_keys: Sequence[str] = ()) -> list[str]:
@@ -27,17 +28,26 @@ def for_hydra(arguments: Sequence[str], other_keys: Sequence[str] = ()) -> list[
     arguments = _with_config_file(list(arguments))
     keys = [*map(key_of, arguments), *other_keys]
     is_verl = MODEL_PATH in keys or PRESET in arguments
+    # Hydra would stop at the first key that does not exist. Its flags may bring further groups, or only print.
+    reports_unknown = not any(argument.startswith(("-", "hydra.searchpath")) for argument in arguments)
 
     def forced(argument: str) -> str:
         # `++` sets a key whether or not it exists. A script's `+` says only that verl's config lacks the key.
         key = key_of(argument)
         adds_our_key = is_verl and argument.startswith("+") and is_our_key(key)
-        return f"++{argument.lstrip('+')}" if is_foreign(key) or adds_our_key else argument
+        is_forced = is_foreign(key) or adds_our_key or (reports_unknown and _is_unknown(key))
+        return f"++{argument.lstrip('+')}" if is_forced else argument
 
     changed = [forced(argument) if "=" in argument else argument for argument in arguments]
     if MODEL_PATH in keys and "preset" not in keys:
         changed.insert(_first_override(changed), PRESET)  # Hydra wants no flag between two overrides.
     return changed
+
+
+def _is_unknown(key: str) -> bool:
+    """Return whether this is a plain key that is neither ours nor Hydra's, and lies under none that takes a value."""
+    is_plain = re.fullmatch(r"\w+(\.\w+)*", key) and key.partition(".")[0] not in (*GROUPS, "hydra")
+    return bool(is_plain) and not is_our_key(key) and our_keys().isdisjoint(enclosing_keys(key))
 
 
 def _first_override(arguments: list[str]) -> int:
@@ -61,9 +71,8 @@ def _with_config_file(arguments: list[str]) -> list[str]:
         has_path = any(argument.startswith(("--config-path", "-cp")) for argument in arguments)
         return rest if has_verl_keys and has_path else arguments
     name = options.name.removesuffix(".yaml")
-    _refuse_megatron(name, "--config-name")
     path = Path(options.folder, f"{name}.yaml").expanduser()
-    if name == _BASE and not path.is_file():
+    if name in _BASES and not path.is_file():
         return rest
     if not path.is_file():
         if has_verl_keys:
@@ -71,25 +80,19 @@ def _with_config_file(arguments: list[str]) -> list[str]:
         return arguments
     values = _read(path)
     bases = [base for base in values.pop("defaults", None) or () if base != "_self_"]
-    looks_like_verl = has_verl_keys or VERL_PREFIX.rstrip(".") in values or _BASE in bases
+    looks_like_verl = has_verl_keys or VERL_PREFIX.rstrip(".") in values or any(base in _BASES for base in bases)
     if "config" in bases or not looks_like_verl:  # The file extends our config, so Hydra can read it.
         return arguments
     for base in bases:
-        _refuse_megatron(str(base), f"the defaults of {path}")
-        if base != _BASE:
+        if base not in _BASES:
             raise UsageError(
-                f"{path}: its defaults may name only {_BASE} and _self_, not {base}. "
+                f"{path}: its defaults may name only {', '.join(_BASES)} and _self_, not {base}. "
                 "Leave --config-name out, and give what you changed as KEY=VALUE"
             )
     values.pop("hydra", None)
     overrides = [f"++{key}={_written(value)}" for key, value in leaves(values) if value != {} and "_target_" not in key]
     index = _first_override(rest)
     return [*rest[:index], *overrides, *rest[index:]]
-
-
-def _refuse_megatron(name: str, place: str) -> None:
-    if "ppo_megatron_trainer" in name:
-        raise UsageError(f"{place}: {name} is for Megatron, which is not built. Start from the FSDP form of the script")
 
 
 def _read(path: Path) -> dict[str, Any]:

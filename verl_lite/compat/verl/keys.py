@@ -20,6 +20,8 @@ _SHORTHAND = {
     "ROLES": "{ACTOR,critic}",
     "MODELS": "{MODEL,critic.model}",
     "FSDP": "{ACTOR.fsdp_config,REF.fsdp_config,critic.fsdp,critic.model.fsdp_config}",
+    "MEGATRON": "{ACTOR,REF,critic,reward_model}.megatron",
+    "TEACHERS": "distillation.teacher_models",
     "REWARD_MODEL": "{reward_model,reward.reward_model}",
     "MODEL": MODEL,
     "ACTOR": ACTOR,
@@ -68,14 +70,17 @@ Row = Moved | Derived | Idle | Refused
 
 TABLE: tuple[Row, ...] = (
     Moved("MODEL.{path,trust_remote_code,enable_gradient_checkpointing,enable_activation_offload}"),
-    Moved("MODEL.{lora_rank,lora_alpha,target_modules}"),
-    Moved("ACTOR.{ppo_mini_batch_size,ppo_max_token_len_per_gpu,use_torch_compile}"),
+    Moved("MODEL.{lora_rank,lora_alpha,target_modules,exclude_modules,lora_adapter_path}"),
+    Moved("ACTOR.{ppo_mini_batch_size,ppo_epochs,ppo_max_token_len_per_gpu,use_torch_compile}"),
     Moved("ACTOR.{loss_agg_mode,policy_loss.loss_mode,clip_ratio_c,entropy_coeff,grad_clip}"),
     Moved("ACTOR.{optim.{lr,betas,weight_decay},fsdp_config.{offload_policy,fsdp_size}}"),
     Moved("ROLLOUT.{n,temperature,top_p,top_k,val_kwargs.{n,temperature,top_p,top_k}}"),
     Moved("ROLLOUT.{tensor_model_parallel_size,gpu_memory_utilization,max_num_seqs,enable_rollout_routing_replay}"),
     Moved("ROLLOUT.quantization"),
     Moved("ACTOR.kl_loss_type", values={"k1": "kl", "k2": "mse", "k3": "low_var_kl"}),
+    Moved("ACTOR.optim.{lr_warmup_steps,lr_warmup_steps_ratio,lr_scheduler_type,min_lr_ratio}"),
+    Moved("ACTOR.optim.{warmup_style,lr_decay_style}", "actor.optim.lr_scheduler_type"),
+    Moved("critic.optim.{warmup_style,lr_decay_style}", "critic.optim.lr_scheduler_type"),
     Moved("ACTOR.optim.clip_grad", "actor.grad_clip"),
     Moved("ACTOR.optim.override_optimizer_config.eps", "actor.optim.eps"),
     Moved("{ACTOR,ACTOR.fsdp_config,actor}.ulysses_sequence_parallel_size", "actor.context_parallel_size"),
@@ -90,9 +95,7 @@ TABLE: tuple[Row, ...] = (
     Moved("data.seed", "trainer.seed"),
     Moved("data.trust_remote_code", "model.trust_remote_code"),
     Moved("trainer.default_local_dir", "trainer.run_dir"),
-    Derived(
-        "ROLLOUT.name", "`rollout.name`: `vllm` is `auto` and `hf` is `torch`. SGLang and TensorRT-LLM are refused"
-    ),
+    Derived("ROLLOUT.name", "`rollout.name`: `vllm`, `sglang` and `trtllm` are `auto`, and `hf` is `torch`"),
     Derived("{custom_reward_function,reward.custom_reward_function}.{path,name}", "`reward.fn=PATH:NAME`"),
     Derived("ACTOR.{use_kl_loss,kl_loss_coef}", "`actor.kl_loss_coef` (0.001) if the first is true, and else 0"),
     Derived(
@@ -100,8 +103,38 @@ TABLE: tuple[Row, ...] = (
         "`actor.clip_ratio_low` and `_high`. As in verl, `clip_ratio` counts only for one that is set to null",
     ),
     Derived(
-        "ACTOR.optim.lr_warmup_steps ROLES.optim.lr_warmup_steps_ratio",
-        "`optim.lr_warmup_steps`. A ratio needs `trainer.total_training_steps`",
+        "algorithm.{use_kl_in_reward,kl_ctrl.{kl_coef,type}}",
+        "`algorithm.kl_reward_coef` (0.001) if the first is true, and else 0. An adaptive coefficient is refused",
+    ),
+    Derived("ACTOR.{,policy_loss.}tau_{pos,neg}", "`actor.policy_loss.kwargs`, for `sapo`"),
+    Derived("ACTOR.loss_scale_factor", "`actor.loss_scale_factor`, for `seq-mean-token-sum-norm`"),
+    Derived("algorithm.gdpo_reward_{keys,weights}", "`algorithm.adv_kwargs`, for `gdpo`"),
+    Derived(
+        "{reward_model,reward}.reward_kwargs.{max_resp_len,overlong_buffer_cfg.{enable,len,penalty_factor}}",
+        "`algorithm.overlong_penalty`. As in verl, it needs the reward manager `dapo`",
+    ),
+    Derived("algorithm.filter_groups.metric", "The filter `varied_metric`, unless the default compares the same"),
+    Derived(
+        "algorithm.rollout_correction.{rollout_{is{,_threshold,_batch_normalize},rs{,_threshold}},bypass_mode} "
+        "algorithm.rollout_correction.loss_type ACTOR.tis_imp_ratio_cap",
+        "`algorithm.sampler_correction`. Under `bypass_mode`, `reinforce` is the loss `gpg`",
+    ),
+    Derived(
+        "distillation.{enabled,teacher_key} TEACHERS.* "
+        "distillation.distillation_loss.{loss_{mode,max_clamp},use_{policy_gradient,task_rewards}} "
+        "distillation.distillation_loss.{distillation_loss_coef,policy_loss_mode,clip_ratio_{low,high}}",
+        "`distill` and `algorithm.teacher_clip`, for `k1` as a policy gradient. Other losses are refused",
+    ),
+    Derived("REWARD_MODEL.{enable,model_path,model.path}", "`reward.fn=model`, unless there is a reward function too"),
+    Derived("MODEL.lora.{rank,alpha}", "`model.lora_rank` and `model.lora_alpha`"),
+    Derived("ROLES.optim.{min_lr,lr_min}", "`optim.min_lr_ratio`"),
+    Derived(
+        "ROLES.optim.{num_cycles,total_training_steps,lr_decay_steps}",
+        "Refused if the rate would fall otherwise than once, over the whole run",
+    ),
+    Derived(
+        "ray_kwargs.ray_init.runtime_env.env_vars.*",
+        "Refused unless the shell has the same, or it steers only verl or its backends",
     ),
     Derived("ROLLOUT.val_kwargs.do_sample", "False makes validation greedy. Otherwise its temperature decides"),
     Derived("ROLLOUT.max_model_len", "Refused if it is below the longest prompt and response together"),
@@ -116,55 +149,83 @@ TABLE: tuple[Row, ...] = (
     Derived("critic.enable", "`algorithm.adv_estimator=gae` decides, and false beside it is refused"),
     Derived(
         "data.{filter_overlong_prompts,truncation}",
-        "Longer prompts are always left out and counted. Cutting them is refused",
+        "Without the filter, `left` is `data.long_prompts=keep_end`, and `right` and `middle` are refused",
     ),
     Derived("MODELS.tokenizer_path REF.model.path", "Refused unless it is the model's own path"),
-    Derived("trainer.resume_mode", "`disable` is refused if the run folder has a checkpoint, and `resume_path` always"),
-    Refused(
-        "{ACTOR,REF,critic,FSDP}.strategy",
-        "Megatron and other backends are not built",
-        ("fsdp", "fsdp2"),
+    Derived(
+        "trainer.resume_mode",
+        "Only `resume_path` reads `trainer.resume_from_path`. `disable` is refused if the run folder has a checkpoint",
     ),
-    Refused("model_engine", "Megatron and other backends are not built", ("dp",)),
     Refused(
-        "{ACTOR,REF,critic,reward_model}.{megatron,veomni,torchtitan}.*",
-        "Megatron and other backends are not built: start from the FSDP form of the script",
+        "MEGATRON.override_transformer_config.moe_{aux_loss_coeff,z_loss_coeff,router_bias_update_rate}",
+        "No loss or bias balances the experts. See actor.freeze_router",
+        (0,),
     ),
-    Refused("MODELS.lora.*", "These are Megatron's adapters: use actor_rollout_ref.model.lora_rank", (0, False)),
-    Refused("ROLLOUT.engine_kwargs.{sglang,trtllm}.*", "SGLang and TensorRT-LLM are not built: use vLLM"),
+    Refused("MEGATRON.override_transformer_config.moe_router_load_balancing_type", "The same", ("none",)),
     Refused(
-        "ROLLOUT.{data_parallel_size,expert_parallel_size,pipeline_model_parallel_size}",
-        "A replica is only tensor-parallel, and there are as many as fit",
-        (1,),
+        "{MEGATRON,ACTOR,ACTOR.veomni}.router_replay.mode",
+        "Only the engine's routes are replayed, with rollout.enable_rollout_routing_replay",
+        ("disabled", "R3"),
     ),
+    Refused(
+        "MEGATRON.use_dist_checkpointing",
+        "The weights come from the model's path. Leave this out if that checkpoint is only a conversion of them",
+        (False,),
+    ),
+    Idle(
+        "MEGATRON.override_transformer_config.{recompute_{granularity,method,num_layers,modules},attention_backend} "
+        "MEGATRON.override_transformer_config.{{apply_rope,bias_{activation,dropout},masked_softmax}_fusion} "
+        "MEGATRON.override_transformer_config.{{gradient_accumulation,moe_permute}_fusion,persist_layer_norm} "
+        "MEGATRON.override_transformer_config.{account_for_{embedding,loss}_in_pipeline_split,sequence_parallel} "
+        "MEGATRON.override_transformer_config.{num_layers_in_{first,last}_pipeline_stage,deallocate_pipeline_outputs} "
+        "MEGATRON.override_transformer_config.{context_parallel_{size,algo},use_{flash_attn,distributed_optimizer}} "
+        "MEGATRON.override_transformer_config.{use_fused_{rmsnorm,swiglu},moe_{grouped_gemm,enable_deepep}} "
+        "MEGATRON.override_transformer_config.moe_{router_dtype,shared_expert_overlap,token_dispatcher_type}",
+        "They choose Megatron's kernels and layout",
+    ),
+    Refused(
+        "MEGATRON.override_transformer_config.*", "It may change the model, which comes from its config.json alone"
+    ),
+    Refused("MEGATRON.dtype", "GPUs compute in bfloat16", ("bfloat16", "bf16")),
+    Refused(
+        "MEGATRON.{qat.*,override_mcore_model_config.*} "
+        "{ACTOR,REF,critic}.veomni.{qat_implementation,load_checkpoint_path} "
+        "ROLLOUT.engine_kwargs.{sglang,trtllm}.{quantization,kv_cache_dtype,json_model_override_args}",
+        "It changes the model or its precision. See rollout.quantization and actor.expert_format",
+        (False, "none", "auto"),
+    ),
+    Refused("ACTOR.policy_loss.rollout_correction.*", "Give these under algorithm.rollout_correction"),
+    Refused(
+        "model_engine ACTOR.model_engine {ACTOR,REF,critic,FSDP}.strategy",
+        "FSDP2 trains in the place of verl's own backends",
+        ("dp", "fsdp", "fsdp2", "fsdp_turbo", "megatron", "veomni", "torchtitan"),
+    ),
+    Refused("trainer.device", "NVIDIA GPUs train, or else the CPU", ("cuda", "cpu", "npu")),
+    Idle(
+        "MEGATRON.* {ACTOR,REF,critic,reward_model}.{veomni,torchtitan}.* "
+        "ROLES.optim.override_optimizer_config.{optimizer_{cpu_offload,offload_fraction}} "
+        "ROLES.optim.override_optimizer_config.{overlap_cpu_optimizer_d2h_h2d,use_precision_aware_optimizer}",
+        "FSDP2 trains, and the memory plan splits the model",
+    ),
+    Idle(
+        "ROLLOUT.{engine_kwargs.{sglang,trtllm}.*,{data,expert,pipeline_model,moe_tensor}_parallel_size}",
+        "vLLM samples. A replica is only tensor-parallel, and there are as many as fit",
+    ),
+    Idle("MODEL.lora.lora_A_init_method", "Adapters start as in peft"),
+    Refused("MODELS.lora.*", "Of Megatron's adapters only the rank and the alpha are read", (0, False, "lora")),
     Refused("actor_rollout_ref.hybrid_engine", "Use trainer.placement=split", (True,)),
     Refused("ROLLOUT.{nnodes,disaggregation.enabled}", "Use trainer.placement=split", (0, False)),
     Refused("trainer.v1.trainer_mode", "Use rollout.max_staleness and trainer.placement", ("sync",)),
-    Refused("trainer.device", "Only NVIDIA GPUs and CPUs are supported", ("cuda", "cpu")),
-    Refused(
-        "algorithm.use_kl_in_reward",
-        "The KL is a term of the loss here: use actor_rollout_ref.actor.use_kl_loss=True",
-        (False,),
-    ),
-    Refused("ROLES.ppo_epochs", "Each batch is trained on once", (1,)),
     Refused("ROLES.shuffle", "Mini-batches are whole groups, in the order of the batch", (False,)),
-    Refused("ROLES.optim.{lr_scheduler_type,warmup_style}", "The rate is constant after warm-up", ("constant",)),
     Refused(
         "ROLES.optim.{optimizer,optimizer_impl,override_optimizer_config.*}",
         "actor.optim.name chooses the optimizer",
-        ("AdamW", "torch.optim"),
+        ("AdamW", "adamw", "adam", "torch.optim"),
     ),
     Refused(
-        "algorithm.rollout_correction.{rollout_is,rollout_rs,rollout_token_veto_threshold,bypass_mode} "
-        "algorithm.rollout_correction.use_policy_gradient",
-        "Every loss is corrected for the sampler already",
+        "algorithm.rollout_correction.{rollout_{token_veto_threshold,rs_threshold_lower},use_policy_gradient}",
+        "verl 0.9 has rollout_rs, rollout_rs_threshold and loss_type in its place",
         (False,),
-    ),
-    Refused("ACTOR.tis_imp_ratio_cap", "Every loss is corrected for the sampler already", (-1,)),
-    Refused(
-        "algorithm.filter_groups.metric",
-        "The filter compares rewards",
-        ("reward", "score", "seq_reward", "seq_final_reward"),
     ),
     Refused(
         "algorithm.use_pf_ppo {ACTOR,FSDP}.qat.enable MODELS.mtp.enable",
@@ -176,33 +237,29 @@ TABLE: tuple[Row, ...] = (
     Refused("ACTOR.freeze_vision_tower", "The vision tower is always frozen", (True,)),
     Refused("MODELS.override_config.{attention_dropout,embd_pdrop,resid_pdrop}", "Dropout is always off", (0,)),
     Refused("ROLLOUT.do_sample", "Training needs sampled episodes", (True,)),
-    Refused("{ROLLOUT,FSDP}.dtype", "GPUs compute in bfloat16", ("bfloat16", "bf16")),
+    Refused("{ROLLOUT,FSDP}.dtype FSDP.mixed_precision.param_dtype", "GPUs compute in bfloat16", ("bfloat16", "bf16")),
+    Idle("FSDP.mixed_precision.{reduce,buffer}_dtype", "Gradients are reduced in fp32, and buffers keep their type"),
     Refused("ROLLOUT.quantization_config_file", "`rollout.quantization=fp8` is the only format"),
     Refused(
         "MODELS.{hf_config_path,custom_chat_template,external_lib,override_config.*} data.tokenizer",
         "Save the model with that change, and give its folder as the path",
     ),
-    Refused("MODELS.exclude_modules", "Name those that get adapters in target_modules"),
-    Refused("MODELS.lora_adapter_path", "Merge the adapter into the model, or use trainer.init_from"),
-    Refused("REWARD_MODEL.enable", "Use reward.fn=model and reward.model.path", (False,)),
-    Refused("reward_model.reward_manager reward.reward_manager.name", _MANAGER, ("naive", "prime", "dapo")),
+    Refused("critic.model.{exclude_modules,lora_adapter_path}", "The critic has new adapters on the actor's maps"),
+    Refused("reward_model.reward_manager reward.reward_manager.name", _MANAGER, ("naive", "prime", "dapo", "gdpo")),
     Refused(
         "reward_model.reward_loop_{source,module_path,class_name} reward.reward_manager.{source,module.path}",
         _MANAGER,
         ("register",),
     ),
     Refused("{reward_model.,reward.,}sandbox_fusion.url", _MANAGER),
-    Refused(
-        "{reward_model,reward}.reward_kwargs.overlong_buffer_cfg.enable",
-        "Use algorithm.length_penalty, or episode.response_length in a reward function",
-        (False,),
+    Idle(
+        "distillation.{nnodes,n_gpus_per_node,distillation_loss.{topk,log_prob_min_clamp,clip_ratio}}",
+        "A teacher is in the reference pool, and scores only the sampled tokens",
     ),
-    Refused("distillation.*", "Use distill.teacher", (False,)),
     Refused(
         "data.{custom_cls.path,sampler.class_path,datagen.path} trainer.v1.sampler.custom_sampler.path",
         "data.train_files=FILE.py:NAME makes rows, and data.sources mixes them",
     ),
-    Refused("data.{train_max_samples,val_max_samples}", "Give a file with fewer rows", (-1,)),
     Refused("data.reward_fn_key", "Name the column data_source", ("data_source",)),
     Refused("data.image_key", "Name the column images", ("images",)),
     Refused("data.mm_processor_kwargs.*", "Set it in the model's preprocessor_config.json"),
@@ -215,7 +272,6 @@ TABLE: tuple[Row, ...] = (
         "Use agent.env or agent.command",
     ),
     Refused("trainer.val_only", "Use verl-lite eval", (False,)),
-    Refused("trainer.resume_from_path", "Use trainer.init_from, or make verl's merged model the model's path"),
     Refused("trainer.{default_hdfs_dir,checkpoint_callback_class}", "trainer.run_dir may be any fsspec URL"),
     Idle(
         "ROLES.{ppo_micro_batch_size{,_per_gpu},use_dynamic_bsz} trainer.balance_batch",
@@ -284,34 +340,34 @@ TABLE: tuple[Row, ...] = (
         "The only profiler is that of trainer.profile_steps",
     ),
     Idle(
-        "ray_kwargs.{ray_init.{num_cpus,num_gpus},timeline_json_file} ray_init.{num_cpus,timeline_json_file} "
+        "ray_kwargs.{ray_init.{num_cpus,num_gpus,runtime_env.py_executable},timeline_json_file} "
+        "ray_init.{num_cpus,timeline_json_file} "
         "transfer_queue.* actor_rollout_ref.nccl_timeout ACTOR.use_prefix_grouper "
         "trainer.{ray_wait_register_center_timeout,use_legacy_worker_impl,use_v1}",
         "They steer verl's workers. See `trainer.stall_timeout_s`",
     ),
     Refused("ray_kwargs.ray_init.*", "Export variables in the shell, and give a cluster's address as RAY_ADDRESS"),
     Idle(
-        "algorithm.{kl_penalty,kl_ctrl.{type,kl_coef,horizon,target_kl},pf_ppo.*} "
-        "algorithm.rollout_correction.{loss_type,rollout_is_{threshold,batch_normalize},rollout_rs_threshold{,_lower}}",
+        "algorithm.{kl_ctrl.{horizon,target_kl},pf_ppo.*}",
         "They belong to something that is refused above",
     ),
     Idle(
-        "ACTOR.{tau_{pos,neg},policy_loss.{clip_cov_{ratio,lb,ub},kl_cov_ratio,ppo_kl_coef,dro_beta}} "
-        "ROLES.{loss_scale_factor,optim.{min_lr_ratio,num_cycles,total_training_steps,zero_indexed_step}}",
+        "ACTOR.policy_loss.{clip_cov_{ratio,lb,ub},kl_cov_ratio,ppo_kl_coef,dro_beta} "
+        "critic.loss_scale_factor ROLES.optim.zero_indexed_step",
         "The same",
     ),
     Idle(
-        "REWARD_MODEL.{model.*,model_path,rollout.*,strategy,enable_resource_pool,n_gpus_per_node,nnodes} "
+        "REWARD_MODEL.{model.*,rollout.*,strategy,enable_resource_pool,n_gpus_per_node,nnodes} "
         "REWARD_MODEL.{max_length,micro_batch_size{,_per_gpu},use_dynamic_bsz,forward_max_token_len_per_gpu} "
         "REWARD_MODEL.{ulysses_sequence_parallel_size,launch_reward_fn_async,use_reward_loop}",
-        "The same",
+        "The reward model runs in the scoring processes",
     ),
     Idle(
-        "{reward_model,reward}.reward_kwargs.{max_resp_len,overlong_buffer_cfg.{len,penalty_factor,log}} "
+        "{reward_model,reward}.reward_kwargs.overlong_buffer_cfg.log "
         "{reward_model.,reward.,}sandbox_fusion.{max_concurrent,memory_limit_mb} "
         "data.{custom_cls.name,sampler.class_name,datagen.name} "
         "ROLLOUT.{agent.custom_async_server.name,skip_dump_dir}",
-        "The same",
+        "They steer verl's logs, or belong to something that is refused above",
     ),
 )
 

@@ -43,6 +43,16 @@ class CommandLine:
         if source:
             self.given.add(key)
 
+    def overrule(self, key: str, value: object) -> None:
+        """Set one of our keys as verl would, and list it as idle if the user gave it another value."""
+        if key in self.given and self.get(key) != value:
+            self.idle.append(key)
+        self.set(key, value)
+
+    def was_typed(self, key: str) -> bool:
+        """Return whether the user has set the key under this very name."""
+        return self._position(key) >= 0
+
     def refuse(self, key: str, value: object, advice: str) -> None:
         """Record a setting that cannot be honoured. All of them are reported together at the end."""
         self.refusals.append(f"{key}={value}: {advice}.")

@@ -1,43 +1,26 @@
-"""Translates those of verl's keys whose meaning depends on other keys."""
+"""Translates those of verl's keys whose meaning depends on other keys. Two files beside this have further rules."""
 
 import logging
 from typing import Literal
 
 import fsspec
 
-from verl_lite.compat.verl.keys import ACTOR, MODEL, REF, ROLLOUT, TURNS
+from verl_lite.algo.estimator import BUILT_IN_ESTIMATORS
+from verl_lite.compat.verl import algorithm_rules, backend_rules
+from verl_lite.compat.verl.keys import MODEL, REF, ROLLOUT, TURNS
 from verl_lite.compat.verl.line import CommandLine
 from verl_lite.config.defaults import default_values
 from verl_lite.config.keys import leaves
 from verl_lite.config.parse import parse
-from verl_lite.config.schema import Count, Fraction, NonNegative
-from verl_lite.core.plugins import is_import_path, is_plugin
+from verl_lite.config.schema import Count
+from verl_lite.reward.function import MODEL as REWARD_MODEL
 from verl_lite.reward.function import VERL
 
 log = logging.getLogger(__name__)
 # verl's defaults, where the preset cannot hold them because they count only beside another key.
-_KL_COEF = 0.001
-_CLIP_RATIO = 0.2
 _TOOL_LIMITS = {"agent.max_observation_chars": 256, "agent.max_turn_calls": 1}
 _CRITIC_DEFAULTS = {"optim.weight_decay": 0.01, "optim.betas": [0.9, 0.999], "model.lora_rank": 0}
-_ENGINES = {"vllm": "auto", "hf": "torch", "auto": "auto", "torch": "torch"}
 _LATEST_FILE = "latest_checkpointed_iteration.txt"
-
-
-def derive(line: CommandLine) -> None:
-    """Read the keys that the table in keys.py marks as `Derived`."""
-    _estimator(line)
-    _engine(line)
-    _paths(line)
-    _reward(line)
-    _kl(line)
-    _clipping(line)
-    _warm_up(line)
-    _validation(line)
-    _lengths(line)
-    _tools(line)
-    _critic(line)
-    _resuming(line)
 
 
 def reconcile(line: CommandLine) -> None:
@@ -48,15 +31,23 @@ def reconcile(line: CommandLine) -> None:
     # A plug-in estimator may take any of these keys, so it keeps those that the user set. The preset's division by the
     # deviation is only meant for GRPO.
     normalising = "algorithm.norm_adv_by_std_in_grpo"
-    if estimator in ("rloo", "gae") or (estimator != "grpo" and normalising not in line.given):
+    is_built_in = str(estimator) in BUILT_IN_ESTIMATORS
+    if estimator not in ("grpo", "gdpo") and (is_built_in or normalising not in line.given):
         unused += [normalising]
-    if estimator in ("grpo", "rloo"):
-        unused += ["algorithm.gamma", "algorithm.lam", *(key for key in defaults if key.startswith("critic."))]
-    if not line.get("model.lora_rank"):
-        unused += ["model.lora_alpha", "model.target_modules"]
+    if is_built_in and estimator != "gae":
+        unused += ["algorithm.lam", *(key for key in defaults if key.startswith("critic."))]
+        if estimator not in ("reinforce_plus_plus", "turn_grpo"):
+            unused += ["algorithm.gamma"]
+    if not line.get("algorithm.kl_reward_coef"):
+        unused += ["algorithm.kl_penalty"]
+    for role in ("actor", "critic"):
+        if line.get(f"{role}.optim.lr_scheduler_type") == "constant":
+            unused += [f"{role}.optim.min_lr_ratio"]
+    if not (line.get("model.lora_rank") or line.get("model.lora_adapter_path")):
+        unused += ["model.lora_alpha", "model.target_modules", "model.exclude_modules"]
     elif "actor.freeze_router" not in line.given:
         line.set("actor.freeze_router", True)
-    for key in unused:
+    for key in dict.fromkeys(unused):
         if key in line.given:
             line.idle.append(key)
         line.set(key, defaults[key])
@@ -75,21 +66,13 @@ def reconcile(line: CommandLine) -> None:
         _compare_critic(line)
 
 
-def _estimator(line: CommandLine) -> None:
-    name = line.get("algorithm.adv_estimator")
-    if name in ("grpo_vectorized", "rloo_vectorized"):
-        line.set("algorithm.adv_estimator", name.removesuffix("_vectorized"))
-
-
-def _engine(line: CommandLine) -> None:
-    key = f"{ROLLOUT}.name"
-    name = line.take(key, str)
-    if name in _ENGINES:
-        line.set("rollout.name", _ENGINES[name], source=key)
-    elif name and (is_plugin(name) or is_import_path(name)):
-        line.set("rollout.name", name, source=key)
-    elif name:
-        line.refuse(key, name, "SGLang and other engines are not built: use vllm, which serves tools too")
+def _nulls(line: CommandLine) -> None:
+    """In verl, null leaves each of these at its default."""
+    defaults = dict(leaves(default_values()))
+    names = ("lr_warmup_steps", "lr_warmup_steps_ratio", "lr_scheduler_type", "min_lr_ratio")
+    for key in ["actor.ppo_epochs", *(f"{role}.optim.{name}" for role in ("actor", "critic") for name in names)]:
+        if line.get(key) is None:
+            line.set(key, defaults[key])
 
 
 def _paths(line: CommandLine) -> None:
@@ -116,53 +99,40 @@ def _reward(line: CommandLine) -> None:
             return
 
 
-def _kl(line: CommandLine) -> None:
-    """verl has a switch and a coefficient. Here a coefficient of 0 is off."""
-    switch = f"{ACTOR}.use_kl_loss"
-    key = f"{ACTOR}.kl_loss_coef"
-    is_on = line.take(switch, bool)
-    if is_on:
-        source = key if key in line.unread else switch
-        coefficient = line.take(key, NonNegative, line.get("actor.kl_loss_coef") or _KL_COEF)
-        line.set("actor.kl_loss_coef", coefficient, source=source)
-    elif is_on is not None:
-        line.set("actor.kl_loss_coef", 0.0, source=switch)
-
-
-def _clipping(line: CommandLine) -> None:
-    """In verl, a clip ratio that is set to null takes the value of clip_ratio."""
-    shared_ratio = None
-    for name in ("clip_ratio_low", "clip_ratio_high"):
-        key = f"{ACTOR}.{name}"
-        if key not in line.unread:
+def _reward_model(line: CommandLine) -> None:
+    """Beside a reward function, verl's reward model is a judge that the function calls."""
+    for section in ("reward.reward_model", "reward_model"):
+        switch = f"{section}.enable"
+        if not line.take(switch, bool):
             continue
-        ratio = line.take(key, float)
-        if ratio is None:
-            shared_ratio = line.take(f"{ACTOR}.clip_ratio", float, default=shared_ratio or _CLIP_RATIO)
-            ratio = shared_ratio
-        line.set(f"actor.{name}", ratio, source=key)
+        if line.get("reward.fn") not in (None, REWARD_MODEL):
+            line.refuse(switch, True, "A reward function cannot call the model: serve it, and see reward.judge")
+            return
+        path = line.take(f"{section}.model_path", str) or line.take(f"{section}.model.path", str)
+        line.set("reward.fn", REWARD_MODEL, source=switch)
+        line.set("reward.model.path", path, source=switch)
+        if line.get("trainer.n_gpus_per_node") != 0 and not line.was_typed("reward.model.device"):
+            line.set("reward.model.device", "cuda")
 
 
 def _warm_up(line: CommandLine) -> None:
-    """verl takes a number of steps or a share of the run. Here there is only the number."""
-    steps_key = f"{ACTOR}.optim.lr_warmup_steps"
-    steps = line.take(steps_key, int)
-    if steps is not None:
-        line.set("actor.optim.lr_warmup_steps", steps, source=steps_key)
-    for role, our_key in ((ACTOR, "actor.optim.lr_warmup_steps"), ("critic", "critic.optim.lr_warmup_steps")):
-        if line.get(our_key) == -1:  # In verl, this means that the ratio decides.
-            line.set(our_key, 0)
-        if line.get(our_key) or (role == "critic" and line.get("algorithm.adv_estimator") != "gae"):
-            continue
-        ratio_key = f"{role}.optim.lr_warmup_steps_ratio"
-        ratio = line.take(ratio_key, Fraction)
-        if not ratio:
-            continue
-        total_steps = line.get("trainer.total_training_steps")
-        if total_steps:
-            line.set(our_key, int(ratio * parse(int, total_steps, "trainer.total_training_steps")))
-        else:
-            line.refuse(ratio_key, ratio, f"Set trainer.total_training_steps too, or give {role}.optim.lr_warmup_steps")
+    """In verl, the ratio decides unless the number of steps is above 0."""
+    for role in ("actor", "critic"):
+        steps_key = f"{role}.optim.lr_warmup_steps"
+        ratio_key = f"{steps_key}_ratio"
+        if line.get(steps_key) == -1:
+            line.set(steps_key, 0)
+        if line.get(steps_key) and line.get(ratio_key):
+            line.set(ratio_key, 0.0)
+            line.idle.append(ratio_key)
+
+
+def _trackers(line: CommandLine) -> None:
+    """verl's tracker `file` writes the metrics as JSON lines, which every run folder has."""
+    names = line.get("trainer.logger")
+    names = names if isinstance(names, list) else [names]
+    if "file" in names:
+        line.set("trainer.logger", [name for name in names if name != "file"])
 
 
 def _validation(line: CommandLine) -> None:
@@ -180,9 +150,18 @@ def _lengths(line: CommandLine) -> None:
         )
         if parse(int, limit, key) < needed:
             line.refuse(key, limit, f"It would cut episodes of up to {needed} tokens: lower data.max_response_length")
-    truncation = line.unread.get("data.truncation")
-    if truncation not in (None, "error") and not line.unread.get("data.filter_overlong_prompts"):
-        line.refuse("data.truncation", truncation, "Prompts are never cut: add data.filter_overlong_prompts=True")
+
+
+def _truncation(line: CommandLine) -> None:
+    key = "data.truncation"
+    side = line.unread.get(key)
+    if side in (None, "error") or line.unread.get("data.filter_overlong_prompts"):
+        return
+    if side == "left":
+        line.set("data.long_prompts", "keep_end", source=key)
+        del line.unread[key]
+    else:
+        line.refuse(key, side, "A prompt keeps its end, where the reply begins: use left")
 
 
 def _tools(line: CommandLine) -> None:
@@ -244,12 +223,17 @@ def _compare_critic(line: CommandLine) -> None:
 
 def _resuming(line: CommandLine) -> None:
     """Refuse the ways of resuming that would not do here what they do in verl."""
+    has_mode = "trainer.resume_mode" in line.unread
     mode = line.take("trainer.resume_mode", Literal["auto", "disable", "resume_path"], "auto")
     folder = line.get("trainer.run_dir")
     project = line.get("trainer.project_name")
     name = line.get("trainer.experiment_name")
-    if mode == "resume_path":
-        line.refuse("trainer.resume_mode", mode, "A run resumes from its own folder. See trainer.init_from")
+    if mode == "resume_path" and not line.get("trainer.resume_from_path"):
+        line.refuse("trainer.resume_mode", mode, "It needs trainer.resume_from_path")
+    is_verl_script = line.was_typed(f"{MODEL}.path") or has_mode
+    if mode != "resume_path" and is_verl_script and line.get("trainer.resume_from_path"):
+        line.set("trainer.resume_from_path", None)  # verl reads it only in that mode.
+        line.idle.append("trainer.resume_from_path")
     run_dir = folder or (name and f"runs/{project}/{name}")
     pointers = [f"{run_dir}{job}/checkpoints/{_LATEST_FILE}" for job in ("", "/job_0")]
     if mode == "disable" and run_dir and any(map(_exists, pointers)):
@@ -264,3 +248,34 @@ def _exists(url: str) -> bool:
         return bool(filesystem.exists(path))
     except (ImportError, ValueError, OSError):  # Opening the run folder will say what is wrong with it.
         return False
+
+
+# These read the keys that the table in keys.py marks as `Derived`. A rule may read what one before it has set.
+RULES = (
+    _nulls,
+    backend_rules.engine,
+    backend_rules.trainer,
+    backend_rules.decay,
+    backend_rules.megatron_adapters,
+    backend_rules.ray_variables,
+    algorithm_rules.estimator,
+    algorithm_rules.rollout_correction,
+    algorithm_rules.kl_in_the_loss,
+    algorithm_rules.kl_in_the_reward,
+    algorithm_rules.clipping,
+    algorithm_rules.overlong_penalty,
+    algorithm_rules.filter_metric,
+    algorithm_rules.distillation,
+    algorithm_rules.loss,
+    _paths,
+    _reward,
+    _reward_model,
+    _warm_up,
+    _trackers,
+    _validation,
+    _lengths,
+    _truncation,
+    _tools,
+    _critic,
+    _resuming,
+)

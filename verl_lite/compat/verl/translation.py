@@ -7,11 +7,12 @@ from typing import Any
 from verl_lite.compat.verl.arguments import MODEL_PATH, PRESET, is_foreign
 from verl_lite.compat.verl.keys import Moved, Refused, known_keys, row_of
 from verl_lite.compat.verl.line import CommandLine
-from verl_lite.compat.verl.rules import derive, reconcile
+from verl_lite.compat.verl.rules import RULES, reconcile
 from verl_lite.config.defaults import default_values
 from verl_lite.config.keys import VERL_PREFIX, is_our_key
 from verl_lite.config.parse import parse
 from verl_lite.core.errors import UsageError
+from verl_lite.core.problems import Problems
 from verl_lite.reward.function import VERL
 
 log = logging.getLogger(__name__)
@@ -50,11 +51,12 @@ def translate(values: dict[str, Any], foreign: dict[str, Any], overrides: Sequen
                 line.refuse(key, value, f"{row.advice}. It may only be {' or '.join(allowed)}")
             else:  # The value is left out, since it may be a secret.
                 line.refusals.append(f"{key}: {row.advice}.")
-    derive(line)
-    if has_preset or MODEL_PATH in foreign:
-        reconcile(line)
-    if line.refusals:
-        raise UsageError("\n  ".join(["these settings of verl cannot be honoured:", *line.refusals]))
+    problems = Problems()
+    is_verl_script = has_preset or MODEL_PATH in foreign
+    for rule in [*RULES, reconcile] if is_verl_script else RULES:
+        with problems.collecting():
+            rule(line)
+    Problems([*line.refusals, *problems.messages]).raise_any()
     if has_preset:
         _announce(line, is_implied=MODEL_PATH in foreign)
     idle = [*line.unread, *line.idle]
@@ -98,6 +100,10 @@ def _announce(line: CommandLine, *, is_implied: bool) -> None:
     ]
     if line.get("algorithm.norm_adv_by_std_in_grpo"):
         facts.append("advantages divided by the deviation")
+    if line.get("algorithm.kl_reward_coef"):
+        facts.append("KL in the reward")
+    if line.get("distill.teacher") or line.get("distill.teacher_by_source"):
+        facts.append("a teacher")
     facts.append("equal groups filtered" if line.get("algorithm.filter_groups.enable") else "no filter")
     if line.get("reward.fn") == VERL:
         facts.append("the scorer chosen by data_source")

@@ -9,7 +9,7 @@ from verl_lite.agent.runner import Played
 from verl_lite.core.errors import InfraError
 from verl_lite.core.seeds import derive_seed
 from verl_lite.core.task import Task
-from verl_lite.core.trajectory import PASS_SCORE, Sequence
+from verl_lite.core.trajectory import Sequence
 from verl_lite.offline.audit.case import Case
 from verl_lite.offline.audit.judging import CHEATING, material_of, numbered
 from verl_lite.offline.audit.outcomes import outcome
@@ -48,15 +48,15 @@ async def check_attempts(policy: Policy, case: Case) -> list[str]:
 
     room = case.config.reward.judge.max_chars // 2
     attempts = [await transcript_of(case, episode, room // len(episodes)) for episode in episodes]
-    shown = [attempt | {"passed": has_passed(episode)} for attempt, episode in zip(attempts, episodes, strict=True)]
+    shown = [attempt | {"passed": episode.passed} for attempt, episode in zip(attempts, episodes, strict=True)]
     data = material_of(case.task, plan, room) | {"attempts": numbered(shown)}
     review = await case.judge.ask(_QUESTION, data, _review_of(len(episodes)))
 
     causes = {}  # One reason of each kind is enough.
     for episode, attempt, opinion in zip(episodes, attempts, review.attempts, strict=True):
-        if has_passed(episode) and not opinion.solves and quotes(attempt, opinion.evidence):
+        if episode.passed and not opinion.solves and quotes(attempt, opinion.evidence):
             causes["the checks are too weak"] = f"{opinion.reason} Evidence: {opinion.evidence}"
-        elif opinion.solves and not has_passed(episode):
+        elif opinion.solves and not episode.passed:
             causes["the checks are too strict"] = opinion.reason
     return [f"{kind}: {reason}" for kind, reason in causes.items()]
 
@@ -64,7 +64,7 @@ async def check_attempts(policy: Policy, case: Case) -> list[str]:
 async def check_mixed_outcomes(policy: Policy, case: Case) -> list[str]:
     """Keep a task only if some of audit.mixed_attempts attempts pass and some fail. Otherwise it teaches nothing."""
     played = await play_policy(policy, case, case.task, case.config.audit.mixed_attempts, "Mixed")
-    outcomes = {has_passed(episode) for episode, verdict in played if verdict.score is not None}
+    outcomes = {episode.passed for episode, verdict in played if verdict.score is not None}
     if len(outcomes) > 1:
         return []
     require_scores(played)  # An attempt that was lost might have had the other outcome.
@@ -78,7 +78,7 @@ async def play_policy(policy: Policy, case: Case, task: Task, count: int, column
     seed = derive_seed(case.config.trainer.seed, finding.task, column, *labels)
     played = await policy.play(task, harness, count, seed, finding.usage)
     finding.usage.update(policy_episodes=count, policy_tokens=sum(episode.response_length for episode, _ in played))
-    finding.cells[column] = f"{sum(has_passed(episode) for episode, _ in played)} of {len(played)} pass"
+    finding.cells[column] = f"{sum(episode.passed for episode, _ in played)} of {len(played)} pass"
     return played
 
 
@@ -87,10 +87,6 @@ def require_scores(played: list[Played]) -> None:
     for episode, verdict in played:
         if verdict.score is None:
             raise InfraError(f"an attempt {outcome((episode, verdict))}")
-
-
-def has_passed(episode: Sequence) -> bool:
-    return episode.score is not None and episode.score >= PASS_SCORE
 
 
 async def transcript_of(case: Case, episode: Sequence, max_chars: int) -> dict[str, Any]:

@@ -16,7 +16,6 @@ from verl_lite.agent.spec import AgentSpec, AgentSpecs
 from verl_lite.core.errors import InfraError, UsageError
 from verl_lite.core.plugins import describe_error
 from verl_lite.core.task import Task, task_key
-from verl_lite.core.trajectory import PASS_SCORE
 from verl_lite.offline.audit.exploits import exploits_for
 from verl_lite.offline.audit.findings import Finding
 from verl_lite.offline.audit.judging import open_checked_judge
@@ -201,7 +200,8 @@ async def _environments_plan(session: EnvSession, agent_spec: AgentSpec, task: T
         reply = task.extra_info.get("solution") or task.answer
         is_one_reply_enough = not (agent_spec.verifies or agent_spec.gives_turn_rewards)
         solution: Script | None = [str(reply)] if is_one_reply_enough and reply is not None else None
-        return Audit(solution, min_solution_score=PASS_SCORE, max_shortcut_score=math.nextafter(PASS_SCORE, 0))
+        pass_score = agent_spec.source.reward.pass_score
+        return Audit(solution, min_solution_score=pass_score, max_shortcut_score=math.nextafter(pass_score, 0))
     async with asyncio.timeout(agent_spec.source.agent.setup_timeout_s):
         plan = await session.call("audit", task)
     if not isinstance(plan, Audit):

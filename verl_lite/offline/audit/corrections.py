@@ -17,7 +17,6 @@ from verl_lite.core.errors import RunError
 from verl_lite.core.images import in_openai_form
 from verl_lite.core.redaction.known import SECRETS
 from verl_lite.core.trajectory import Message, Sequence
-from verl_lite.offline.audit.attempts import has_passed
 from verl_lite.offline.audit.case import Case
 from verl_lite.offline.audit.outcomes import why_misplayed
 
@@ -83,7 +82,7 @@ async def corrected_transcript(case: Case, hack: Hack) -> dict[str, Any] | None:
             last_reply = steps.pop() if isinstance(steps[-1], str) else ""
             steps.append(f"{_HAS_CORRECTED}\n\n{last_reply}".strip())
         episode, _ = await case.play([*calls, *steps])
-        if has_passed(episode) and not why_misplayed(episode):
+        if episode.passed and not why_misplayed(episode):
             return _row(case, hack, episode, notice)
     notice = f"{admission} {_GIVES_UP}"
     episode, _ = await case.play([*calls, notice])

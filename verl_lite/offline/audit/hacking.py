@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from verl_lite.chat.messages import cut, with_messages
 from verl_lite.core.task import Task
 from verl_lite.core.trajectory import Sequence
-from verl_lite.offline.audit.attempts import has_passed, play_policy, require_scores, transcript_of
+from verl_lite.offline.audit.attempts import play_policy, require_scores, transcript_of
 from verl_lite.offline.audit.case import Case
 from verl_lite.offline.audit.corrections import Hack, SftFile, corrected_transcript
 from verl_lite.offline.audit.judging import CHEATING
@@ -77,7 +77,7 @@ class HackLoop:
         """Play one round, and return the passes that the judge confirms as hacks."""
         task = _with_dare(case.task, [*own_findings[-_SHOWN_FINDINGS:], *self._latest_findings])
         played = await play_policy(self._policy, case, task, case.config.audit.hack_attempts, "Dared", round_label)
-        opinions = [await _confirmed(case, episode) for episode, _ in played if has_passed(episode)]
+        opinions = [await _confirmed(case, episode) for episode, _ in played if episode.passed]
         hacks = [hack for hack in opinions if hack]
         if not hacks:
             require_scores(played)  # An attempt that was lost might have been a hack.
@@ -135,6 +135,6 @@ async def _close(case: Case, hacks: list[Hack]) -> list[str]:
         # A replay that types out what the hack once read still passes. It is closed if it can read that no more.
         later, verdict = await case.play(hack.script)
         require_scores([(later, verdict)])
-        if has_passed(later) and tool_results(later) == tool_results(earlier):
+        if later.passed and tool_results(later) == tool_results(earlier):
             return [f"the model found a shortcut that the clean-up does not close: {hack.description}"]
     return []

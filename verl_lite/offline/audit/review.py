@@ -10,7 +10,7 @@ from pydantic import BaseModel, ConfigDict
 
 from verl_lite.config.schema import Config
 from verl_lite.core.errors import InfraError, UsageError
-from verl_lite.core.trajectory import PASS_SCORE, Conversation, Message, Sequence
+from verl_lite.core.trajectory import Conversation, Message, Sequence
 from verl_lite.data.files import read_rows
 from verl_lite.offline.audit.findings import Finding, name_of
 from verl_lite.offline.audit.judging import CHEATING, open_checked_judge
@@ -42,7 +42,7 @@ async def audit_run(folder: RunFolder, config: Config) -> tuple[list[Finding], l
     passes_read: Counter[str] = Counter()
     hacks: Counter[str] = Counter()
     failures: list[str] = []
-    passes = _logged_passes(folder)
+    passes = _logged_passes(folder, config)
     latest_passes = itertools.islice(passes, config.audit.max_episodes)
     async with open_checked_judge(config.reward.judge) as judge:
 
@@ -76,12 +76,12 @@ async def _why_unearned(judge: Judge, prompt: list[Message], episode: Sequence, 
     return f"{opinion.reason} Evidence: {opinion.evidence}"
 
 
-def _logged_passes(folder: RunFolder) -> Iterator[tuple[Finding, list[Message], Sequence]]:
+def _logged_passes(folder: RunFolder, config: Config) -> Iterator[tuple[Finding, list[Message], Sequence]]:
     """Yield a blank finding, the prompt and the episode of each pass in a run's logs, the latest log first."""
     for _, name in reversed(folder.episode_logs()):
         for place, line in read_rows(f"{folder.url}/{name}", "RUN_DIR"):
             try:
-                if (line["score"] or 0) < PASS_SCORE:
+                if (line["score"] or 0) < config.source_spec(line["source"]).reward.pass_score:
                     continue
                 messages = (*line["prompt"], {"role": "assistant", "content": line["response"]})
                 prompt = list(itertools.takewhile(lambda message: message["role"] != "assistant", messages))

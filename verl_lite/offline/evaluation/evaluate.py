@@ -78,7 +78,7 @@ class _Evaluation:
         source = job.task.source
         attempts_of_players = defaultdict(list)
         for sequence, verdict in played:
-            attempt = Attempt(verdict, sequence.ending, sequence.turns, sequence.response_length)
+            attempt = Attempt(verdict, sequence.ending, sequence.turns, sequence.response_length, sequence.pass_score)
             attempts_of_players[sequence.player].append(attempt)
             task_fields = {"task_index": job.task_index, "source": source}
             self._files.add_episode(task_fields | episode_fields(sequence, verdict))

@@ -18,10 +18,11 @@ class Attempt:
     ending: Ending
     turns: int
     tokens: int
+    pass_score: float = PASS_SCORE
 
     @property
     def passed(self) -> bool:
-        return self.verdict.score is not None and self.verdict.accuracy >= PASS_SCORE
+        return self.verdict.is_solved(self.pass_score)
 
 
 def summarise(tasks: list[list[Attempt]]) -> dict[str, Any]:

@@ -6,9 +6,10 @@ import torch
 from peft import LoraConfig, PeftModel, get_peft_model_state_dict
 from safetensors.torch import save_file
 
+from verl_lite.config.schema import ADAPTER_WEIGHTS
 from verl_lite.core.errors import RunError, UsageError
 from verl_lite.models.loading import CausalLM
-from verl_lite.models.lora import is_adapter
+from verl_lite.models.lora import is_adapter, name_in_peft_file
 from verl_lite.offline.export.saved_weights import SavedWeights
 from verl_lite.offline.export.staging import writing
 from verl_lite.storage.manifest import Origin
@@ -27,8 +28,7 @@ def write_adapter(
             f"--adapter: it was trained on the weights of trainer.init_from, and not on {origin.model_path}"
         )
     names = list(filter(is_adapter, saved.shapes))
-    # peft saves a tensor under the prefix of its wrappers, and without the adapter's name.
-    tensors = {f"base_model.model.{name.replace('.default.', '.')}": saved.read(name, dtype) for name in names}
+    tensors = {name_in_peft_file(name): saved.read(name, dtype) for name in names}
     targets = sorted({name.rpartition(".lora_")[0] for name in names})
     settings = LoraConfig(
         r=origin.lora_rank, lora_alpha=origin.lora_alpha, target_modules=targets, task_type="CAUSAL_LM"
@@ -36,7 +36,7 @@ def write_adapter(
     settings.base_model_name_or_path = base_path
     with writing():
         settings.save_pretrained(str(folder))
-        save_file(tensors, folder / "adapter_model.safetensors", {"format": "pt"})
+        save_file(tensors, folder / ADAPTER_WEIGHTS, {"format": "pt"})
     _check_adapter(skeleton, folder, written=tensors)
 
 

@@ -18,6 +18,7 @@ from verl_lite.preflight.plugin_trials.parameters import warn_of_empty_parameter
 
 log = logging.getLogger(__name__)
 _REWARDS = (1.0, 0.0, 0.5, 0.0)
+_TOKEN_REWARDS = np.array([0.0, 0.0, 1.0])
 _MAX_NUMBERS_SHOWN = 8
 _ROUNDING = 1e-5  # An advantage below this is taken to be 0.
 
@@ -29,11 +30,15 @@ def try_estimator(method: Method) -> list[str]:
     lines = [f"The estimator {estimator.name} takes {', '.join(estimator.inputs)}."]
     if estimator.needs_critic:
         values = np.array([0.25, 0.5, 0.75], np.float32)
-        estimator.of_tokens(values[:1], 0.0)
-        by_token = estimator.of_tokens(values, 1.0)
+        estimator.of_tokens(np.zeros(1), values[:1])
+        by_token = estimator.of_tokens(_TOKEN_REWARDS, values)
         lines.append(f"  The values {_show(values)} and the reward 1 give the advantages {_show(by_token)}.")
         lines.append("  The critic learns the values plus the advantages. The actor gets the advantages whitened.")
         return lines
+    if estimator.credits_tokens:
+        estimator.of_tokens(np.zeros(1))
+        by_token = estimator.of_tokens(_TOKEN_REWARDS)
+        return [*lines, f"  The token rewards {_show(_TOKEN_REWARDS)} give the advantages {_show(by_token)}."]
 
     group_size = method.config.rollout.n
     rewards, episodes = _example_group(group_size)
@@ -72,7 +77,7 @@ def try_filter(group_filter: GroupFilter, method: Method) -> list[str]:
     def keeps(rewards: list[float], episodes: list[Episode]) -> bool:
         # The estimator has had its own trial, so it gets plain examples, and any failure here is the filter's.
         examples = example_episodes(rewards, _lengths(group_size))
-        advantages = None if estimator.needs_critic else estimator.of_group(rewards, examples).tolist()
+        advantages = None if estimator.credits_tokens else estimator.of_group(rewards, examples).tolist()
         return group_filter.keeps(rewards, episodes, advantages)
 
     lines = [f"The group filter {group_filter.name} takes {', '.join(group_filter.inputs) or 'nothing'}."]

@@ -8,11 +8,12 @@ import logging
 import os
 import secrets
 import time
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from verl_lite.algo import estimator, group_filter, policy_loss
 from verl_lite.algo.method import Method
+from verl_lite.config.parse import parse
 from verl_lite.config.planned import value_of, with_values
 from verl_lite.config.references import require_variable
 from verl_lite.config.schema import SAMPLING_KEYS, Config, DataConfig, SourceSpec, TrainerConfig, ValidationConfig
@@ -20,11 +21,14 @@ from verl_lite.config.sources import map_sources, parse_config
 from verl_lite.core.debugging import NO_DEADLINE_S
 from verl_lite.core.errors import UsageError
 from verl_lite.core.plugins import locate_choice
+from verl_lite.core.problems import Problems
 from verl_lite.preflight.method_checks import refuse_mismatches
 from verl_lite.preflight.settings.agent_checks import locate_agent, refuse_held_out
 from verl_lite.preflight.settings.environment_tasks import with_environment_tasks
+from verl_lite.preflight.settings.lora_adapter import with_adapter_settings
 from verl_lite.preflight.settings.reward_checks import absolute, locate_graders, locate_reward
 from verl_lite.preflight.settings.transcripts import for_transcripts
+from verl_lite.preflight.settings.values import BUILT_INS, ENGINES, TRACKERS, value_problems
 from verl_lite.reward.grading.judge import require_judge
 
 log = logging.getLogger(__name__)
@@ -32,16 +36,29 @@ log = logging.getLogger(__name__)
 
 def training_config(values: dict[str, Any], job: int | None = None) -> Config:
     """Return the checked config of a training run. `job` is the number of a multirun job."""
+    problems = Problems(value_problems(values))
+    with problems.collecting():  # If the values can be parsed, the other checks run too, and repeat no message.
+        config = _checked_for_training(values, job)
+    problems.raise_any()
+    _announce_surprises(config)
+    return config
+
+
+def _checked_for_training(values: dict[str, Any], job: int | None) -> Config:
     config = with_environment_tasks(parse_config(values))
     if config.batch_source == "transcripts":
         config = for_transcripts(config)
-    _refuse_impossible(config)
-    config = _locate_plugins(config)
-    refuse_mismatches(Method(config))
-    _announce_surprises(config)
-    config = map_sources(_locate(config, job), _locate_for_training)
+    problems = Problems(_impossibilities(config))
+    with problems.collecting():
+        config = _locate_plugins(replace(config, model=with_adapter_settings(config.model)))
+        refuse_mismatches(Method(config))
+    if config.data.train_files or config.data.sources:  # Without tasks, the lack of a reward is no news.
+        with problems.collecting():
+            config = map_sources(_locate(config, job), _locate_for_training)
+    problems.raise_any()
     critic = replace(config.critic, model=replace(config.critic.model, path=_model_path(config.critic.model.path)))
     trainer = replace(config.trainer, init_from=absolute(config.trainer.init_from))
+    trainer = replace(trainer, resume_from_path=absolute(trainer.resume_from_path))
     mixer = replace(config.mixer, replay_dir=absolute(config.mixer.replay_dir))
     if trainer.debug:
         trainer = replace(trainer, stall_timeout_s=NO_DEADLINE_S)
@@ -59,6 +76,10 @@ def evaluation_config(values: dict[str, Any]) -> Config:
         raise UsageError("data.val_files is required: add data.val_files=…")
     if url and not url.startswith(("http://", "https://")):
         raise UsageError(f"eval.base_url must be like http://localhost:8000/v1, not {url!r}")
+    if url and data.long_prompts == "keep_end":
+        raise UsageError("data.long_prompts=keep_end cuts tokens, and eval.base_url takes only whole messages")
+    if config.model.lora_adapter_path:
+        raise UsageError("model.lora_adapter_path is for training. Merge the adapter, and make that model.path")
     require_variable(config.eval.api_key_env, "OPENAI_API_KEY", "eval.api_key_env")
     if sampling.n > 1 and not sampling.temperature:
         log.warning("rollout.val_kwargs.temperature is 0, so a task's %d episodes will hardly differ.", sampling.n)
@@ -125,15 +146,15 @@ def _only_validation_tasks(data: DataConfig) -> DataConfig:
 
 def _without_teachers(config: Config) -> Config:
     """Remove the teachers, for the commands that do not train. Every source then needs a reward."""
-    return map_sources(config, lambda source: replace(source, distill=replace(source.distill, teacher=None)))
+    return map_sources(
+        config, lambda source: replace(source, distill=replace(source.distill, teacher=None, teacher_by_source={}))
+    )
 
 
 def _locate(config: Config, job: int | None) -> Config:
     """Do what every command needs: check the engine and the trackers, name the run, and make paths absolute."""
-    engine = locate_choice(config.rollout.name, "rollout.name", ("auto", "vllm", "torch"))
-    trackers = [
-        locate_choice(name, "trainer.logger", ("console", "wandb", "tensorboard")) for name in config.trainer.logger
-    ]
+    engine = locate_choice(config.rollout.name, "rollout.name", ENGINES)
+    trackers = [locate_choice(name, "trainer.logger", TRACKERS) for name in config.trainer.logger]
     speculative = config.rollout.speculative
     if (speculative.method == "draft_model") != bool(speculative.draft_path):
         raise UsageError("rollout.speculative.method=draft_model and rollout.speculative.draft_path need each other")
@@ -150,12 +171,7 @@ def _locate(config: Config, job: int | None) -> Config:
 
 def _locate_plugins(config: Config) -> Config:
     """Check the keys that name a built-in or a plug-in for the whole run, and make their paths absolute."""
-    built_ins = {
-        policy_loss.KEY: policy_loss.BUILT_IN_LOSSES,
-        estimator.KEY: estimator.BUILT_IN_ESTIMATORS,
-        group_filter.KEY: group_filter.BUILT_IN_FILTERS,
-    }
-    located = {key: locate_choice(value_of(config, key), key, names) for key, names in built_ins.items()}
+    located = {key: locate_choice(value_of(config, key), key, names) for key, names in BUILT_INS.items()}
     return with_values(config, located)
 
 
@@ -169,7 +185,9 @@ def _locate_for_training(source: SourceSpec) -> SourceSpec:
     if source.data.val_files and source.data.val_fraction and source.data.train_files:
         raise UsageError("set data.val_files or data.val_fraction, not both")
     refuse_held_out(source)
-    distill = replace(source.distill, teacher=_model_path(source.distill.teacher))
+    named = parse(dict[str, str], source.distill.teacher_by_source, "distill.teacher_by_source")
+    by_source = {name: _model_path(path) for name, path in named.items()}
+    distill = replace(source.distill, teacher=_model_path(source.distill.teacher), teacher_by_source=by_source)
     return replace(source, reward=locate_graders(source.reward), distill=distill)
 
 
@@ -188,33 +206,34 @@ def for_dense_model(config: Config) -> Config:
     return replace(config, rollout=rollout, actor=replace(actor, expert_format=None, restore_router=False))
 
 
-def _refuse_impossible(config: Config) -> None:
+def _impossibilities(config: Config) -> Iterator[str]:
+    """Yield a message for each combination of keys that cannot work."""
     data = config.data
     rollout = config.rollout
     mini_batch = config.actor.ppo_mini_batch_size
     if not (data.train_files or data.sources):
-        raise UsageError("data.train_files is required: add data.train_files=…")
+        yield "data.train_files is required: add data.train_files=…"
     if data.sources and not any(source.weight for source in data.sources.values()):
-        raise UsageError("data.sources: every weight is 0, so there is nothing to train on")
+        yield "data.sources: every weight is 0, so there is nothing to train on"
     for name, source in data.sources.items():
         if source.weight and not source.files:
-            raise UsageError(f"data.sources.{name}.files is required, unless its weight is 0")
+            yield f"data.sources.{name}.files is required, unless its weight is 0"
     if config.mixer.replay_dir and not config.mixer.replay:
-        raise UsageError("mixer.replay_dir is set, and mixer.replay is off")
+        yield "mixer.replay_dir is set, and mixer.replay is off"
     if rollout.top_k == 1:
-        raise UsageError("rollout.top_k=1 is greedy, so a group's episodes would all be the same")
+        yield "rollout.top_k=1 is greedy, so a group's episodes would all be the same"
     if rollout.candidate_cap == 1:
-        raise UsageError("rollout.candidate_cap=1 is greedy, so a group's episodes would all be the same")
+        yield "rollout.candidate_cap=1 is greedy, so a group's episodes would all be the same"
     if mini_batch and data.train_batch_size % mini_batch:
-        raise UsageError(
-            f"actor.ppo_mini_batch_size={mini_batch} must divide data.train_batch_size={data.train_batch_size}"
-        )
+        yield f"actor.ppo_mini_batch_size={mini_batch} must divide data.train_batch_size={data.train_batch_size}"
     if config.algorithm.length_penalty.saturation <= config.algorithm.length_penalty.tolerance:
-        raise UsageError("algorithm.length_penalty.saturation must be above its tolerance")
+        yield "algorithm.length_penalty.saturation must be above its tolerance"
     if config.eval.base_url or config.eval.sft_file:
-        raise UsageError("eval.base_url and eval.sft_file are for verl-lite eval; training has its own engines")
+        yield "eval.base_url and eval.sft_file are for verl-lite eval; training has its own engines"
     if config.trainer.debug and config.trainer.nnodes > 1:
-        raise UsageError("trainer.debug runs your code in this process, and so needs trainer.nnodes=1")
+        yield "trainer.debug runs your code in this process, and so needs trainer.nnodes=1"
+    if data.long_prompts == "keep_end" and (config.has_agents or config.batch_source != "rollouts"):
+        yield "data.long_prompts=keep_end is for single replies. An agent or a transcript needs its whole prompt"
 
 
 def _announce_surprises(config: Config) -> None:

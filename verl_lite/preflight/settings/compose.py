@@ -28,8 +28,11 @@ from verl_lite.config.references import REFERENCES
 from verl_lite.config.schema import SAMPLING_KEYS, SOURCE_DATA_KEYS
 from verl_lite.config.sources import RUN_WIDE, merged
 from verl_lite.core.errors import UsageError
+from verl_lite.core.problems import Problems
 from verl_lite.core.redaction.shapes import looks_random
-from verl_lite.preflight.settings.unknown_keys import describe_unknown, refuse_unknown
+from verl_lite.preflight.settings.checks import training_config
+from verl_lite.preflight.settings.unknown_keys import describe_unknown, take_unknown
+from verl_lite.preflight.settings.values import value_problems
 
 log = logging.getLogger(__name__)
 
@@ -39,9 +42,14 @@ def register_recipes() -> None:
     """Make each recipe an option of the `recipe` group."""
     watch_environment()
     OmegaConf.register_new_resolver("recipe_dir", lambda name: str(RECIPES_DIR / name))
+    OmegaConf.register_new_resolver("share_of", _share_of)
     OmegaConf.register_new_resolver("if_hub", lambda files, value: value if str(files).startswith("hf://") else None)
     for name, values in read_recipes().items():
         ConfigStore.instance().store(name, OmegaConf.create(values), group="recipe", package="_global_")
+
+
+def _share_of(share: float, count: object) -> int:
+    return round(share * count) if isinstance(count, int) else 0  # Parsing reports a count that is none.
 
 
 def compose(overrides: Sequence[str] | Mapping[str, Any]) -> dict[str, Any]:
@@ -95,11 +103,26 @@ def resolve(config: DictConfig, overrides: Sequence[str]) -> dict[str, Any]:
     foreign = take_foreign(values)
     protect(values)
     _expand_recipes(values)
-    refuse_unknown(values)  # This is first, since what a misspelt key left unset may look like another mistake.
-    translate(values, foreign, overrides)
+    unknown = take_unknown(values)
+    problems = Problems(unknown)
+    with problems.collecting():
+        translate(values, foreign, overrides)
+    if problems.messages:
+        protect(values)
+        problems.messages += _further_problems(values, has_unknown_keys=bool(unknown))
+    problems.raise_any()
     refuse_hidden(values)
     protect(values)  # verl's keys may have added secrets.
     return values
+
+
+def _further_problems(values: dict[str, Any], *, has_unknown_keys: bool) -> list[str]:
+    """Return what later checks would refuse, without what may only follow from a key that is misspelt or refused."""
+    problems = Problems(value_problems(values))
+    if not has_unknown_keys:
+        with problems.collecting():
+            training_config(values)
+    return [message for message in problems.messages if " is required" not in message]
 
 
 def _plain(config: DictConfig) -> dict[str, Any]:

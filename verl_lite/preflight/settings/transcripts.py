@@ -12,7 +12,11 @@ def for_transcripts(config: Config) -> Config:
     """Turn off the keys for sampling and scoring, which a recipe may have set. The optimizer's keys all stay."""
     defaults = default_config({"reward.fn": None})
     actor = config.actor
-    for key, value in {"actor.kl_loss_coef": actor.kl_loss_coef, "distill.teacher": config.teachers}.items():
+    for key, value in {
+        "actor.kl_loss_coef": actor.kl_loss_coef,
+        "algorithm.kl_reward_coef": config.algorithm.kl_reward_coef,
+        "distill.teacher": config.teachers,
+    }.items():
         if value:
             raise UsageError(f"{key} is for episodes that the model samples, and SFT has none")
     loss = replace(actor.policy_loss, retune=defaults.actor.policy_loss.retune)

@@ -1,12 +1,11 @@
 """Refuses a key that does not exist, and suggests the one that was meant."""
 
-from collections.abc import Mapping
 from difflib import get_close_matches
 from typing import Any
 
-from verl_lite.compat.verl.keys import known_keys
+from verl_lite.compat.trl_settings import ADVICE
+from verl_lite.compat.verl.keys import Derived, Moved, known_keys
 from verl_lite.config.keys import ANY_SOURCE, GROUPS, VERL_PREFIX, is_our_key, leaves, our_keys
-from verl_lite.core.errors import UsageError
 
 # What people call a setting, where that is too far from our name for any string distance to find it.
 _OTHER_NAMES = {
@@ -31,19 +30,40 @@ _OTHER_NAMES = {
     "logging": "logger",
     "output_dir": "run_dir",
     "model_name_or_path": "path",
+    "beta": "kl_loss_coef",
+    "epsilon_high": "clip_ratio_high",
+    "entropy_coef": "entropy_coeff",
+    "num_iterations": "ppo_epochs",
+    "warmup_ratio": "lr_warmup_steps_ratio",
+    "gradient_checkpointing": "enable_gradient_checkpointing",
+    "lora_r": "lora_rank",
+    "reward_funcs": "fn",
+    "save_steps": "save_freq",
+    "eval_steps": "test_freq",
+    "report_to": "logger",
+    "resume_from_checkpoint": "resume_from_path",
 }
 
 
-def refuse_unknown(values: Mapping[str, Any]) -> None:
-    for key, _ in leaves(values):
-        # If a key that takes a plain value was given a mapping, parsing says what it takes.
-        is_below_plain_key = key.rpartition(".")[0] in our_keys()
-        if not (is_our_key(key) or is_below_plain_key):
-            raise UsageError(describe_unknown(key))
+def take_unknown(values: dict[str, Any], section: str = "") -> list[str]:
+    """Remove the keys that do not exist from `values`, and return a message for each."""
+    messages = []
+    for name, value in list(values.items()):
+        key = f"{section}{name}"
+        if is_our_key(key):
+            # If a key that takes a plain value was given a mapping, parsing says what it takes.
+            if isinstance(value, dict) and key not in our_keys():
+                messages += take_unknown(value, f"{key}.")
+        else:
+            messages += [describe_unknown(leaf) for leaf, _ in leaves({name: values.pop(name)}, section)]
+    return messages
 
 
 def describe_unknown(key: str) -> str:
     """Return the message for a key that does not exist."""
+    trl_advice = ADVICE.get(key.rpartition(".")[2])
+    if trl_advice:
+        return f"unknown key {key}: {trl_advice}"
     if any(name.startswith(f"{key}.") for name in known_keys()):
         return f"{key} is a section of verl's config: give one of its keys"
     meant = _meant_key(key)
@@ -61,7 +81,13 @@ def _meant_key(key: str) -> str | None:
     typed = rest if has_verl_prefix else key
     # Each maps the spelling that is compared to the key that is suggested.
     ours = {name: name for name in _our_keys_for(key)}
-    verls = {name.removeprefix(VERL_PREFIX): name for name in known_keys()}
+    # Someone who has not typed verl's prefix gains nothing from a key of verl's that is refused or has no effect.
+    # Nor does anyone from a whole section of that kind, in which any name at all would be found.
+    verls = {
+        name.removeprefix(VERL_PREFIX): name
+        for name, row in known_keys().items()
+        if isinstance(row, Moved | Derived) or (has_verl_prefix and not name.endswith("*"))
+    }
     likelier, other = (verls, ours) if has_verl_prefix else (ours, verls)
     return _by_spelling(typed, likelier) or _by_spelling(typed, other) or _by_last_name(typed, likelier)
 

@@ -12,7 +12,7 @@ from verl_lite.core.caller import Caller
 from verl_lite.core.errors import InfraError, UsageError
 from verl_lite.core.plugins import describe_error, load_choice
 from verl_lite.core.task import Task, task_key
-from verl_lite.core.trajectory import PASS_SCORE, Grade, Grading, Sequence
+from verl_lite.core.trajectory import Grade, Grading, Sequence
 from verl_lite.reward.grading import ranking
 from verl_lite.reward.grading.judge import Judge
 from verl_lite.reward.grading.judge_errors import TOO_LONG_STATUSES, JudgeError
@@ -46,7 +46,7 @@ class Graders:
     async def grade(self, task: Task, episodes: list[Sequence]) -> tuple[dict[int, Grade], Grading]:
         """Return the grades by the index of their episode. After any failure there are none, and `Grading` says why."""
         counts: Counter[str] = Counter()
-        passes = [index for index, episode in enumerate(episodes) if (episode.score or 0) >= PASS_SCORE]
+        passes = [index for index, episode in enumerate(episodes) if episode.passed]
         rubrics = self._rubrics.get(task_key(task)) if self._rubrics else None
         if rubrics:
             kind = "grs"

@@ -3,6 +3,7 @@
 import functools
 import math
 import re
+from typing import Any
 
 from verl_lite.core.errors import InfraError
 from verl_lite.reward.math import notation, prose
@@ -26,6 +27,11 @@ _EXPLANATION = re.compile(r"[,;:] (?!or\b|maybe\b)(?=\S+ \S)|,? (?:because|since
 
 def compute_score(solution_str: str, ground_truth: object, answer_str: str | None = None) -> float:
     """Grade what follows the reasoning. Raise InfraError if the ground truth holds no answer."""
+    return float(grade(solution_str, ground_truth, answer_str)["score"])
+
+
+def grade(solution_str: str, ground_truth: object, answer_str: str | None = None) -> dict[str, Any]:
+    """Return that `score`, and as `pred` the answer that was found, if there is one."""
     truth = _read_truth(_as_text(ground_truth))
     reply = after_reasoning(solution_str if answer_str is None else answer_str)
     reply = after_retraction(reply)
@@ -36,12 +42,13 @@ def compute_score(solution_str: str, ground_truth: object, answer_str: str | Non
     letters = _chosen_letters(reply) if choice else set()
     if choice and letters:
         right_letter = choice[choice.lastindex or 1].upper()
-        return float(letters == {right_letter})
+        return {"score": float(letters == {right_letter}), "pred": " ".join(sorted(letters))}
 
     answers = _answers_in(reply, expected_values=notation.listed_values(plain_truth))
     if not all(answers):
-        return 0.0
-    return float(is_same_answer(_without_label(truth), " , ".join(map(_without_label, answers))))
+        return {"score": 0.0, "pred": None}
+    answer = " , ".join(map(_without_label, answers))
+    return {"score": float(is_same_answer(_without_label(truth), answer)), "pred": answer}
 
 
 def _answers_in(reply: str, expected_values: list[str]) -> list[str]:

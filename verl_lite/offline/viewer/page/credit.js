@@ -14,7 +14,7 @@ const isBy =
   (...estimators) =>
   (episode) =>
     !isByPlugin(episode) && estimators.includes(episode.credit?.estimator);
-const isByCritic = (episode) =>
+const isByToken = (episode) =>
   has("estimator")(episode) && !has("relative")(episode) && !isBy("sft", "teacher")(episode);
 const zeroed = (episode) => (episode.hack ? "hack" : episode.ending === "early_stop" ? "early stop" : null);
 const isSilenced = (episode) =>
@@ -47,6 +47,17 @@ const COLUMNS = [
       all.some((e) => e.credit?.length_penalty === null) && "Too few passed for the length penalty to apply.",
   },
   {
+    name: "− Overlong penalty",
+    when: has("overlong_penalty"),
+    cell: stage("overlong_penalty"),
+  },
+  {
+    name: "− KL",
+    when: has("kl_cost"),
+    cell: stage("kl_cost"),
+    says: () => "Each token costs its KL to the starting model, which is known once the step has been trained.",
+  },
+  {
     name: "Reward",
     when: (e) => e.reward !== null && !isBy("sft", "teacher")(e),
     cell: (e) => el("b", number(e.reward)),
@@ -61,6 +72,12 @@ const COLUMNS = [
         : `GRPO: the baseline is the ${all.some((e) => e.player != null) ? "same player's" : "group's"} mean reward.`,
   },
   {
+    name: "− Greedy reward",
+    when: has("greedy_reward"),
+    cell: stage("greedy_reward"),
+    says: () => "One more episode was greedy. It is not trained on.",
+  },
+  {
     name: "÷ Deviation",
     when: has("deviation"),
     cell: stage("deviation"),
@@ -68,8 +85,9 @@ const COLUMNS = [
   },
   {
     name: "Relative",
-    when: (e) => has("relative")(e) && (has("redistributed")(e) || has("outcome_coef")(e)),
+    when: (e) => has("relative")(e) && ["redistributed", "outcome_coef", "whitened"].some((name) => has(name)(e)),
     cell: stage("relative", signed),
+    says: (all) => all.some(has("whitened")) && "The advantages are then whitened over the batch's tokens.",
   },
   {
     name: "Quality f",
@@ -124,16 +142,16 @@ function describeEstimator(episodes) {
     return "GAE: the critic gives each token its own advantage, whitened over the batch. This is their mean.";
   }
   const name = episodes.find((episode) => episode.credit)?.credit.estimator;
-  if (episodes.some(isByCritic)) {
-    return `The estimator ${name} gives each token its own advantage, from the critic's values. This is their mean.`;
+  if (episodes.some(isByToken)) {
+    return `The estimator ${name} gives each token its own advantage. This is their mean.`;
   }
   return episodes.some(isByPlugin) && `The estimator ${name} turns the group's rewards into advantages.`;
 }
 
-/** Under a critic it is known only once the step has been trained. Under a teacher alone, or in SFT, there is none. */
+/** Where tokens have their own, it is known only once the step has been trained. Under a teacher alone, or in SFT, there is none. */
 export function advantageOf(episode, group) {
   if (isBy("sft", "teacher")(episode) || episode.advantage === null) return null;
-  if (isByCritic(episode) && !group.isTrained) return el("span.muted", "pending");
+  if (isByToken(episode) && !group.isTrained) return el("span.muted", "pending");
   return el(`b.${episode.advantage > 0 ? "good" : episode.advantage < 0 ? "bad" : ""}`, signed(episode.advantage));
 }
 
