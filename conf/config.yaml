@@ -326,6 +326,8 @@ trainer:
   node_wait_s: 600.0  # Wait this long for a lost node to be replaced, and then go on with the nodes that are left.
   max_failure_rate: 0.5  # A source starves if a larger share of its latest episodes got no score. 1 is off.
   shutdown_timeout_s: 300.0  # The time for finishing an update and saving, after SIGTERM or Ctrl-C.
+  logged_tokens: 8192  # The generated tokens of each step whose log-probs, entropies and advantages are kept for the viewer.
+  logged_image_mb: 8.0  # The megabytes of images and screenshots that are kept beside each log of episodes.
   profile_steps: null  # The steps of which to write a timeline and a trace of torch's profiler, under profiles/ in the run folder.
   debug: false  # Run your reward, tools and environment in the command's own process, where breakpoints work.
 

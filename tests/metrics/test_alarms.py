@@ -5,8 +5,8 @@ from tests.support.agents import call, play
 from tests.support.config import make_config
 from tests.support.trainers import own_rows, trainer_for
 from verl_lite.core.trajectory import Draw, Episode, Sample
-from verl_lite.metrics.alarms import Alarms
 from verl_lite.metrics.batch_metrics import sampler_metrics
+from verl_lite.metrics.reporter import alarms_for
 
 HEALTHY = {
     "actor/grad_norm": 0.5,
@@ -23,8 +23,8 @@ HEALTHY = {
 
 
 def warnings_of(steps, overrides=None):
-    alarms = Alarms(make_config(overrides or {}), on_gpu=False)
-    return [[text for _, text in alarms.after(step)] for step in steps]
+    alarms = alarms_for(make_config(overrides or {}), on_gpu=False)
+    return [[alarm.text for alarm in alarms.after(step)] for step in steps]
 
 
 @pytest.mark.parametrize(
@@ -33,6 +33,9 @@ def warnings_of(steps, overrides=None):
         ({"dynsam/equal_groups": 0.95}, "95% of the groups have equal rewards", "easier tasks"),
         ({"dynsam/equal_groups": 1, "dynsam/avg@n": 1}, "equal rewards", "harder tasks"),
         ({"dynsam/truncated/seq_rate": 0.8}, "80% of the episodes are cut off", "data.max_response_length"),
+        ({"dynsam/avg@n": 0.01}, "fell from 30% to 1%", "actor.optim.lr, which is 1e-06"),
+        ({"dynsam/infra_error/seq_rate": 0.3}, "30% of the episodes get no score", "errors"),
+        ({"dynsam/failed_attempt/seq_rate": 0.3}, "break their reward", "errors"),
         ({"agent/used_tools": 0}, "called none of its tools", "SFT"),
         ({"actor/weights_changed": 0}, "not moving", "actor.optim.lr"),
         ({"actor/grad_norm": 0}, "not moving", "advantage"),
@@ -52,11 +55,20 @@ def test_a_fault_is_named_once_it_has_lasted_three_steps(change, symptom, advice
         {"train_infer_diff/mean_abs": 0.01, "train_infer_diff/max_abs": 1},
         {"train_infer_diff/new_infer/kl": 0.6},
         {"actor/pg_clipfrac": 0.6},
+        {"actor/entropy": 5},
+        {"actor/first_update_kl": 2},
         {"actor/skipped_steps": 1},
     ],
 )
 def test_a_wrong_update_is_named_at_once(change):
     assert list(map(len, warnings_of([HEALTHY, HEALTHY | change]))) == [0, 1]
+
+
+@pytest.mark.parametrize(("first_kl", "staleness", "is_the_rate"), [(0.01, 1, True), (0.01, 16, False), (2, 1, False)])
+def test_a_large_kl_is_blamed_on_the_rate_only_if_few_updates_made_it(first_kl, staleness, is_the_rate):
+    jumped = HEALTHY | {"train_infer_diff/new_infer/kl": 2, "partial/avg_staleness": staleness}
+    texts = warnings_of([HEALTHY | {"train_infer_diff/new_infer/kl": first_kl}, jumped])[-1]
+    assert ("wrecking the policy" in texts[0]) == is_the_rate
 
 
 def test_a_source_cannot_hide_behind_another_and_is_not_judged_on_a_few_groups():

@@ -20,10 +20,13 @@ from verl_lite.core.trajectory import (
     Sequence,
     Verdict,
 )
-from verl_lite.metrics.episode_log import choose_logs, episode_line
+from verl_lite.metrics.batch_metrics import validation_metrics
+from verl_lite.metrics.episode_log import choose_logs, episode_line, validation_episodes
 from verl_lite.schedule.plan import plan_step
 from verl_lite.schedule.scheduler import Batch
-from verl_lite.storage.run_folder import RunFolder
+from verl_lite.storage.run_folder import VALIDATION, RunFolder
+
+TASKS = [TASK, *(replace(TASK, answer=f"answer {number}") for number in range(9))]
 
 
 def turn(*versions, flags=(), penalty=None):
@@ -58,8 +61,8 @@ def played(score, *turns, text="Done", question="What is 12 + 3?", **grade):
     return replace(Episode.of(sequence, verdict, payload=sequence), grade=Grade(**grade))
 
 
-def group(draw, *episodes, source="sums"):
-    return Sample(Draw(draw, 0, source), episodes)
+def group(draw, *episodes, source="sums", task=0):
+    return Sample(Draw(draw, task, source), episodes)
 
 
 def log_step(folder, config, step, *samples, rejected=(), after_planning=lambda item: None):
@@ -67,10 +70,16 @@ def log_step(folder, config, step, *samples, rejected=(), after_planning=lambda 
     for item in (item for mini_batch in plan for item in mini_batch):
         after_planning(item)
     for name, episodes in choose_logs(
-        Batch(list(samples), list(rejected)), plan, step - 1, [TASK], Method(config)
+        Batch(list(samples), list(rejected)), plan, step - 1, TASKS, Method(config)
     ).items():
         folder.write_episodes(step, [episode_line(logged, logged.episode.payload) for logged in episodes], name)
     return [json.loads(line) for line in folder.read(f"episodes/step_{step}.jsonl").splitlines()]
+
+
+def log_validation(folder, step, *samples):
+    episodes = validation_episodes(list(samples), TASKS)
+    folder.write_episodes(step, [episode_line(logged, logged.episode.payload) for logged in episodes], VALIDATION)
+    return validation_metrics(list(samples))
 
 
 def new_run(url, config):

@@ -12,6 +12,8 @@ from tests.support.driver import Driver, title_of
 from tests.support.factory import lines_of, write_files
 from tests.support.recipes import running
 from verl_lite.guard import patch_script
+from verl_lite.offline.viewer.results import read_results
+from verl_lite.offline.viewer.runs import open_runs
 
 pytestmark = [pytest.mark.slow, pytest.mark.bubblewrap]
 # These functions and their tests are model-written.
@@ -116,6 +118,9 @@ async def test_a_run_survives_kills_and_its_tasks_train_from_anywhere(tmp_path, 
     rows = lines_of(moved / "tasks.jsonl")
     assert len(rows) == 3
     assert sorted(path.name for path in (moved / "harbor").iterdir()) == sorted(row["instance_id"] for row in rows)
+    [viewed] = open_runs([str(moved)])
+    gates, _, admitted = read_results(viewed.logs)
+    assert "Candidates: 3 admitted" in gates["note"] and gates["rows"] and len(admitted["rows"]) == 3
 
     monkeypatch.chdir(moved / "harbor")
     async with running("code", {"data.train_files": "../../mov*/tasks.jsonl"}) as recipe:

@@ -3,46 +3,36 @@
 import contextlib
 import dataclasses
 import json
-import os
 import re
 import shutil
-import signal
 import socket
-import subprocess
-import sys
 import threading
 import uuid
 from http.client import HTTPConnection
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from types import SimpleNamespace
 from urllib.parse import urlsplit
 
 import psutil
 import pytest
 import yaml
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
-from recipes.visual.browser import binary_of
 from tests.support.config import ROOT, make_config
 from tests.support.logged_runs import group, log_step, new_run, played, turn
 from tests.support.planted import ARGUMENTS, COMMAND_VARIABLE, SECRETS, leaks, planted_settings
+from tests.support.viewer import browsing, click_point, serving, show
 from verl_lite.cli.main import main
 from verl_lite.core.errors import RunError
 from verl_lite.offline.viewer.curves import chart_of
-from verl_lite.offline.viewer.groups import Filter
+from verl_lite.offline.viewer.groups import read_group
 from verl_lite.offline.viewer.runs import open_runs
+from verl_lite.offline.viewer.search import Filter
 
 in_chromium = pytest.mark.needs("chromium")
 MARKUP = "<img src=x onerror=alert(1)><a href='x'>y"
 CONFIG = make_config({"algorithm.length_penalty.enable": True, "reward.gar.enable": True})
 TIMES = {"timing_s/step": 10, "timing_s/gen": 5, "timing_s/update_actor": 3, "timing_s/group/rollout": 40}
 RUNS = ("mix", "other", MARKUP, "live", "modes", "old")
-_FLAGS = [
-    "--disable-gpu",
-    "--disable-background-networking",
-    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
-    "--disable-software-rasterizer",
-]
 
 
 def write_mix(folder):
@@ -80,40 +70,26 @@ def served(tmp_path_factory):
     episodes = played(1, turn(0), turn(0), hack=MARKUP, **written), played(0.5, **written), played(None, **written)
     log_step(folders[MARKUP], CONFIG, 1, group(0, *episodes, source=MARKUP))
 
-    line = [sys.executable, "-X", "importtime", "-m", "verl_lite", "view", "--port=0", *(root / name for name in RUNS)]
-    with (root / "stderr").open("w") as log, subprocess.Popen(line, stdout=subprocess.PIPE, stderr=log) as server:
-        try:
-            [(url, token)] = re.findall(r"(http://\S+)\?token=(\w+)", server.stdout.readline().decode())
-            yield SimpleNamespace(url=url, token=token, pid=server.pid, folders=folders, stderr=root / "stderr")
-        finally:
-            os.kill(server.pid, signal.SIGTERM)
-    assert "Traceback" not in (root / "stderr").read_text()
+    with serving(*(root / name for name in RUNS), python=("-X", "importtime")) as viewer:
+        viewer.folders = folders
+        yield viewer
 
 
 @pytest.fixture(scope="module")
 def loaded(served):
-    """Loaded once, since Plotly takes a second to compile."""
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=binary_of("chromium"), args=_FLAGS)
-        page, faults = browser.new_page(viewport={"width": 1100, "height": 600}), []
-        page.on("pageerror", lambda error: faults.append(error.message))
-        page.on("console", lambda message: message.type == "error" and faults.append(message.text))
-        page.on("request", lambda request: request.url.startswith(served.url) or faults.append(request.url))
-        expect.set_options(timeout=30_000)
-        page.goto(f"{served.url}?token={served.token}#tab=compare")
-        with contextlib.closing(browser):
-            yield page, faults
+    with browsing() as (page, faults):
+        page.goto(served.address(tab="compare"))
+        yield page, faults
 
 
 @pytest.fixture
-def visit(loaded):
+def visit(loaded, served):
     page, faults = loaded
+    ids = served.ids()
 
     def go(*runs, **state):
-        hidden = ",".join(str(index) for index, name in enumerate(RUNS) if name not in runs)
-        state |= {"hide": hidden, "run": RUNS.index(runs[0])}
-        page.evaluate("state => { location.hash = new URLSearchParams(state) }", state)
-        return page
+        hidden = ",".join(ids[name] for name in RUNS if name not in runs)
+        return show(page, **{"tab": "curves", "hide": hidden, "run": ids[runs[0]]} | state)
 
     yield go
     found, faults[:] = faults[:], []
@@ -148,10 +124,7 @@ def test_curves_are_by_source_in_one_run_and_by_run_in_several(visit):
 def test_a_click_on_a_curve_opens_that_steps_episodes(visit):
     page = visit("mix", metric="dynsam")
     expect(page.locator(".scatterlayer .trace")).to_have_count(3)
-    point = page.locator(".scatterlayer .point").first
-    point.hover(force=True)  # Plotly's own layer lies above it
-    expect(page.locator(".hovertext").first).to_be_visible()
-    point.click(force=True)
+    click_point(page, page.locator(".scatterlayer .point").first)
     expect(page.locator(".groups h3")).to_have_text(["Step 1"])
 
 
@@ -160,7 +133,7 @@ def test_the_parts_of_the_time_add_up_and_leave_out_the_overlapping_groups(visit
     page = visit("mix", tab="time")
     shares = ["50.0%", "30.0%", "0.0%", "10.0%", "0.0%", "10.0%"]
     expect(page.locator(".totals td", has_text="%")).to_have_text(shares)
-    expect(page.locator(".totals tr").last).to_have_text("2 steps of 10 s20 s")
+    expect(page.locator(".totals tr").last).to_have_text("2 steps, at 360 an hour20 s")
 
 
 @in_chromium
@@ -213,6 +186,8 @@ def test_markup_in_outputs_and_names_stays_text(visit):
         ({"tab": "episodes"}, ".call b"),
         ({"tab": "compare"}, "td.code"),
         ({"tab": "time"}, "figcaption"),
+        ({"tab": "overview"}, ".verdict h2"),
+        ({"tab": "episodes", "text": MARKUP}, ".groups mark"),
         ({"tab": "curves", "metric": "<img"}, "figcaption"),
         ({"tab": "curves", "metric": "val-"}, ".legend"),
     ]:
@@ -249,9 +224,11 @@ def test_the_server_answers_only_to_its_own_names_and_imports_neither_torch_nor_
     assert "default-src 'none'; script-src 'self';" in get("/").headers["content-security-policy"]
     hosts = {"localhost:9000": 200, "runs.example": 400, "127.0.0.1.example": 400}
     assert {host: get("/api/runs", host).status for host in hosts} == hosts
-    assert (get("/api/runs/99/groups").status, get("/api/runs/0/groups?min_reward=high").status) == (404, 400)
+    assert get("/api/runs/99/groups").status == 404
+    for query in ("min_reward=high", "limit=nan", "order=best", "set=other"):
+        assert get(f"/api/runs/{served.ids()['mix']}/groups?{query}").status == 400
     assert served.url.startswith("http://127.0.0.1:")
-    imported = set(re.findall(r"\| +(\w+)$", served.stderr.read_text(), re.MULTILINE))
+    imported = set(re.findall(r"\| +(\w+)$", served.errors(), re.MULTILINE))
     assert "uvicorn" in imported and imported.isdisjoint({"torch", "ray", "transformers", "plotly"})
 
 
@@ -261,15 +238,16 @@ def test_nothing_of_a_run_is_served_without_the_token_and_no_other_user_can_find
             connection.request("GET", path, headers=headers)
             return connection.getresponse()
 
-    routes = "settings", "curves", "groups", "groups/1/0"
-    for path in ("/", "/index.html", "/api/runs", *(f"/api/runs/0/{route}" for route in routes)):
+    routes = "settings", "curves", "groups", "groups/1/0", "alarms", "results", "tasks", "tasks/a", "export/sft"
+    assert get("/api/runs/any/images/1/a").status == 403
+    for path in ("/api/runs", *(f"/api/runs/{served.ids()['mix']}/{route}" for route in routes)):
         wrong = "", "?token=", f"?token={served.token[:-1]}", "?token=%C3%A9"
         assert [get(path + query).status for query in wrong] == [403] * 4
         assert get(path, Cookie=f"token={served.token}").status == get(path, Authorization="token ").status == 403
         allowed = get(f"{path}?token={served.token}")
         assert allowed.status == 200 and "set-cookie" not in allowed.headers
     assert len(served.token) >= 32 and served.token not in " ".join(psutil.Process(served.pid).cmdline())
-    assert served.token not in served.stderr.read_text()
+    assert served.token not in served.errors()
 
 
 @pytest.mark.slow
@@ -284,8 +262,9 @@ def test_the_browser_keeps_the_token_from_other_ports_and_is_told_when_it_lacks_
             self.end_headers()
 
     with contextlib.closing(loaded[0].context.browser.new_page()) as page:
-        assert page.goto(served.url).status == 403 and "with its token" in page.content()
         page.route("**/plotly.js", lambda route: route.fulfill(body="", content_type="text/javascript"))
+        page.goto(served.url)
+        expect(page.locator("#problems")).to_contain_text("with its token")
         page.goto(f"{served.url}?token={served.token}#tab=compare")
         page.get_by_role("link", name="Episodes").click()
         page.reload()
@@ -311,7 +290,10 @@ def test_secrets_that_an_earlier_release_stored_are_not_shown(in_memory):
     folder.write("episodes/step_1.jsonl", json.dumps(line | {"error": f"{command} {config['reward']}"}) + "\n")
     assert len(leaks(folder.read("config.yaml"))) > 25 and len(leaks(folder.read("episodes/step_1.jsonl"))) > 15
 
-    settings, [episode] = run.settings(), run.redacted(run.groups.episodes(1, 0))
+    run.learn_secrets()
+    settings, [episode] = run.settings(), run.redacted(read_group(run.logs, "training", 1, 0))
+    assert leaks(json.dumps(run.search.slice(Filter(text="--api-key"), "latest", 9))) == []
+    assert not any(run.search.slice(Filter(text=SECRETS[name]), "latest", 9)["groups"] for name in leaks(command))
     assert leaks(json.dumps([settings, episode])) == [] and "agent --api-key <agent." in episode["error"]
     assert (settings["agent.tools"], settings["rollout.n"]) == ('["mcp:server <hidden>"]', "8")
     folder.write("config.yaml", f"a: b: {SECRETS['odd_name']}")
@@ -336,9 +318,10 @@ def test_a_half_written_line_waits_and_a_broken_one_is_counted(in_memory):
     assert run.curves.lines(["a"])["a"][0]["values"] == [3] and run.summary()["curves"]["unreadable"] == 0
 
     log_step(folder, CONFIG, 1, group(0, played(0), played(1)))
-    assert len(run.groups.episodes(1, 0)) == 2
+    assert len(read_group(run.logs, "training", 1, 0)) == 2
     folder.write(name := "episodes/step_1.jsonl", "{}\n" + folder.read(name).partition("\n")[2])
-    assert len(run.groups.episodes(1, 0)) == 1 and run.groups.search(Filter())["unreadable"] == {name: 1}
+    assert len(read_group(run.logs, "training", 1, 0)) == 1
+    assert run.search.slice(Filter(), "latest", 9)["unreadable"] == {name: 1}
 
 
 def test_a_file_that_cannot_be_read_is_reported_under_the_runs_name(tmp_path):
@@ -349,21 +332,13 @@ def test_a_file_that_cannot_be_read_is_reported_under_the_runs_name(tmp_path):
     assert broken["error"].startswith("cannot read a/run/metrics.jsonl") and sound["curves"]["step"] is None
 
 
-def test_a_search_of_a_long_run_goes_on_where_it_stopped(in_memory):
-    folder, run = in_memory
-    for step in range(1, 31):
-        log_step(folder, CONFIG, step, group(step, played(0), played(1, hack="!" if step in (5, 6) else None)))
-    first = run.groups.search(Filter(status="hack"))
-    second = run.groups.search(Filter(status="hack", last_step=first["next_step"]))
-    assert [[found["id"] for found in page["groups"]] for page in (first, second)] == [[6], [5]]
-    assert second["next_step"] is None
-
-
 @pytest.mark.parametrize(
     ("metric", "chart", "source"),
     [
         ("source/a/b/dynsam/passrate/hist9_ratio/3", "dynsam/passrate/hist9_ratio/3", "a/b"),
         ("val-aux/a/b/harness/bash/response_length/mean", "val-aux/harness/bash/response_length/mean", "a/b"),
+        ("val-aux/a/b/acc/stderr", "val-aux/acc/stderr", "a/b"),
+        ("val-aux/a/b/failed_attempt/seq_rate", "val-aux/failed_attempt/seq_rate", "a/b"),
         ("distill/a/b/kl", "distill/kl", "a/b"),
         ("mixer/all/quota", "mixer/quota", None),
         ("mixer/skipped_sources", "mixer/skipped_sources", None),
@@ -381,6 +356,8 @@ def test_a_source_is_found_in_a_metrics_name(metric, chart, source):
         ("{root}/run/config.yaml", "{root}/run/config.yaml is not a run folder"),
         ("nowhere://run", "RUN_DIR: cannot use nowhere://run"),
         ("{root}/run --port={port}", "cannot listen on port {port}: it is in use"),
+        ("{root}/run --host=", "--host is empty"),
+        ("{root}/run --host=192.0.2.1", "--host: cannot listen on 192.0.2.1"),
         ("{root}/run --port=70000", "--port must be from 0 to 65535"),
     ],
 )

@@ -156,6 +156,7 @@ class Dialogue:
             conversations=tuple(branch.conversation for branch in self._branches),
             activity=Activity(harness, counts, self.agent_output) if harness else None,
             turn_rewards=turn_rewards if self._rewards else None,
+            has_cut_turn=any(reply.truncated for reply in self._replies),
         )
         return self._rules.apply(sequence)
 

@@ -9,6 +9,7 @@ Rendering takes three steps, which `render` does at once and an episode does one
 Qwen's markup for calls and reasoning is the default. A model with markup of its own has a `family`.
 """
 
+import functools
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -25,6 +26,7 @@ from verl_lite.chat.messages import split_prefill, without_field
 from verl_lite.chat.roles import with_plain_roles
 from verl_lite.chat.templated import FORMAT_FIELD, ChatFormat
 from verl_lite.chat.token_counts import TokenCounter
+from verl_lite.chat.token_texts import TokenTexts
 from verl_lite.chat.traits import PLAIN_QUESTION, PROBE_QUESTION, probe_traits
 from verl_lite.chat.turn_end import declared_stop_ids, find_turn_end
 from verl_lite.chat.vocabulary import Vocabulary
@@ -173,6 +175,11 @@ class ChatTemplate:
     def show(self, token_ids: list[int]) -> str:
         """Return the text with its control tokens, for a person to read."""
         return str(self._tokenizer.decode(token_ids, clean_up_tokenization_spaces=False))
+
+    @functools.cached_property
+    def token_texts(self) -> TokenTexts:
+        """What `show` gives, cut at the tokens."""
+        return TokenTexts(self.show, anchor_ids=self.encode("a"))
 
     def has_stray_ids(self, token_ids: list[int]) -> bool:
         """Return whether a reply has a control token before its end, or an id that the tokenizer lacks."""

@@ -8,7 +8,7 @@ from typing import Any
 from verl_lite.cli.arguments import read_overrides
 from verl_lite.config.sources import parse_config
 from verl_lite.core.errors import RunError, UsageError
-from verl_lite.offline.audit.findings import describe_yields, print_table, write_list
+from verl_lite.offline.audit.findings import describe_yields, print_table, write_list, write_report
 from verl_lite.preflight.settings.checks import audit_config
 from verl_lite.preflight.settings.compose import compose
 from verl_lite.preflight.settings.reward_checks import absolute
@@ -70,6 +70,7 @@ def _audit_tasks(values: dict[str, Any], plays_attempts: bool) -> None:
     admitted = [finding for finding in findings if not finding.causes]
     repaired_files.write([finding.repaired for finding in admitted if finding.repaired])
     write_list(out, admitted)
+    write_report(out, findings, "admitted", "rejected")
     log.info("%d of %d tasks are admitted. Train on those with data.admitted=%s", len(admitted), len(tasks), out)
     unchecked = [finding.causes[0] for finding in findings if finding.is_unchecked]
     _conclude(len(tasks) - len(admitted) - len(unchecked), "rejected", unchecked, "tasks")
@@ -92,6 +93,7 @@ def _audit_run(url: str, values: dict[str, Any]) -> None:
     print_table(findings, "sound", "hacked")
     blocked = [finding for finding in findings if finding.causes]
     write_list(out, blocked)
+    write_report(out, findings, "sound", "hacked")
     log.info(
         "%d of %d tasks with a pass were hacked. Leave them out with data.blocked=%s", len(blocked), len(findings), out
     )

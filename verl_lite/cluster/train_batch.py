@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from verl_lite.metrics.token_log import LoggedTokens
 from verl_lite.schedule.plan import BatchItem
 from verl_lite.schedule.scheduler import Batch
 
@@ -19,6 +20,7 @@ class TrainBatch:
     version: int  # of the trainer's weights before the update, which is the number of updates so far
     plan: MiniBatches = field(default_factory=list)  # every scored episode, with its advantage and its loss weight
     mini_batches: MiniBatches = field(default_factory=list)  # the episodes of the plan that add to the gradient
+    logged_tokens: list[LoggedTokens] = field(default_factory=list)  # the episodes of the step's token log
     metrics: dict[str, float] = field(default_factory=dict)
 
     @property

@@ -694,6 +694,8 @@ class TrainerConfig:
     node_wait_s: NonNegative
     max_failure_rate: Fraction
     shutdown_timeout_s: Positive
+    logged_tokens: Natural
+    logged_image_mb: NonNegative
     profile_steps: list[Count] | None
     debug: bool
 

@@ -59,6 +59,15 @@ def images_of(messages: Iterable[Mapping[str, Any]]) -> dict[str, Image]:
     return {image: image for message in messages for image in message.get("images", ())}
 
 
+def as_image(data: bytes) -> Image | None:
+    """Return the bytes as an image if they begin like a common image file. The pixels are not decoded."""
+    try:
+        PIL.Image.open(io.BytesIO(data), formats=("PNG", "JPEG", "GIF", "WEBP"))
+    except Exception:  # Each codec has its own exceptions.
+        return None
+    return Image(data)
+
+
 def joined(pieces: Iterable[str], separator: str = "") -> tuple[str, tuple[Image, ...]]:
     """Return the content and the distinct images of a message that is made of these texts and images."""
     pieces = list(pieces)

@@ -200,6 +200,7 @@ class Sequence:
     game: int | None = None  # which of the group's games it is from, if they have several players
     is_unfinished: bool = False  # whether it stopped before a Step said that the game was over
     pass_score: float = PASS_SCORE  # its source's reward.pass_score
+    has_cut_turn: bool = False  # whether any turn of the model reached a limit of tokens
 
     @property
     def passed(self) -> bool:
@@ -210,6 +211,11 @@ class Sequence:
     def truncated(self) -> bool:
         """Whether the episode ran out of tokens."""
         return self.ending == "length"
+
+    @property
+    def is_cut_off(self) -> bool:
+        """Whether the episode, or any turn in it, ran out of tokens. Logs and metrics call this truncated."""
+        return self.truncated or self.has_cut_turn
 
 
 @dataclass(frozen=True)
@@ -283,6 +289,7 @@ class Grade:
     rubric: float = 1.0  # S_sol · S_beh of Eq. 2, which multiplies the score
     quality: float = 1.0  # f of Eq. 3, by which the better passes of a group get more of its advantage
     hack: str | None = None  # the evidence, if a grader found that the episode cheated
+    judgement: str | None = field(default=None, compare=False)  # the judge's reasons, for a person to read
 
 
 @dataclass(frozen=True, slots=True)
@@ -337,6 +344,11 @@ class Episode:
     def truncated(self) -> bool:
         """Whether the episode ran out of tokens."""
         return self.ending == "length"
+
+    @property
+    def is_cut_off(self) -> bool:
+        """Whether the episode, or any turn in it, ran out of tokens. Logs and metrics call this truncated."""
+        return self.truncated or "overlong" in self.penalties.flags
 
     @property
     def trained_length(self) -> int:

@@ -17,6 +17,7 @@ from verl_lite.core.trajectory import Floats
 from verl_lite.learner.microbatch import MicroBatch
 from verl_lite.learner.rows import ADVANTAGES, OLD_LOGPROBS, REF_LOGPROBS, TEACHER_LOGPROBS, Row
 from verl_lite.learner.tally import Tally
+from verl_lite.learner.token_record import TokenRecord
 
 _LARGEST_GAP = "largest_gap"
 _LEAST_MEAN_WEIGHT = 1e-8  # Weights that are all about 0 stay so.
@@ -40,6 +41,7 @@ class Objective:
         self._correction = SamplerCorrection(method.config)
         self._mean_weight = 1.0
         self.tally = Tally({_LARGEST_GAP: torch.zeros((), device=device)})
+        self.token_record = TokenRecord()
 
     def loss(self, batch: MicroBatch, logprobs: Tensor, entropy: Tensor, *, weights_unchanged: bool) -> Tensor:
         """Return this micro-batch's part of the whole batch's loss. Both tensors have the shape [trained tokens].
@@ -53,7 +55,8 @@ class Objective:
         # Until the first optimizer step, the old policy is the one of this very forward pass.
         old_logprobs = _column(batch, OLD_LOGPROBS) if OLD_LOGPROBS in batch.rows[0].columns else logprobs.detach()
 
-        losses, statistics = self._token_losses(batch, logprobs, old_logprobs, sampler_logprobs, entropy)
+        advantages = _token_advantages(batch, old_logprobs, self._algorithm.teacher_clip)
+        losses, statistics = self._token_losses(batch, logprobs, old_logprobs, sampler_logprobs, advantages, entropy)
         is_rejected = self._correction.rejected(old_logprobs, sampler_logprobs, _lengths(batch))
         if is_rejected is not None:
             weights = weights.masked_fill(is_rejected, 0.0)
@@ -61,6 +64,10 @@ class Objective:
         self._add(policy_loss=weights * losses, tokens=is_trained)
         for name, values in {**statistics, "entropy": entropy}.items():
             self._add(**{_TOKEN_MEAN + name: torch.where(is_trained, values, 0)})
+        recorded = {"logprob": logprobs, "entropy": entropy, "advantage": advantages, "weight": weights}
+        if "pg_clipfrac" in statistics:
+            recorded["clipped"] = statistics["pg_clipfrac"]
+        self.token_record.add(batch.rows, recorded)
 
         if config.kl_loss_coef:
             kl = kl_estimate(logprobs, _column(batch, REF_LOGPROBS), config.kl_loss_type)
@@ -111,10 +118,15 @@ class Objective:
         return metrics
 
     def _token_losses(
-        self, batch: MicroBatch, logprobs: Tensor, old_logprobs: Tensor, sampler_logprobs: Tensor, entropy: Tensor
+        self,
+        batch: MicroBatch,
+        logprobs: Tensor,
+        old_logprobs: Tensor,
+        sampler_logprobs: Tensor,
+        advantages: Tensor,
+        entropy: Tensor,
     ) -> tuple[Tensor, dict[str, Tensor]]:
         """Call the policy loss, and correct it for the sampler unless it does so itself."""
-        advantages = _token_advantages(batch, old_logprobs, self._algorithm.teacher_clip)
         if self._algorithm.sampler_correction.bypass:  # The weights below are then 1.
             old_logprobs = torch.where(sampler_logprobs.isfinite(), sampler_logprobs, old_logprobs)
         losses, statistics = self._policy_loss.compute(

@@ -31,6 +31,7 @@ class Row:
     columns: dict[str, Floats] = field(default_factory=dict)  # Each has one entry for each trained token.
     routes: Routes | None = None
     images: tuple[ImageSpan, ...] = ()  # those that lie within `inputs`
+    record_key: tuple[int, int] | None = None  # If the loss's numbers are kept: its episode, and its place in that.
 
     @property
     def inputs(self) -> Ints:

@@ -1,6 +1,8 @@
 """The actor's update: the forward and backward passes of a batch, and its optimizer steps."""
 
+import math
 from dataclasses import astuple, replace
+from statistics import fmean
 from typing import Any
 
 import torch
@@ -15,6 +17,7 @@ from verl_lite.learner.learner import Learner
 from verl_lite.learner.microbatch import MicroBatch
 from verl_lite.learner.objective import Objective
 from verl_lite.learner.rows import OLD_LOGPROBS, REF_LOGPROBS, Row
+from verl_lite.learner.token_record import TokenColumns
 from verl_lite.models.lora import adapters_off
 
 _STORED_CLIP_BOUNDS = "tuning"  # their name in a checkpoint
@@ -27,6 +30,7 @@ class Trainer(Learner):
         self.method = Method(config)
         super().__init__(config, device)
         self.clip_bounds = ClipBoundState()
+        self.recorded_tokens: dict[int, TokenColumns] = {}  # of the last update, for the rows with a record_key
         self._critic_warmup = config.trainer.critic_warmup
         self._flops = FlopCounter(config.model)
 
@@ -43,6 +47,8 @@ class Trainer(Learner):
             epochs = self._config.ppo_epochs
             metrics = self._train(mini_batches, objective, updates=version - self._critic_warmup)
         metrics |= objective.metrics(epochs * len(mini_batches))
+        has_stepped = version >= self._critic_warmup and math.isfinite(metrics["actor/grad_norm"])
+        self.recorded_tokens = objective.token_record.by_episode(was_trained=has_stepped)
         metrics |= self.expert_load.take_metrics()
         metrics |= self.micro_batch_limit.take_metrics("perf")
         self.clip_bounds = self.clip_bounds.after(metrics["actor/entropy"], self._config.policy_loss.retune)
@@ -56,6 +62,12 @@ class Trainer(Learner):
             return objective.loss(batch, logprobs, entropy, weights_unchanged=weights_unchanged)
 
         self.accumulate(rows, loss_of, [objective.tally])
+
+    def kl_from_sampler(self, rows: list[Row]) -> float | None:
+        """Estimate how far the present weights are from those that sampled this rank's rows, in nats a token."""
+        gaps = [row.sampled.logprobs - logprobs for row, logprobs in zip(rows, self.logprobs(rows), strict=True)]
+        known = [gap for of_row in gaps for gap in of_row.tolist() if math.isfinite(gap)]
+        return fmean(known) if known else None
 
     def base_logprobs(self, rows: list[Row]) -> list[Floats]:
         """Return the log-probs of LoRA's base, which chooses its experts as a reference would."""

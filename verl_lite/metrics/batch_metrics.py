@@ -6,6 +6,7 @@ from statistics import fmean
 from verl_lite.core.trajectory import Episode, Sample, Verdict, accuracies
 from verl_lite.metrics.agent_metrics import agent_metrics, harness_metrics, player_metrics
 from verl_lite.metrics.attempt_metrics import attempt_metrics
+from verl_lite.metrics.length_bias import length_bias_metrics
 from verl_lite.metrics.uncertainty import standard_error
 from verl_lite.schedule.curriculum import BINS, pass_rate_bin
 from verl_lite.schedule.plan import BatchItem
@@ -22,9 +23,10 @@ def batch_metrics(batch: list[Sample], rejected: list[Sample], plan: list[list[B
         **_mean_min_max("critic/score", [score for sample in batch for score in sample.scores]),
         **_mean_min_max("critic/rewards", [item.reward for item in items]),
         **_mean_min_max("critic/advantages", [item.advantage for item in items]),
+        **length_bias_metrics(items),
         **_reward_extra_metrics([episode.verdict for episode in episodes]),
         **_mean_min_max("response_length", [episode.response_length for episode in episodes]),
-        "response_length/clip_ratio": fmean(episode.truncated for episode in episodes),
+        "response_length/clip_ratio": fmean(episode.is_cut_off for episode in episodes),
         **_mean_min_max("ctx_total_length", [episode.total_length for episode in episodes]),
         "partial/avg_staleness": fmean(staleness),
         "partial/max_staleness": max(staleness),
@@ -60,9 +62,15 @@ def sampler_metrics(batch: list[Sample], rejected: list[Sample]) -> Metrics:
             "dynsam/agg_turn/mean": fmean(episode.turns for episode in episodes),
             "dynsam/infra_error/seq_rate": fmean(episode.verdict.score is None for episode in episodes),
             "dynsam/failed_attempt/seq_rate": fmean(episode.verdict.is_failed_attempt for episode in episodes),
-            "dynsam/truncated/seq_rate": fmean(episode.truncated for episode in episodes),
+            "dynsam/truncated/seq_rate": fmean(episode.is_cut_off for episode in episodes),
             "dynsam/reward_timeout/seq_rate": fmean(episode.verdict.status == "timeout" for episode in episodes),
         }
+
+    group_scores = [fmean(sample.scores) for sample in samples if sample.scores]
+    if group_scores:
+        metrics["dynsam/score/mean"] = fmean(group_scores)
+    if len(group_scores) > 1:
+        metrics["dynsam/score/stderr"] = standard_error(group_scores)
 
     comparable = [sample for sample in samples if len(sample.scored) > 1]
     if comparable:
@@ -102,7 +110,7 @@ def validation_metrics(samples: list[Sample]) -> Metrics:
             f"{prefix}/tasks": len(groups),
             f"{prefix}/failed_attempt/seq_rate": fmean(episode.verdict.is_failed_attempt for episode in episodes),
             f"{prefix}/response_length/mean": fmean(episode.response_length for episode in episodes),
-            f"{prefix}/response_length/clip_ratio": fmean(episode.truncated for episode in episodes),
+            f"{prefix}/response_length/clip_ratio": fmean(episode.is_cut_off for episode in episodes),
         }
         if all(episode.player is None for episode in episodes):
             tasks = [[(episode.verdict, _is_solved(episode)) for episode in sample.episodes] for sample in groups]

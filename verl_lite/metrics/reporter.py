@@ -32,13 +32,24 @@ _TOKEN_COSTS = ("perf/tokens/rollout", "perf/total_num_tokens", "perf/tokens/gra
 _TIME_COSTS = ("timing_s/group/rollout", "timing_s/update_actor", "timing_s/group/grading")
 
 
+def alarms_for(config: Config, *, on_gpu: bool) -> Alarms:
+    method = Method(config)
+    min_group_sizes = {source: method.advantages_of(source).min_group_size for source in config.weights}
+
+    def compares_within_groups(source: str | None) -> bool:
+        sources = [source] if source else config.weights
+        return all(min_group_sizes.get(config.mixed_as(name), 1) > 1 for name in sources)
+
+    return Alarms(compares_within_groups, config.data.train_batch_size, on_gpu=on_gpu)
+
+
 class Reporter:
     """Tells the user how a run is going: its metrics, its warnings, and a summary at the end."""
 
     def __init__(self, config: Config, folder: RunFolder, step: int | None, total_steps: int, *, on_gpu: bool) -> None:
         """`step` is that of the checkpoint that the run starts from, or None if there is none."""
         self.folder = folder
-        self._alarms = Alarms(config, on_gpu=on_gpu)
+        self._alarms = alarms_for(config, on_gpu=on_gpu)
         self._has_engines = Method(config).needs_engines
         self._has_graders = any(reward.has_graders for reward in config.rewards)
         self._costs = dict.fromkeys(_TOKEN_COSTS + _TIME_COSTS, 0.0)
@@ -64,8 +75,8 @@ class Reporter:
         else:
             self.folder.append_metrics(step, metrics)
         self._trackers.log(step, metrics)
-        for kind, message in self._alarms.after(metrics):
-            self._warnings.warn(kind, f"step {step}: {message}")
+        for alarm in self._alarms.after(metrics):
+            self._warnings.warn(f"alarm {alarm.kind} {alarm.source}", f"step {step}: {alarm.text}")
         self._time.add(metrics)
         for name in self._costs:
             self._costs[name] += metrics.get(name, 0)

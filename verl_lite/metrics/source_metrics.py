@@ -23,7 +23,7 @@ def source_metrics(batch: Batch, sources: list[str], version: int) -> Metrics:
             episodes = [episode for sample in samples for episode in sample.scored]
             values["critic/score/mean"] = fmean(score for sample in samples for score in sample.scores)
             values["response_length/mean"] = fmean(episode.response_length for episode in episodes)
-            values["response_length/clip_ratio"] = fmean(episode.truncated for episode in episodes)
+            values["response_length/clip_ratio"] = fmean(episode.is_cut_off for episode in episodes)
             values["partial/avg_staleness"] = fmean(version - sample.oldest_version for sample in samples)
         metrics |= {f"source/{source}/{name}": value for name, value in values.items()}
     return metrics

@@ -43,6 +43,10 @@ class Stopwatch:
             end_s = time.time()
             self.spans.append(Span("controller", "loop", stage, end_s - seconds, end_s))
 
+    def seconds_of(self, stage: str) -> float:
+        """Return the time of a stage since the last lap."""
+        return self._stage_seconds.get(f"timing_s/{stage}", 0.0)
+
     def divide_wait(self, seconds_of_hosts: Sequence[Mapping[Phase, float]]) -> None:
         """Divide the wait for the batch by what the harness hosts' episodes did meanwhile.
 

@@ -116,11 +116,13 @@ def diagnose(rejected: list[Sample]) -> str:
     groups_by_reward = Counter(sample.rewards[0] for sample in rejected if _has_equal_graded_rewards(sample))
     if groups_by_reward:
         common = ", ".join(f"{reward:g} in {count} groups" for reward, count in groups_by_reward.most_common(3))
-        truncated = sum(episode.truncated for episode in episodes) / len(episodes)
+        truncated = sum(episode.is_cut_off for episode in episodes) / len(episodes)
         lines.append(
             f"All rewards of a group were equal: {common}. {truncated:.0%} of the episodes reached "
-            "data.max_response_length. Check the reward with `verl-lite score`, use easier or harder tasks, "
-            "raise rollout.n, or set algorithm.filter_groups.enable=false, which also logs these episodes."
+            "data.max_response_length or a turn's limit. Check the reward with `verl-lite score`, "
+            "use easier or harder tasks, raise rollout.n, "
+            "or set algorithm.filter_groups.enable=false, which also logs these episodes. "
+            "If earlier steps had passes, an update may have wrecked the policy: lower actor.optim.lr."
         )
     return " ".join(lines)
 

@@ -33,6 +33,7 @@ class RolloutOrder:
     version: int = 0  # the version of the engines' weights when the order was placed
     under_trained_harness: bool = False  # A validation then takes a harness of training, for comparison.
     earlier_attempts: int = 0  # in the group's rounds before this one
+    is_logged: bool = False  # A validation then keeps its text, for the log.
 
 
 @dataclass(frozen=True)

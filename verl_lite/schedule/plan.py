@@ -37,6 +37,7 @@ class BatchItem:
     reference_kl: float = 0.0  # the sum over its tokens, once the reference has scored them
     kl_cost: float = 0.0  # what `reward` has lost for that, under algorithm.kl_reward_coef
     teacher_kl: float | None = None  # the mean over its tokens, once a teacher has scored them
+    record_number: int | None = None  # If the trainer keeps the numbers of its tokens, it does so under this one.
 
     @property
     def has_advantage(self) -> bool:

@@ -50,7 +50,7 @@ class FolderLock:
             local_file.truncate(0)
             local_file.write(self._token)
             local_file.flush()
-            self._folder.write(_NAME, json.dumps(self._record))
+            self._folder.write(_NAME, json.dumps(self._record | {"beat": time.time()}))
             heartbeat = threading.Thread(target=self._beat, daemon=True)
             heartbeat.start()
             try:
@@ -122,6 +122,16 @@ class FolderLock:
         return UsageError(
             f"{self._folder.url} is in use by {_describe(holder)}. Stop it, or use another {self._folder.key}"
         )
+
+
+def last_heartbeat(folder: RunFolder) -> float | None:
+    """Return when the folder's holder last gave a sign of life, by its own clock, or None if there is no holder."""
+    text = folder.read(_NAME)
+    if text is None:
+        return None
+    with contextlib.suppress(ValueError, TypeError, KeyError):
+        return float(json.loads(text)["beat"])
+    return 0.0
 
 
 def _describe(holder: dict[str, Any]) -> str:

@@ -19,9 +19,14 @@ from verl_lite.config.schema import Config
 from verl_lite.core.errors import RunError, UsageError
 from verl_lite.core.redaction.known import SECRETS
 
-# The folders of the two episode logs.
+# The folders that have a log for each step.
 EPISODES = "episodes"
 ALL_PASSED = "all_passed"
+REJECTED = "rejected"
+VALIDATION = "validation"
+TOKENS = "tokens"
+REPORT_SUFFIX = ".report.json"  # of the findings that an audit leaves beside its list
+_STEP_FILE = re.compile(r"step_(\d+)\.(jsonl|images\.zip)")
 
 
 class RunFolder:
@@ -66,8 +71,12 @@ class RunFolder:
 
     def read(self, name: str) -> str | None:
         """Return a file's text, or None if there is no such file."""
-        with self._accessing("read", name), contextlib.suppress(FileNotFoundError):
-            return str(self.fs.cat_file(self.path(name)).decode(errors="replace"))
+        data = self.read_bytes(name)
+        return None if data is None else data.decode(errors="replace")
+
+    def read_bytes(self, name: str) -> bytes | None:
+        with self.reading(name), contextlib.suppress(FileNotFoundError):
+            return bytes(self.fs.cat_file(self.path(name)))
         return None
 
     def read_records(self, name: str) -> list[dict[str, Any]]:
@@ -77,20 +86,26 @@ class RunFolder:
 
     def names(self, name: str) -> list[str]:
         """Return the names in a folder, or none if it does not exist."""
-        with self._accessing("read", name), contextlib.suppress(FileNotFoundError):
+        with self.reading(name), contextlib.suppress(FileNotFoundError):
             return sorted(path.rstrip("/").rpartition("/")[2] for path in self.fs.ls(self.path(name), detail=False))
         return []
 
     def stamp(self, name: str) -> str | None:
         """Return a text that changes whenever the file does, without downloading it, or None if it is missing."""
-        with self._accessing("read", name), contextlib.suppress(FileNotFoundError):
+        with self.reading(name), contextlib.suppress(FileNotFoundError):
             return str(self.fs.ukey(self.path(name)))
         return None
+
+    def stamps(self, name: str) -> dict[str, str]:
+        """Return such a text for each file of a folder, by its name there. This takes one request."""
+        with self.reading(name), contextlib.suppress(FileNotFoundError):
+            return {info["name"].rpartition("/")[2]: str(info) for info in self.fs.ls(self.path(name), detail=True)}
+        return {}
 
     def sizes(self, name: str) -> dict[str, int]:
         """Return the bytes of every file under a folder, by its path from there."""
         root = self.path(name)
-        with self._accessing("read", name):
+        with self.reading(name):
             found = self.fs.find(root, detail=True)
             return {path.removeprefix(f"{root}/"): info["size"] for path, info in found.items()}
 
@@ -141,13 +156,11 @@ class RunFolder:
         self.write("metrics.jsonl", "".join(earlier) + amended)
 
     def write_episodes(self, step: int, lines: list[dict[str, Any]], log: str = EPISODES) -> None:
-        self.write(f"{log}/step_{step}.jsonl", "".join(map(as_redacted_line, lines)))
+        self.write(log_name(log, step), "".join(map(as_redacted_line, lines)))
 
     def episode_logs(self) -> list[tuple[int, str]]:
-        """Return the step and the name of each episode log, in the order of the steps."""
-        names = [f"{log}/{name}" for log in (EPISODES, ALL_PASSED) for name in self.names(log)]
-        matches = {name: re.search(r"/step_(\d+)\.jsonl$", name) for name in names}
-        return sorted((int(match[1]), name) for name, match in matches.items() if match)
+        """Return the step and the name of each log of trained or all-passed groups, in the order of the steps."""
+        return [(step, name) for step, name in self._step_files(EPISODES, ALL_PASSED) if name.endswith(".jsonl")]
 
     def rewind(self, step: int | None) -> str | None:
         """Move the records from after the checkpoint of `step` into a folder of their own, and return its name.
@@ -158,7 +171,8 @@ class RunFolder:
         lines = self._metrics_lines()
         # A line without its newline was cut off by a crash.
         kept = [line for line in lines if line.endswith("\n") and json.loads(line)["step"] <= step]
-        later = [name for number, name in self.episode_logs() if number > step]
+        step_files = self._step_files(EPISODES, ALL_PASSED, REJECTED, VALIDATION, TOKENS)
+        later = [name for number, name in step_files if number > step]
         if len(kept) == len(lines) and not later:
             return None
         aside = self.next_numbered("superseded")
@@ -169,6 +183,10 @@ class RunFolder:
                 self.fs.mv(self.path(name), self.path(f"{aside}/{flat_name}"))
         self.write("metrics.jsonl", "".join(kept))
         return aside
+
+    def reading(self, name: str) -> contextlib.AbstractContextManager[None]:
+        """Return a context in which any error is reported as a failure to read `name`."""
+        return self._accessing("read", name)
 
     def writing(self, name: str) -> contextlib.AbstractContextManager[None]:
         """Return a context in which any error is reported as a failure to write `name`."""
@@ -182,6 +200,10 @@ class RunFolder:
             raise
         except Exception as error:  # Each store has its own exceptions.
             raise RunError(f"cannot {verb} {self.url}/{name}: {_describe(error)}") from error
+
+    def _step_files(self, *logs: str) -> list[tuple[int, str]]:
+        matches = {f"{log}/{name}": _STEP_FILE.fullmatch(name) for log in logs for name in self.names(log)}
+        return sorted((int(match[1]), name) for name, match in matches.items() if match)
 
     def _metrics_lines(self) -> list[str]:
         return (self.read("metrics.jsonl") or "").splitlines(keepends=True)
@@ -206,6 +228,11 @@ class RunFolder:
                 raise
         finally:
             os.close(descriptor)
+
+
+def log_name(log: str, step: int) -> str:
+    """Return the name of a step's file in one of the folders of logs."""
+    return f"{log}/step_{step}.jsonl"
 
 
 def as_redacted_line(record: Mapping[str, Any]) -> str:

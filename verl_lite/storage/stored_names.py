@@ -43,10 +43,10 @@ STORED_CLASSES: dict[type, StoredClass] = {
     trajectory.Sequence: _stored(
         "Sequence",
         "messages contexts response response_length turns ending conversations activity score artifacts tool_rewards "
-        "turn_rewards player game is_unfinished pass_score",
+        "turn_rewards player game is_unfinished pass_score has_cut_turn",
     ),
     trajectory.Verdict: _stored("Verdict", "score status error extra artifacts traceback is_unfinished answer_id"),
-    trajectory.Grade: _stored("Grade", "rubric quality hack"),
+    trajectory.Grade: _stored("Grade", "rubric quality hack judgement"),
     trajectory.PenaltyCounts: _stored("Faults", "flags masked_tokens shaped_tokens dropped_contexts"),
     trajectory.Episode: _stored(
         "Episode",

@@ -16,6 +16,7 @@ from verl_lite.core.seeds import validation_seed
 from verl_lite.core.task import Task
 from verl_lite.core.trajectory import Draw, Sample
 from verl_lite.data.dataset import Dataset
+from verl_lite.metrics.episode_log import choose_validation_tasks
 from verl_lite.metrics.stalls import describe_episodes, describe_step
 from verl_lite.reward.grading.outage import GAVE_UP
 from verl_lite.schedule.dispatch import LeastBusy, Progress, RolloutOrder
@@ -85,7 +86,9 @@ class Collector:
     async def validate(self) -> list[Sample]:
         """Play every validation task under the engines' present weights, and return the groups in the tasks' order."""
         tasks = self._dataset.validation
-        return await self._play_validation([self._validation_order(index, task) for index, task in enumerate(tasks)])
+        logged = choose_validation_tasks(tasks, self._config.rollout.val_kwargs.n)
+        orders = [self._validation_order(index, task) for index, task in enumerate(tasks)]
+        return await self._play_validation([replace(order, is_logged=order.draw.id in logged) for order in orders])
 
     async def validate_under_trained_harnesses(self, task_indices: list[int]) -> list[Sample]:
         """Play these validation tasks with the seeds of validation, and the harnesses of training."""

@@ -68,6 +68,11 @@ class Controller:
                 await self._progress.rescue(error)
                 raise
 
+    @property
+    def last_save_s(self) -> float:
+        """The seconds for which a finished run has waited for its last checkpoint."""
+        return self._recorder.stopwatch.seconds_of("save_checkpoint")
+
     async def close(self) -> None:
         """Cancel the save and the groups that are under way."""
         try:
@@ -81,9 +86,9 @@ class Controller:
         await self._replay.restore(self._start, self._sampler)
         await self._pools.weight_sync.publish(step)
         if not self._start.manifest and self._run.validates_at(0):
-            self._reporter.report(0, await self._validator.measure())
+            self._reporter.report(0, await self._validator.measure(0))
         elif self._run.owes_validation(self._start):  # The validation of the checkpoint's step was cut short.
-            metrics = await self._validator.measure()
+            metrics = await self._validator.measure(step)
             self._reporter.report(step, metrics, amends=True)
             await self._saver.start(step, self._saver.score(step, metrics))
 

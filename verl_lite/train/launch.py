@@ -14,7 +14,7 @@ from verl_lite.cluster.shipping.send import ship
 from verl_lite.cluster.workers.host_setup import ContextLimits
 from verl_lite.config.planned import with_values
 from verl_lite.config.schema import Config
-from verl_lite.core.errors import WorkerLost
+from verl_lite.core.errors import RunError, WorkerLost
 from verl_lite.metrics.reporter import Reporter
 from verl_lite.preflight.memory.hardware import hardware_for, vllm_build_for
 from verl_lite.preflight.run import Run, prepare
@@ -22,6 +22,7 @@ from verl_lite.rollout.protocol import EngineName
 from verl_lite.rollout.selection import installed_vllm_build
 from verl_lite.schedule.sampler import Sampler
 from verl_lite.storage.importing import import_checkpoint
+from verl_lite.storage.outcome import Outcome, write_outcome
 from verl_lite.storage.resume import Start
 from verl_lite.train.announcement import announce
 from verl_lite.train.controller import Controller
@@ -44,8 +45,21 @@ def launch(config: Config) -> str:
             advice = "Raise trainer.total_training_steps to go on"
             log.info("%s is at step %d already. %s.", run.folder.url, start.step, advice)
         else:
-            _train_with_restarts(_with_base_of_checkpoint(run, start), start)
+            _train_and_record_outcome(_with_base_of_checkpoint(run, start), start)
     return run.folder.url
+
+
+def _train_and_record_outcome(run: Run, start: Start) -> None:
+    outcome = Outcome("stopped")
+    try:
+        outcome = Outcome("finished", last_save_s=_train_with_restarts(run, start))
+    except Exception as error:
+        outcome = Outcome("failed", str(error) or type(error).__name__)
+        raise
+    finally:
+        with contextlib.suppress(RunError):  # The store may be what has failed, or the folder another run's by now.
+            run.lock.check()
+            write_outcome(run.folder, outcome)
 
 
 def _refuse_misfit_early(run: Run) -> None:
@@ -67,7 +81,8 @@ def _with_base_of_checkpoint(run: Run, start: Start) -> Run:
     return replace(run, origin=replace(run.origin, has_plain_base=start.manifest.origin.has_plain_base))
 
 
-def _train_with_restarts(run: Run, start: Start) -> None:
+def _train_with_restarts(run: Run, start: Start) -> float | None:
+    """Return the seconds of the last save, if they are known."""
     trainer = run.config.trainer
     first_step = start.step
     sampler = _create_sampler(run, start)
@@ -77,8 +92,7 @@ def _train_with_restarts(run: Run, start: Start) -> None:
         placement = Placement(run.config)
         while True:
             try:
-                asyncio.run(_attempt(run, start, sampler, placement, restarts, signals))
-                return
+                return asyncio.run(_attempt(run, start, sampler, placement, restarts, signals))
             except WorkerLost as error:
                 signals.check()
                 restarts.count_restart(error)
@@ -89,7 +103,7 @@ def _train_with_restarts(run: Run, start: Start) -> None:
             start = run.find_start()
             if run.is_done(start):
                 log.info("The last step was saved, so the run is done. The results are in %s", run.folder.url)
-                return
+                return None
             run.require_unedited_plugins()
             if start.step != first_step:  # These weights have been trained since the routers were restored.
                 actor = replace(run.config.actor, restore_router=False)
@@ -100,8 +114,8 @@ def _train_with_restarts(run: Run, start: Start) -> None:
 
 async def _attempt(
     run: Run, start: Start, sampler: Sampler, placement: Placement, restarts: RestartBudget, signals: StopSignals
-) -> None:
-    """Start workers on the placement, and train until the last step or until one of them is lost for good."""
+) -> float:
+    """Start workers, and train until the last step or until one is lost for good. Return the last save's seconds."""
     engine, obstacle = run.choose_engine(placement.gpus_per_node > 0, installed_vllm_build())
     if obstacle:
         log.info("Using the torch engine: %s.", obstacle)
@@ -129,6 +143,7 @@ async def _attempt(
         stack.push_async_callback(controller.close)
         await controller.train(signals)
     reporter.summarise(run.checkpoints.latest_step(), run.checkpoints.best_step())
+    return controller.last_save_s
 
 
 def _follow_memory_plan(run: Run, placement: Placement, engine: EngineName) -> Run:

@@ -58,4 +58,5 @@ async def train_steps(
         del batch  # This frees its tokens in the object store.
         await saver.save_if_due(progress.step, progress.score)  # It is late, so a saved step always has its metrics.
         await profiler.end_if_due(progress.step)
-    await saver.finish()
+    with recorder.timing("save_checkpoint"):
+        await saver.finish()

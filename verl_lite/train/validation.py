@@ -25,18 +25,19 @@ class Validator:
         """Add the validation metrics to those of the batch's step, if that step has a validation."""
         if self._run.validates_at(batch.step):
             with self._recorder.timing("testing"):
-                batch.metrics |= await self.measure()
+                batch.metrics |= await self.measure(batch.step)
 
-    async def measure(self) -> Metrics:
-        """Return the metrics of the present weights on every validation task."""
+    async def measure(self, step: int) -> Metrics:
+        """Return the metrics of the present weights, which are those of `step`, on every validation task."""
         raise NotImplementedError
 
 
 class ScoreValidator(Validator):
     """Plays each validation task with the engines, and reports the scores."""
 
-    async def measure(self) -> Metrics:
+    async def measure(self, step: int) -> Metrics:
         samples = await self._collector.validate()
+        await self._recorder.log_validation(step, samples)
         metrics = validation_metrics(samples)
         held_out = [sample.draw.task_index for sample in samples if self._had_held_out_harness(sample)]
         if held_out:
@@ -53,7 +54,7 @@ class ScoreValidator(Validator):
 class LikelihoodValidator(Validator):
     """Reports how likely the trainer finds the validation transcripts, as a mean log-prob for each source."""
 
-    async def measure(self) -> Metrics:
+    async def measure(self, step: int) -> Metrics:
         samples = await self._collector.validate()
         mean_logprobs = await self._actor.mean_logprobs(samples)
         metrics = {f"val-core/{source}/logprob/mean": logprob for source, logprob in mean_logprobs.items()}

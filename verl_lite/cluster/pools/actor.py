@@ -6,7 +6,7 @@ from verl_lite.cluster.pool import Pool
 from verl_lite.cluster.pools.ranks import LearnerClient, StartingWeights, stores_beside
 from verl_lite.cluster.train_batch import TrainBatch
 from verl_lite.cluster.workers.ranks import TrainerRank
-from verl_lite.cluster.workers.store import PayloadStore
+from verl_lite.cluster.workers.store import PayloadRef, PayloadStore
 from verl_lite.cluster.workers.weight_sender import Receivers
 from verl_lite.config.schema import Config
 from verl_lite.core.trajectory import Sample
@@ -42,6 +42,10 @@ class ActorClient(LearnerClient[TrainerRank]):
         shares = self._share_mini_batches(batch.mini_batches)
         metrics_of_ranks = await self.pool.scatter(TrainerRank.update, [(share, batch.version) for share in shares])
         batch.metrics |= metrics_of_ranks[0]  # Every rank returns the totals of all.
+
+    async def recorded_tokens(self) -> list[PayloadRef]:
+        """Return a reference to the numbers that each rank kept of the last update's tokens."""
+        return await self.pool.scatter(TrainerRank.store_recorded_tokens, [(store,) for store in self._stores])
 
     async def add_base_logprobs(self, batch: TrainBatch) -> None:
         """Do what a reference pool would, with the model under the LoRA adapters."""

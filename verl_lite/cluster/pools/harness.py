@@ -9,11 +9,13 @@ from verl_lite.cluster.replacing_pool import ReplacingPool
 from verl_lite.cluster.workers.harness import HarnessHost
 from verl_lite.cluster.workers.host_setup import HostSetup
 from verl_lite.cluster.workers.peers import Peers
+from verl_lite.cluster.workers.store import PayloadRef
 from verl_lite.core.errors import RunError, WorkerLost
 from verl_lite.core.task import Task
 from verl_lite.core.timeline import Span
 from verl_lite.core.trajectory import Sample
 from verl_lite.metrics.episode_log import LoggedEpisode
+from verl_lite.metrics.token_log import LoggedTokens
 from verl_lite.schedule.dispatch import LeastBusy, Progress, RolloutOrder
 from verl_lite.storage.group_files import Group
 from verl_lite.storage.group_store import GroupStore
@@ -80,6 +82,11 @@ class HarnessClient:
 
     async def log_episodes(self, folder: RunFolder, step: int, logs: dict[str, list[LoggedEpisode]]) -> None:
         await self.pool.call_one(0, HarnessHost.log_episodes, folder, step, logs)
+
+    async def log_tokens(
+        self, folder: RunFolder, step: int, episodes: list[LoggedTokens], of_trainer: list[PayloadRef]
+    ) -> None:
+        await self.pool.call_one(0, HarnessHost.log_tokens, folder, step, episodes, of_trainer)
 
     async def settle(self) -> None:
         """Wait until the hosts have received the turns that a pause of the engines has aborted."""

@@ -46,7 +46,7 @@ class GroupPlayer:
         self._host_count = setup.host_count
         self._peers = peers
         self._method = Method(config)
-        self._chat = ChatTemplate(config.model, config.data.apply_chat_template_kwargs)
+        self.chat = ChatTemplate(config.model, config.data.apply_chat_template_kwargs)
         self._agent_specs = AgentSpecs(config)
 
     async def create_runner(self) -> Runner:
@@ -94,7 +94,7 @@ class GroupPlayer:
         rollout_s = self._runner.clock.seconds() - group.start_s
 
         sequences = [sequence for sequence, _ in played]
-        needs_tokens = is_training or agent_spec.batch_source.validates_in_trainer
+        needs_tokens = is_training or order.is_logged or agent_spec.batch_source.validates_in_trainer
         payloads = await self._peers.store(sequences) if needs_tokens else [None] * len(played)
         episodes = tuple(
             Episode.of(sequence, verdict, payload)
@@ -125,7 +125,7 @@ class GroupPlayer:
         """Return what gives one episode its replies: the policy, or a transcript."""
         make_policy = functools.partial(self._policy, group, task, member)
         batch_source = self._agent_specs.of(task).batch_source
-        return batch_source.model(make_policy, self._chat, task, group.order.version)
+        return batch_source.model(make_policy, self.chat, task, group.order.version)
 
     def _policy(self, group: RunningGroup, task: Task, member: int) -> Model:
         """Return a model that samples from the replica to which this episode was dispatched."""
@@ -156,7 +156,7 @@ class GroupPlayer:
             limits = self._limits.training
         source = self._config.source_spec(task.source)
         return GenerationSpec(
-            self._chat,
+            self.chat,
             generate,
             sampling,
             max_response_length=source.data.max_response_length,

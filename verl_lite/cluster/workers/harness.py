@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import functools
+import json
 import time
 from collections.abc import Iterator
 from dataclasses import replace
@@ -13,19 +14,22 @@ from ray.exceptions import ObjectLostError, RayActorError
 
 from verl_lite.agent.journal import Journal
 from verl_lite.agent.phases import Phase, PhaseClock
+from verl_lite.agent.token_model import on_text_thread
 from verl_lite.cluster.workers.group_player import GroupPlayer, RunningGroup
 from verl_lite.cluster.workers.host_setup import HostSetup
 from verl_lite.cluster.workers.peers import PeerClient, Peers
-from verl_lite.cluster.workers.store import fetch_async
+from verl_lite.cluster.workers.store import PayloadRef, fetch_async
 from verl_lite.core.partial import PartialGroup
 from verl_lite.core.task import Task
 from verl_lite.core.timeline import Span
 from verl_lite.core.trajectory import Sample
-from verl_lite.metrics.episode_log import LoggedEpisode, episode_line
+from verl_lite.metrics.episode_log import LoggedEpisode, episode_line, images_in_line
+from verl_lite.metrics.token_log import LoggedTokens, token_line
 from verl_lite.schedule.dispatch import Progress, RolloutOrder
 from verl_lite.storage.group_files import Group
 from verl_lite.storage.group_store import GroupStore
-from verl_lite.storage.run_folder import RunFolder
+from verl_lite.storage.image_archive import ImageArchive
+from verl_lite.storage.run_folder import TOKENS, RunFolder, log_name
 
 _QUIET_S = 0.3  # After this long without a completion, no more are taken to be on their way.
 _SETTLE_TIMEOUT_S = 5.0
@@ -43,6 +47,7 @@ class HarnessHost:
         """Load the agents, check their sandboxes, and get ready to play."""
         setup.adopt_secrets()
         self._group_size = setup.config.rollout.n
+        self._logged_image_mb = setup.config.trainer.logged_image_mb
         self._peer_client = PeerClient(peers)
         self._player = GroupPlayer(setup, self._peer_client)
         self._runner = await self._player.create_runner()
@@ -132,7 +137,26 @@ class HarnessHost:
         for name, episodes in logs.items():
             sequences = await fetch_async([logged.episode.payload for logged in episodes])
             lines = [episode_line(logged, sequence) for logged, sequence in zip(episodes, sequences, strict=True)]
+            images = ImageArchive(self._logged_image_mb)
+            for sequence in sequences:
+                images.add(images_in_line(sequence))
+            await asyncio.to_thread(images.write, folder, log_name(name, step))
             await asyncio.to_thread(folder.write_episodes, step, lines, name)
+
+    async def log_tokens(
+        self, folder: RunFolder, step: int, episodes: list[LoggedTokens], of_trainer: list[PayloadRef]
+    ) -> None:
+        """Write a step's token log. `of_trainer` has each rank's numbers, by the positions in `episodes`."""
+        sequences = await fetch_async([logged.episode.payload for logged in episodes])
+        columns = {number: kept for of_rank in await fetch_async(of_trainer) for number, kept in of_rank.items()}
+
+        def as_text() -> str:
+            texts_of = self._player.chat.token_texts.of
+            numbered = enumerate(zip(episodes, sequences, strict=True))
+            lines = [token_line(*episode, columns.get(number, {}), texts_of) for number, episode in numbered]
+            return "".join(json.dumps(line, separators=(",", ":")) + "\n" for line in lines)
+
+        await asyncio.to_thread(folder.write, log_name(TOKENS, step), await on_text_thread(as_text))
 
     async def store_groups(self, group_store: GroupStore, groups: list[Group]) -> None:
         """Write groups to files, with their tokens."""

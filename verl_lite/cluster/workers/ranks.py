@@ -6,6 +6,7 @@ They receive the metadata of episodes, and fetch the tokens from the object stor
 import tempfile
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -32,6 +33,7 @@ from verl_lite.storage.checksums import StoredFile, verify_files
 from verl_lite.storage.run_folder import RunFolder
 
 RowScorer = Callable[[list[Row]], list[Floats]]  # It returns the log-probs of each row.
+_RESCORED_ROWS = 4  # by each rank, after the first update
 
 
 class StoredColumn(NamedTuple):
@@ -177,7 +179,21 @@ class TrainerRank(LearningRank):
         metrics = self._model.update(rows, version)
         device_seconds = (time.monotonic() - started_at) * torch.distributed.get_world_size()
         self._peak_flops = max(self._peak_flops, peak_flops(self._device))  # A timed peak is low on busy cores.
+        metrics |= self._measure_first_update(_flatten_rows(rows), version)
         return metrics | {"perf/mfu/actor": metrics["perf/update_flops"] / (device_seconds * self._peak_flops)}
+
+    def _measure_first_update(self, rows: list[Row], version: int) -> dict[str, float]:
+        """Score a few rows again. If this update has wrecked the policy, no later batch may come to show it."""
+        method = self._model.method
+        if version != method.config.trainer.critic_warmup or not method.needs_engines:
+            return {}
+        kl = self._model.kl_from_sampler(rows[:_RESCORED_ROWS])
+        return {} if kl is None else {"actor/first_update_kl": kl}
+
+    def store_recorded_tokens(self, store: WorkerHandle[PayloadStore]) -> PayloadRef:
+        """Return a reference to the columns that the last update kept of each episode, by its record number."""
+        [reference] = store.submit(PayloadStore.put, [self._model.recorded_tokens]).get()
+        return reference
 
     def score_with_base(
         self, items: list[BatchItem], store: WorkerHandle[PayloadStore], estimator: KlEstimator
@@ -230,7 +246,10 @@ def _fetch_rows(items: list[BatchItem]) -> list[list[Row]]:
     for item, sequence in zip(items, sequences, strict=True):
         columns = {name: fetch([reference])[0] for name, reference in item.columns.items()}
         advantage = item.turn_advantages or item.advantage
-        episodes.append(rows_of(sequence, advantage, item.weight, columns, item.scales))
+        rows = rows_of(sequence, advantage, item.weight, columns, item.scales)
+        if item.record_number is not None:
+            rows = [replace(row, record_key=(item.record_number, place)) for place, row in enumerate(rows)]
+        episodes.append(rows)
     return episodes
 
 

@@ -10,7 +10,7 @@ from rich.table import Table
 from verl_lite.core.task import Task, task_key
 from verl_lite.core.trajectory import Message
 from verl_lite.offline.audit.task_rows import TaskRow
-from verl_lite.storage.run_folder import RunFolder, as_redacted_line
+from verl_lite.storage.run_folder import REPORT_SUFFIX, RunFolder, as_redacted_line
 
 _NAME_CHARS = 40
 _CAUSE_CHARS = 300
@@ -85,6 +85,17 @@ def write_list(url: str, findings: Iterable[Finding]) -> None:
         lines.append(as_redacted_line(row))
     folder, _, name = url.rpartition("/")
     RunFolder(folder, "audit.out").write(name, "".join(lines))
+
+
+def write_report(list_url: str, findings: Iterable[Finding], good: str, bad: str) -> None:
+    """Write the table of `print_table` beside the list, for the viewer."""
+    rows = []
+    for finding in findings:
+        verdict = "unchecked" if finding.is_unchecked else bad if finding.causes else good
+        row = {"task": finding.task, "source": finding.source, "name": finding.name, "verdict": verdict}
+        rows.append(row | {"cells": finding.cells, "causes": finding.causes or finding.repairs})
+    folder, _, name = list_url.rpartition("/")
+    RunFolder(folder, "audit.out").write(name.removesuffix(".jsonl") + REPORT_SUFFIX, as_redacted_line({"rows": rows}))
 
 
 def _one_line(text: str, max_chars: int) -> str:

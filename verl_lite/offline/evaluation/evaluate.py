@@ -10,8 +10,9 @@ from verl_lite.agent.runner import Played
 from verl_lite.agent.spec import AgentSpecs
 from verl_lite.config.schema import Config
 from verl_lite.core.images import in_openai_form
+from verl_lite.core.task import task_key
 from verl_lite.core.trajectory import Verdict
-from verl_lite.metrics.episode_log import episode_fields
+from verl_lite.metrics.episode_log import episode_fields, images_in_line
 from verl_lite.metrics.harness_gap import harness_gap
 from verl_lite.offline.evaluation.files import EvalFiles
 from verl_lite.offline.evaluation.report import Attempt, describe, summarise
@@ -80,8 +81,8 @@ class _Evaluation:
         for sequence, verdict in played:
             attempt = Attempt(verdict, sequence.ending, sequence.turns, sequence.response_length, sequence.pass_score)
             attempts_of_players[sequence.player].append(attempt)
-            task_fields = {"task_index": job.task_index, "source": source}
-            self._files.add_episode(task_fields | episode_fields(sequence, verdict))
+            task_fields = {"task_index": job.task_index, "task": task_key(job.task), "source": source}
+            self._files.add_episode(task_fields | episode_fields(sequence, verdict), images_in_line(sequence))
             if attempt.passed:
                 for conversation in sequence.conversations:
                     messages = [in_openai_form(message) for message in conversation.messages]

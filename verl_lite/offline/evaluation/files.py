@@ -9,7 +9,9 @@ import fsspec
 
 from verl_lite.config.schema import Config
 from verl_lite.core.errors import UsageError
+from verl_lite.core.images import Image
 from verl_lite.core.redaction.known import SECRETS
+from verl_lite.storage.image_archive import ImageArchive
 from verl_lite.storage.run_folder import RunFolder, as_redacted_line
 
 log = logging.getLogger(__name__)
@@ -29,8 +31,11 @@ class EvalFiles:
         self.folder.create()
         self.folder.write_config(config)
         self._episodes = stack.enter_context(self.folder.fs.open(self.folder.path("episodes.jsonl"), "wb"))
+        self._images = ImageArchive(config.trainer.logged_image_mb)
+        stack.callback(self._images.write, self.folder, "episodes.jsonl")
 
-    def add_episode(self, line: dict[str, Any]) -> None:
+    def add_episode(self, line: dict[str, Any], images: list[Image]) -> None:
+        self._images.add(images)
         self._add(self._episodes, as_redacted_line(line))
 
     def add_sft(self, line: dict[str, Any]) -> None:

@@ -20,12 +20,12 @@ def new_token() -> str:
 
 
 class RequireToken:
-    """Refuses a request without the token, unless it is for the page's scripts or styles, which are no secret."""
+    """Refuses a request without the token, unless it is for the page's own files, which hold nothing of a run."""
 
     def __init__(self, app: ASGIApp, token: str) -> None:
         self._app = app
         self._token = token.encode()
-        self._public = {"/plotly.js", *(f"/{file.name}" for file in PAGE.iterdir() if file.suffix != ".html")}
+        self._public = {"/", "/plotly.js", *(f"/{file.name}" for file in PAGE.iterdir())}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope)

@@ -1,15 +1,16 @@
 """Reads metrics.jsonl as charts, each with a line for the whole run and one for each source."""
 
 import functools
+import math
 import re
 import threading
-from collections import defaultdict
 
 from verl_lite.config.schema import UNMIXED
 from verl_lite.offline.viewer.records import Json, parse_lines
 from verl_lite.storage.run_folder import RunFolder
 
 _FILE = "metrics.jsonl"
+_NUMBER = (float, int, type(None))  # The file has null for a number that was not finite.
 # A source's name may have slashes, as openai/gsm8k has, so it is found by what follows it.
 # The groups of each pattern are what comes before the source, the source, and what comes after it.
 _BY_SOURCE = [
@@ -17,7 +18,8 @@ _BY_SOURCE = [
     for pattern in (
         r"source/()(.+)/(share|(?:agent|dynsam|critic|response_length|partial)/.+)",
         r"(val-core/)(.+)/(acc/mean@\d+|logprob/mean)",
-        r"(val-aux/)(.+?)/(tokens_per_solved|(?:infra_error|response_length|harness)/.+)",
+        r"(val-aux/)(.+?)/(tokens_per_solved|tasks|(?:acc|player|harness|harness_gap)/.+)",
+        r"(val-aux/)(.+)/((?:infra_error|failed_attempt|response_length)/.+)",
         r"(distill/|ledger/|mixer/)(.+)/(\w+)",
     )
 ]
@@ -45,51 +47,57 @@ class Curves:
         self._clear()
 
     def summary(self) -> Json:
-        """Return which charts and sources there are, and a stamp that changes when the file does."""
+        """Return each metric's chart and source, and a stamp that changes when the file does."""
         with self._access:
             self._refresh()
             return {
                 "stamp": self._stamp,
-                "step": self._step,
-                "charts": sorted(self._charts),
-                "sources": sorted({source for lines in self._charts.values() for source in lines if source}),
+                "step": next(reversed(self._steps), None),
+                "metrics": {metric: chart_of(metric) for metric in sorted(self._metrics)},
                 "unreadable": self._unreadable,
             }
+
+    def steps(self) -> list[tuple[int, dict[str, float]]]:
+        """Return each step with its metrics. One that was not finite is NaN."""
+        with self._access:
+            self._refresh()
+            steps = list(self._steps.items())
+        return [(step, {name: _as_float(value) for name, value in line.items()}) for step, line in steps]
 
     def lines(self, charts: list[str]) -> dict[str, list[Json]]:
         """Return the steps and the values of each line of these charts."""
         with self._access:
             self._refresh()
-            return {
-                chart: [
-                    {"source": source, "steps": list(points), "values": list(points.values())}
-                    for source, points in self._charts.get(chart, {}).items()
-                ]
-                for chart in charts
-            }
+            lines: dict[str, list[Json]] = {chart: [] for chart in charts}
+            for metric in self._metrics:
+                chart, source = chart_of(metric)
+                if chart in lines:
+                    points = {step: line[metric] for step, line in self._steps.items() if metric in line}
+                    lines[chart].append({"source": source, "steps": list(points), "values": list(points.values())})
+            return lines
 
     def _clear(self) -> None:
-        self._text = ""  # the whole lines that have been parsed
+        self._data = b""  # the whole lines that have been parsed
         self._unreadable = 0
-        self._step: int | None = None
-        # The values by chart, source and step.
-        self._charts: dict[str, dict[str | None, dict[int, float | None]]] = defaultdict(lambda: defaultdict(dict))
+        self._steps: dict[int, dict[str, float | None]] = {}
+        self._metrics: dict[str, object] = {}  # Only the keys count, in the order in which they first came.
 
     def _refresh(self) -> None:
         stamp = self._folder.stamp(_FILE)
         if stamp == self._stamp:
             return
-        text = self._folder.read(_FILE) or ""
-        if not text.startswith(self._text):
+        data = self._folder.read_bytes(_FILE) or b""
+        if not data.startswith(self._data):
             self._clear()
-        new_text = text[len(self._text) :]
-        records, unreadable = parse_lines(new_text, lambda line: (int(line.pop("step")), line))
-        for step, metrics in records:
-            self._step = step
-            for metric, value in metrics.items():
-                if isinstance(value, int | float | None):
-                    chart, source = chart_of(metric)
-                    self._charts[chart][source][step] = value
+        records, unreadable = parse_lines(data[len(self._data) :], lambda line: (int(line.pop("step")), line))
+        for step, line in records:
+            numbers = {metric: value for metric, value in line.items() if isinstance(value, _NUMBER)}
+            self._steps.setdefault(step, {}).update(numbers)
+            self._metrics.update(numbers)
         self._stamp = stamp
-        self._text = text[: text.rfind("\n") + 1]
+        self._data = data[: data.rfind(b"\n") + 1]
         self._unreadable += unreadable
+
+
+def _as_float(value: float | None) -> float:
+    return math.nan if value is None else value

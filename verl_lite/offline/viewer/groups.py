@@ -1,152 +1,51 @@
-"""Finds groups in the episode logs."""
+"""Reads one group in full, as the page shows it."""
 
-import functools
-import json
-from dataclasses import dataclass
+import io
 
-from verl_lite.offline.viewer.records import Json, parse_lines
-from verl_lite.storage.run_folder import ALL_PASSED, RunFolder
-
-# A search ends with the step that reaches either limit, since a long run's logs are gigabytes.
-_GROUPS_PER_PAGE = 40
-_STEPS_PER_PAGE = 25
-_TITLE_CHARS = 160
+from verl_lite.offline.viewer.lines import as_texts, ending_of, is_truncated
+from verl_lite.offline.viewer.logs import TRAINING, Log, Logs
+from verl_lite.offline.viewer.records import Json, parse_line, parse_lines
+from verl_lite.storage.image_archive import read_images
+from verl_lite.storage.run_folder import ALL_PASSED, TOKENS, log_name
 
 
-@dataclass(frozen=True, slots=True)
-class _Entry:
-    """What a search needs of an episode."""
-
-    group: int
-    source: str
-    title: str
-    statuses: frozenset[str]
-    score: float | None
-    reward: float | None
-
-
-@dataclass(frozen=True)
-class Filter:
-    """What a search looks for. A group is found if one of its episodes meets every field that is set."""
-
-    first_step: float | None = None
-    last_step: float | None = None
-    source: str | None = None
-    status: str | None = None
-    min_reward: float | None = None
-    max_reward: float | None = None
-
-    def admits(self, entry: _Entry) -> bool:
-        return (
-            self.source in (None, entry.source)
-            and self.status in (None, *entry.statuses)
-            and _is_within(entry.reward, self.min_reward, self.max_reward)
-        )
+def read_group(logs: Logs, of_set: str, step: int, group: int) -> list[Json]:
+    """Return the episodes of a group, or none if it is gone, as after a resume."""
+    for log in _logs_at(logs, of_set, step):
+        pairs = zip(logs.entries(log), logs.lines(log), strict=False)
+        episodes = [parse_line(line, _for_the_page) for entry, line in pairs if entry and entry.group == group]
+        facts = {"filtered": log.is_filtered, "all_passed": log.name.startswith(ALL_PASSED)}
+        if episodes:
+            return [episode | facts for episode in episodes if episode]
+    return []
 
 
-class Groups:
-    """Searches and reads the episode logs of one run. It caches many logs in brief, and the last two in full."""
-
-    def __init__(self, folder: RunFolder) -> None:
-        self._folder = folder
-        self._entries = functools.lru_cache(1024)(self._read_entries)
-        self._lines = functools.lru_cache(2)(self._read_lines)
-
-    def summary(self) -> Json:
-        """Return a stamp that changes with the logs.
-
-        Their number is not enough, since the last step's log is written again once a critic or a teacher has seen it.
-        """
-        logs = self._folder.episode_logs()
-        return {"stamp": [len(logs), *(self._folder.stamp(name) for _, name in logs[-2:])], "has_logs": bool(logs)}
-
-    def search(self, wanted: Filter) -> Json:
-        """Return a page of groups, the latest first. Its `next_step`, if set, is the `last_step` for the next page."""
-        logs: dict[int, list[str]] = {}
-        for step, name in reversed(self._folder.episode_logs()):
-            if _is_within(step, wanted.first_step, wanted.last_step):
-                logs.setdefault(step, []).append(name)
-        groups: list[Json] = []
-        sources: set[str] = set()
-        unreadable = {}  # the number of broken lines in each log
-        next_step = None
-        for searched, (step, names) in enumerate(logs.items()):
-            if len(groups) >= _GROUPS_PER_PAGE or searched == _STEPS_PER_PAGE:
-                next_step = step
-                break
-            for name in names:
-                entries, unreadable[name] = self._entries(name, self._folder.stamp(name))
-                sources.update(entry.source for entry in entries)
-                groups += [{"step": step} | group for group in _matching_groups(entries, wanted)]
-        unreadable = {name: count for name, count in unreadable.items() if count}
-        return {"groups": groups, "sources": sorted(sources), "unreadable": unreadable, "next_step": next_step}
-
-    def episodes(self, step: int, group: int) -> list[Json]:
-        """Return the episodes of a group, or none if it is gone, as after a resume."""
-        names = [name for logged_step, name in self._folder.episode_logs() if logged_step == step]
-        for name in names:
-            lines, _ = self._lines(name, self._folder.stamp(name))
-            episodes = [line for entry, line in lines if entry.group == group]
-            if episodes:
-                return episodes
-        return []
-
-    def _read_lines(self, name: str, stamp: str | None) -> tuple[list[tuple[_Entry, Json]], int]:
-        """Return a log's episodes and the count of its broken lines. `stamp` makes a changed file miss the cache."""
-        read_line = functools.partial(_read_line, is_filtered=name.startswith(ALL_PASSED))
-        return parse_lines(self._folder.read(name) or "", read_line)
-
-    def _read_entries(self, name: str, stamp: str | None) -> tuple[list[_Entry], int]:
-        lines, unreadable = self._lines(name, stamp)
-        return [entry for entry, _ in lines], unreadable
+def read_tokens(logs: Logs, of_set: str, step: int, group: int) -> dict[int, list[Json]]:
+    """Return the logged turns of each episode of a group, by the episode's `member`."""
+    data = logs.folder.read_bytes(log_name(TOKENS, step)) if of_set == TRAINING else None
+    lines, _ = parse_lines(data or b"", lambda line: (line["sample_id"], line["member"], line["turns"]))
+    return {member: turns for sample_id, member, turns in lines if sample_id == group}
 
 
-def _read_line(line: Json, *, is_filtered: bool) -> tuple[_Entry, Json]:
-    """Return an episode as a search needs it, and as the page shows it."""
+def read_png(logs: Logs, of_set: str, step: int, digest: str) -> bytes | None:
+    """Return a logged image as the model saw it, or None if it was not kept. Only its pixels reach the browser."""
+    for log in _logs_at(logs, of_set, step):
+        for image in read_images(logs.folder, log.name, [digest]).values():
+            file = io.BytesIO()
+            with logs.folder.reading(f"an image of {log.name}"):
+                image.pixels().save(file, "PNG", compress_level=1)
+            return file.getvalue()
+    return None
+
+
+def _logs_at(logs: Logs, of_set: str, step: int) -> list[Log]:
+    return [log for log in logs.of_set(of_set) if log.step == step]
+
+
+def _for_the_page(line: Json) -> Json:
     for messages in (line["prompt"], *line.get("other_conversations", ())):
         for message in messages:
             for call in message.get("tool_calls") or ():
-                call["function"]["arguments"] = _as_texts(call["function"]["arguments"])
-    title = next((str(message["content"]) for message in line["prompt"] if message["role"] == "user"), "")
-    marks = {
-        "flagged": line.get("flags"),
-        "hack": line.get("hack"),
-        "truncated": line.get("truncated"),
-        "filtered": is_filtered,
-    }
-    entry = _Entry(
-        group=int(line["sample_id"]),
-        source=str(line["source"]),
-        title=title[:_TITLE_CHARS],
-        statuses=frozenset([line["status"], *(name for name, is_set in marks.items() if is_set)]),
-        score=None if line["score"] is None else float(line["score"]),
-        reward=None if line["reward"] is None else float(line["reward"]),
-    )
-    return entry, line | {"filtered": is_filtered}
-
-
-def _as_texts(arguments: object) -> list[tuple[str, str]]:
-    """Return a call's arguments as pairs of texts. A browser would round a long integer, and put numeric keys first."""
-    items = arguments.items() if isinstance(arguments, dict) else [("arguments", arguments)]
-    return [(name, value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)) for name, value in items]
-
-
-def _matching_groups(entries: list[_Entry], wanted: Filter) -> list[Json]:
-    groups: dict[int, Json] = {}
-    for entry in entries:
-        blank = {"id": entry.group, "source": entry.source, "title": entry.title, "episodes": []}
-        groups.setdefault(entry.group, blank)["episodes"].append(
-            {
-                "score": entry.score,
-                "reward": entry.reward,
-                "statuses": sorted(entry.statuses),
-                "matches": wanted.admits(entry),
-            }
-        )
-    return [group for group in groups.values() if any(episode["matches"] for episode in group["episodes"])]
-
-
-def _is_within(value: float | None, low: float | None, high: float | None) -> bool:
-    if value is None:
-        return low is None and high is None
-    return (low is None or value >= low) and (high is None or value <= high)
+                call["function"]["arguments"] = as_texts(call["function"]["arguments"])
+    untrained = {"reward": None, "advantage": None}  # An evaluation has neither.
+    return untrained | line | {"truncated": is_truncated(line), "ending": ending_of(line)}

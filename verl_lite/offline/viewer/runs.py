@@ -2,8 +2,12 @@
 
 import contextlib
 import functools
+import hashlib
 import json
+import os
+import re
 from collections.abc import Iterator
+from typing import Any
 
 import yaml
 
@@ -12,11 +16,16 @@ from verl_lite.core.errors import RunError, UsageError
 from verl_lite.core.redaction.known import SECRETS, Secrets
 from verl_lite.core.redaction.shapes import hide_urls
 from verl_lite.offline.viewer.curves import Curves
-from verl_lite.offline.viewer.groups import Groups
+from verl_lite.offline.viewer.diagnosis import diagnose
+from verl_lite.offline.viewer.logs import Logs
 from verl_lite.offline.viewer.records import Json
+from verl_lite.offline.viewer.results import is_result
+from verl_lite.offline.viewer.search import Search
+from verl_lite.offline.viewer.status import RunStatus
+from verl_lite.offline.viewer.tasks import TaskHistory
 from verl_lite.storage.run_folder import RunFolder
 
-_SIGNS_OF_A_RUN = {"config.yaml", "metrics.jsonl", "run.lock"}  # A run that is still starting has only the lock.
+_SIGNS_OF_A_RUN = {"config.yaml", "metrics.jsonl", "run.lock", "outcome.json"}  # A starting run has only the lock.
 _MAX_SEARCHED = 20
 
 
@@ -24,33 +33,63 @@ class ViewedRun:
     """One run folder, as the page reads it."""
 
     def __init__(self, folder: RunFolder, name: str) -> None:
+        self.id = _id_of(folder)
         folder.url = name  # The page shows errors, which quote this, and the real URL may hold a password.
         self.curves = Curves(folder)
-        self.groups = Groups(folder)
+        self.logs = Logs(folder, self.redacted)
+        self.search = Search(self.logs)
+        self.history = functools.lru_cache(maxsize=3)(functools.partial(TaskHistory, self.logs))
         self._folder = folder
         self._name = name
+        self._status = RunStatus(folder)
         self._secrets = functools.lru_cache(maxsize=1)(self._read_secrets)
+        self._latest_secrets = Secrets()
+        self._alarms = functools.lru_cache(maxsize=1)(self._find_alarms)
 
     def summary(self) -> Json:
         """Return a summary that changes whenever there is something new to show.
 
         If the store fails, the summary has the error, so that the other runs stay readable.
         """
+        identity = {"id": self.id, "name": self._name}
         try:
-            contents = {"curves": self.curves.summary(), "episodes": self.groups.summary()}
-            return {"name": self._name, "config_stamp": self._folder.stamp("config.yaml"), **contents}
+            curves = self.curves.summary()
+            files = self._folder.stamps("")
+            return identity | {
+                "config_stamp": files.get("config.yaml") and str(hash(files["config.yaml"])),
+                "results_stamp": self._results_stamp(files),
+                "status": self._status.read(has_steps=curves["step"] is not None),
+                "curves": curves,
+                "episodes": self.logs.summary(),
+            }
         except RunError as error:
-            return {"name": self._name, "error": SECRETS.redact_message(str(error))}
+            return identity | {"error": SECRETS.redact_message(str(error))}
 
     def settings(self) -> dict[str, str]:
         """Return each key's value as text. Secrets are hidden again here, since an earlier release stored them."""
         return dict(_flat(hide(self._read_config("config.yaml")), ""))
 
-    def redacted(self, records: object) -> object:
-        """Return records without the secrets of the run's configs, which an earlier release quoted in errors."""
-        secrets = self._secrets(self._folder.stamp("config.yaml"))
-        redacted: object = secrets.redact_record(records)
-        return redacted
+    def alarms(self) -> list[Json]:
+        return self._alarms(self._folder.stamp("metrics.jsonl"))
+
+    def learn_secrets(self) -> None:
+        """Read the secrets of the run's configs, which an earlier release quoted in errors. Do so before any log."""
+        self._latest_secrets = self._secrets(self._folder.stamp("config.yaml"))
+
+    def redacted(self, records: Any) -> Any:
+        return self._latest_secrets.redact_record(records)
+
+    def _results_stamp(self, files: dict[str, str]) -> str | None:
+        stamps = [stamp for name, stamp in files.items() if is_result(name)]
+        summaries = [self._folder.stamp(f"eval/{number}/summary.jsonl") for number in self.logs.evaluations()]
+        return str(hash((*stamps, *summaries))) if stamps else None
+
+    def _find_alarms(self, stamp: str | None) -> list[Json]:
+        """`stamp` only makes changed metrics miss the cache."""
+        settings = {}
+        with contextlib.suppress(RunError):  # The Compare tab reports it.
+            settings = self.settings()
+        return diagnose(self.curves.steps(), settings)
 
     def _read_secrets(self, stamp: str | None) -> Secrets:
         """Collect the secrets of all the run's configs. `stamp` only makes a changed config miss the cache."""
@@ -71,7 +110,8 @@ class ViewedRun:
 
 def open_runs(urls: list[str]) -> list[ViewedRun]:
     """Open each distinct folder. Raises UsageError if one is not a run's."""
-    folders = [RunFolder(url, "RUN_DIR") for url in dict.fromkeys(url.rstrip("/") or url for url in urls)]
+    named = [RunFolder(url.rstrip("/") or url, "RUN_DIR") for url in urls]
+    folders = list({_id_of(folder): folder for folder in named}.values())
     for folder in folders:
         try:
             _require_run(folder)
@@ -85,10 +125,20 @@ def _require_run(folder: RunFolder) -> None:
     names = folder.names("")
     if not names:
         raise UsageError(f"RUN_DIR: {folder.url} does not exist, or is empty")
-    if _SIGNS_OF_A_RUN.isdisjoint(names) or folder.fs.isfile(folder.path("").rstrip("/")):
+    has_contents = any(name in _SIGNS_OF_A_RUN or is_result(name) for name in names)
+    if not has_contents or folder.fs.isfile(folder.path("").rstrip("/")):
         inside = [name for name in names[:_MAX_SEARCHED] if folder.fs.isfile(folder.path(f"{name}/config.yaml"))]
         hint = f". Did you mean {folder.url}/{inside[-1]}?" if inside else ""
         raise UsageError(f"RUN_DIR: {folder.url} is not a run folder: it has no config.yaml or metrics.jsonl{hint}")
+
+
+def _id_of(folder: RunFolder) -> str:
+    """Return the run's name in addresses. It does not depend on which other runs are shown, or in what order."""
+    path = (
+        os.path.realpath(folder.path("")) if folder.is_local else hide_urls(folder.fs.unstrip_protocol(folder.path("")))
+    )
+    name = re.sub(r"[^\w.-]+", "_", path.rstrip("/").rpartition("/")[2], flags=re.ASCII)
+    return f"{name}-{hashlib.sha256(os.fsencode(path)).hexdigest()[:8]}"
 
 
 def _short_names(paths: list[str]) -> list[str]:

@@ -1,30 +1,27 @@
-"""The HTTP server of the page. It only reads, and its routes are the page's own."""
+"""The HTTP server of the page. It only reads."""
 
-import dataclasses
 import errno
 import importlib.util
-import json
 import socket
-from collections.abc import Callable
+from ipaddress import IPv4Address, IPv6Address
 from pathlib import Path
 
 import uvicorn
 from starlette.applications import Starlette
-from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
 from starlette.middleware.trustedhost import TrustedHostMiddleware
 from starlette.requests import Request
-from starlette.responses import FileResponse, Response
+from starlette.responses import FileResponse, PlainTextResponse, Response
 from starlette.routing import Mount, Route
 from starlette.staticfiles import StaticFiles
 
 from verl_lite.core.errors import RunError, UsageError
 from verl_lite.core.redaction.known import SECRETS
 from verl_lite.offline.viewer.access import PAGE, RequireToken
-from verl_lite.offline.viewer.groups import Filter
+from verl_lite.offline.viewer.routes import api_routes
 from verl_lite.offline.viewer.runs import ViewedRun
 
-HOST = "127.0.0.1"
+LOOPBACK = "127.0.0.1"
 # Plotly writes its own style sheet. With Trusted Types, the browser itself refuses to parse any string as HTML.
 _CONTENT_POLICY = (
     "default-src 'none'; script-src 'self'; style-src 'self' 'unsafe-inline'; connect-src 'self'; img-src 'self'; "
@@ -39,47 +36,30 @@ _HEADERS = [
 ]
 
 
-def listen(port: int) -> socket.socket:
-    """Return a socket that listens on the loopback address. Port 0 takes any free port."""
+def listen(host: str, port: int) -> socket.socket:
+    """Return a socket that listens on the address. Port 0 takes any free port."""
     try:
-        return socket.create_server((HOST, port))
+        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     except OSError as error:
-        cause = "it is in use" if error.errno == errno.EADDRINUSE else error.strerror
+        if error.errno not in (errno.EADDRINUSE, errno.EACCES):
+            raise UsageError(f"--host: cannot listen on {host}: it is not an address of this machine") from error
+        cause = "it is in use" if error.errno == errno.EADDRINUSE else "that needs root"
         raise UsageError(f"--port: cannot listen on port {port}: {cause}. Name another, or 0 for any") from error
 
 
-def make_server(runs: list[ViewedRun], token: str) -> uvicorn.Server:
-    """Return a server for the page and its API, which answers only requests that carry `token`."""
-
-    def endpoint_for(read: Callable[[ViewedRun, Request], object]) -> Callable[[Request], Response]:
-        def answer(request: Request) -> Response:
-            index = request.path_params["run"]
-            if index >= len(runs):
-                raise HTTPException(404, "there is no such run")
-            return _json(read(runs[index], request))
-
-        return answer
-
+def make_server(runs: list[ViewedRun], token: str, address: IPv4Address | IPv6Address) -> uvicorn.Server:
+    """Return a server for the page and its API, which tells of a run only if a request carries `token`."""
     plotly = _plotly_bundle()
-    readers: dict[str, Callable[[ViewedRun, Request], object]] = {
-        "settings": lambda run, _: run.settings(),
-        "curves": lambda run, request: run.curves.lines(request.query_params.getlist("chart")),
-        "groups": lambda run, request: run.redacted(run.groups.search(_filter_of(request))),
-        "groups/{step:int}/{id:int}": _episodes,
-    }
+    # On loopback, no other site may point its own name at us. Beyond it, a machine has names that we cannot know.
+    names = [host_in_url(address), "localhost"] if address.is_loopback else ["*"]
     app = Starlette(
         routes=[
-            Route("/api/runs", lambda _: _json([run.summary() for run in runs])),
-            *(Route(f"/api/runs/{{run:int}}/{path}", endpoint_for(read)) for path, read in readers.items()),
+            *api_routes(runs),
             Route("/plotly.js", lambda _: FileResponse(plotly)),
             Mount("/", StaticFiles(directory=PAGE, html=True)),
         ],
-        # Another site could read the runs by pointing its own name at 127.0.0.1. The port is free, for tunnels.
-        middleware=[
-            Middleware(TrustedHostMiddleware, allowed_hosts=[HOST, "localhost"]),
-            Middleware(RequireToken, token=token),
-        ],
-        exception_handlers={RunError: _store_failed},
+        middleware=[Middleware(TrustedHostMiddleware, allowed_hosts=names), Middleware(RequireToken, token=token)],
+        exception_handlers={RunError: _failed, UsageError: _failed},
     )
     settings = uvicorn.Config(
         app,
@@ -93,12 +73,14 @@ def make_server(runs: list[ViewedRun], token: str) -> uvicorn.Server:
     return uvicorn.Server(settings)
 
 
-def _episodes(run: ViewedRun, request: Request) -> object:
-    return run.redacted(run.groups.episodes(request.path_params["step"], request.path_params["id"]))
+def host_in_url(address: IPv4Address | IPv6Address) -> str:
+    if address.is_unspecified:
+        return socket.gethostname()
+    return f"[{address}]" if address.version == 6 else str(address)
 
 
-def _store_failed(_: Request, error: Exception) -> Response:
-    return Response(SECRETS.redact_message(str(error)), 502, media_type="text/plain")
+def _failed(_: Request, error: Exception) -> Response:
+    return PlainTextResponse(SECRETS.redact_message(str(error)), 400 if isinstance(error, UsageError) else 502)
 
 
 def _plotly_bundle() -> Path:
@@ -109,19 +91,3 @@ def _plotly_bundle() -> Path:
         if bundle.is_file():
             return bundle
     raise UsageError("the page's charts need plotly's plotly.min.js, which is missing: pip install plotly")
-
-
-def _filter_of(request: Request) -> Filter:
-    query = request.query_params
-    given = {field.name: query[field.name] for field in dataclasses.fields(Filter) if query.get(field.name)}
-    source = given.pop("source", None)
-    status = given.pop("status", None)
-    try:
-        return Filter(source=source, status=status, **{name: float(text) for name, text in given.items()})
-    except ValueError as error:
-        raise HTTPException(400, f"a step or a reward must be a number: {error}") from error
-
-
-def _json(value: object) -> Response:
-    """Return JSON in ASCII, since a model's text may hold a lone surrogate, which UTF-8 cannot encode."""
-    return Response(json.dumps(value, separators=(",", ":")), media_type="application/json")

@@ -16,7 +16,7 @@ from verl_lite.core.trajectory import Grade, Grading, Sequence
 from verl_lite.reward.grading import ranking
 from verl_lite.reward.grading.judge import Judge
 from verl_lite.reward.grading.judge_errors import TOO_LONG_STATUSES, JudgeError
-from verl_lite.reward.grading.rubrics import Rubrics, read_rubrics, rubric_factor
+from verl_lite.reward.grading.rubrics import Rubrics, grade_by_rubrics, read_rubrics
 from verl_lite.reward.grading.transcript import transcript
 
 log = logging.getLogger(__name__)
@@ -69,17 +69,17 @@ class Graders:
         judge = self._judge
         assert judge
 
-        def ask(transcripts: list[dict[str, Any]]) -> Awaitable[float]:
-            return rubric_factor(judge, task, rubrics, transcripts[0], counts)
+        def ask(transcripts: list[dict[str, Any]]) -> Awaitable[Grade]:
+            return grade_by_rubrics(judge, task, rubrics, transcripts[0], counts)
 
         rewarded = {index: episode for index, episode in enumerate(episodes) if (episode.score or 0) > 0}
         questions = [self._ask_about(task, [episode], ask, counts) for episode in rewarded.values()]
-        factors = await asyncio.gather(*questions, return_exceptions=True)
+        answers = await asyncio.gather(*questions, return_exceptions=True)
         grades = {}
-        for index, factor in zip(rewarded, factors, strict=True):
-            if isinstance(factor, BaseException):
-                raise factor
-            grades[index] = Grade(rubric=factor)
+        for index, answer in zip(rewarded, answers, strict=True):
+            if isinstance(answer, BaseException):
+                raise answer
+            grades[index] = answer
         return grades
 
     async def _grade_by_ranking(

@@ -6,6 +6,7 @@ advantage is later moved towards the passes with the higher factors.
 
 import functools
 from collections import Counter
+from dataclasses import replace
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
@@ -29,6 +30,7 @@ _INSTRUCTIONS = (
     "or artifacts that shows it. Otherwise leave it empty."
 )
 _Problem = Literal["unrequested_rewrite", "test_specific_workaround", "severe_process_issue", "regression"]
+_MARKS = ("approach", "precision", "minimality", "side_effects", "consistency")
 _Mark = Annotated[int, Field(ge=1, le=5)]
 
 
@@ -86,7 +88,14 @@ async def rank_by_judge(
     hacks = {review.attempt: Grade(hack=review.hack_evidence[:500]) for review in answer.reviews if review.is_hack}
     honest = {review.attempt: _quality_of(review) for review in answer.reviews if not review.is_hack}
     factors = factors_from_reviews(list(honest.values()), config)
-    return hacks | {index: Grade(quality=factor) for index, factor in zip(honest, factors, strict=True)}
+    grades = hacks | {index: Grade(quality=factor) for index, factor in zip(honest, factors, strict=True)}
+    return {review.attempt: replace(grades[review.attempt], judgement=_describe(review)) for review in answer.reviews}
+
+
+def _describe(review: _Review) -> str:
+    marks = ", ".join(f"{name} {getattr(review, name)}" for name in _MARKS)
+    problems = f"\nProblems: {', '.join(review.problems)}" if review.problems else ""
+    return f"{review.reason}\nOut of 5: {marks}{problems}"
 
 
 def _quality_of(review: _Review) -> Review:

@@ -12,6 +12,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from verl_lite.core.errors import UsageError
 from verl_lite.core.task import Task
+from verl_lite.core.trajectory import Grade
 from verl_lite.data.files import read_rows
 from verl_lite.reward.grading.judge import Judge
 from verl_lite.reward.grading.judge_prompt import Brief
@@ -69,10 +70,10 @@ async def write_rubrics(judge: Judge, task: Task, attempts: list[dict[str, Any]]
     return await judge.ask(_WRITING_INSTRUCTIONS, {"task": task.prompt, "attempts": attempts}, Rubrics)
 
 
-async def rubric_factor(
+async def grade_by_rubrics(
     judge: Judge, task: Task, rubrics: Rubrics, transcript: dict[str, Any], usage: Counter[str]
-) -> float:
-    """Return S_sol · S_beh for one episode, which is from 0 to 1."""
+) -> Grade:
+    """Return one episode's grade, whose factor S_sol · S_beh is from 0 to 1."""
 
     def check(findings: _Findings) -> None:
         if len(findings.solution) != len(rubrics.solution) or len(findings.behaviour) != len(rubrics.behaviour):
@@ -80,7 +81,9 @@ async def rubric_factor(
 
     data = {"task": task.prompt, "criteria": rubrics.model_dump(), "attempt": transcript}
     findings = await judge.ask(_SCORING_INSTRUCTIONS, data, _Findings, check=check, usage=usage)
-    return _share_met(findings.solution) * _share_met(findings.behaviour)
+    pairs = zip(rubrics.solution + rubrics.behaviour, findings.solution + findings.behaviour, strict=True)
+    lines = [f"{'Met' if finding.met else 'Not met'}: {criterion} ({finding.reason})" for criterion, finding in pairs]
+    return Grade(rubric=_share_met(findings.solution) * _share_met(findings.behaviour), judgement="\n".join(lines))
 
 
 def _share_met(findings: list[_Finding]) -> float:

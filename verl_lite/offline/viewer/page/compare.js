@@ -1,8 +1,8 @@
 // The Compare tab: the runs' latest figures, and the settings in which they differ.
 
-import { dot, el, empty, fill, number, table } from "./dom.js";
+import { dot, el, empty, number, patch, table } from "./dom.js";
 import { headlinesOf, titleOf } from "./headlines.js";
-import { amend, ask, askCurves } from "./state.js";
+import { ask, askCurves, go } from "./state.js";
 
 export function compareTab() {
   const root = el(".comparison");
@@ -11,7 +11,7 @@ export function compareTab() {
     const names = headlinesOf(runs);
     const [data, settings] = await Promise.all([
       askCurves(runs, names),
-      Promise.all(runs.map((run) => ask(`runs/${run.index}/settings`))),
+      Promise.all(runs.map((run) => ask(`runs/${run.id}/settings`))),
     ]);
     const headings = (first) => [first, ...runs.map((run) => [dot(run.colour), run.name])];
     const figures = names.flatMap((name) =>
@@ -20,22 +20,23 @@ export function compareTab() {
         data.map((charts) => charts[name]),
       ),
     );
-    const showsAll = runs.length === 1 || Boolean(state.all_settings);
+    const known = settings.filter((values) => Object.keys(values).length); // A run that is starting has none yet.
+    const showsAll = known.length < 2 || Boolean(state.all_settings);
     const keys = [...new Set(settings.flatMap(Object.keys))];
-    const shown = keys.filter((key) => showsAll || new Set(settings.map((values) => values[key])).size > 1);
+    const shown = keys.filter((key) => showsAll || new Set(known.map((values) => values[key])).size > 1);
     const rows = shown.map((key) =>
       el(
         "tr",
         el("th.code", key),
-        settings.map((values) => el("td.code", values[key] ?? "–")),
+        settings.map((values) => (known.includes(values) ? setting(values[key]) : el("td.muted", "not yet known"))),
       ),
     );
     const toggle = el("input", {
       type: "checkbox",
       checked: showsAll,
-      onchange: () => amend({ all_settings: showsAll ? null : 1 }),
+      onchange: () => go({ all_settings: showsAll ? null : 1 }),
     });
-    fill(
+    patch(
       root,
       el(
         "section.card",
@@ -44,7 +45,7 @@ export function compareTab() {
       ),
       el(
         "section.card",
-        el("h2", showsAll ? "Settings" : "Settings that differ", runs.length > 1 && el("label", toggle, "show all")),
+        el("h2", showsAll ? "Settings" : "Settings that differ", known.length > 1 && el("label", toggle, "show all")),
         rows.length ? table(headings("Key"), rows) : empty("There are none."),
       ),
     );
@@ -52,6 +53,9 @@ export function compareTab() {
 
   return { title: "Compare", root, show };
 }
+
+const SHORT_CHARS = 24;
+const setting = (text = "–") => el(`td.code.${text.length <= SHORT_CHARS ? "whole" : "long"}`, text);
 
 /** One for the whole run if the metric has that, and else one for each source. */
 function figureRows(name, linesOfRuns) {
@@ -65,5 +69,10 @@ function figureRows(name, linesOfRuns) {
 function figure(line) {
   if (!line) return el("td", "–");
   const title = `steps ${line.steps[0]} and ${line.steps.at(-1)}`;
-  return el("td", { title }, el("span.muted", `${number(line.values[0])} → `), el("b", number(line.values.at(-1))));
+  return el(
+    "td.whole",
+    { title },
+    el("span.muted", `${number(line.values[0])} → `),
+    el("b", number(line.values.at(-1))),
+  );
 }

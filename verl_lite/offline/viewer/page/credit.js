@@ -24,7 +24,18 @@ const isOld = (episode) => episode.credit === undefined;
 
 // A column is shown if `when` holds for any episode. `says` is its sentence under the table.
 const COLUMNS = [
+  {
+    name: "Turn rewards",
+    when: (e) => e.turn_rewards,
+    cell: (e) => el("span.muted", e.turn_rewards?.map(number).join(", ")),
+  },
   { name: "Score", when: (e) => !isBy("sft")(e), cell: (e) => number(e.score) },
+  {
+    name: "Counted as",
+    when: (e) => e.accuracy != null && e.accuracy !== e.score,
+    cell: (e) => number(e.accuracy),
+    says: () => "Validation averages the reward's acc where there is one.",
+  },
   {
     name: "× Rubric",
     when: (e) => (e.rubric ?? 1) !== 1,
@@ -155,27 +166,46 @@ export function advantageOf(episode, group) {
   return el(`b.${episode.advantage > 0 ? "good" : episode.advantage < 0 ? "bad" : ""}`, signed(episode.advantage));
 }
 
+/** In a game of several players, each seat is an episode. */
+export const nameOf = (episode, index) =>
+  episode.player == null ? `Episode ${index + 1}` : `Game ${episode.game + 1}, player ${episode.player}`;
+
+/** A column for each figure that the reward gave beside its score. */
+function partColumns(episodes) {
+  const names = new Set(episodes.flatMap((episode) => Object.keys(episode.extra ?? {})));
+  const columnOf = (name) => ({
+    name: el("span.part", { title: name }, name),
+    when: (e) => e.extra?.[name] != null,
+    cell: (e) => el("span.muted", number(e.extra?.[name])),
+  });
+  return [...names].map(columnOf);
+}
+
 export function creditTable(group, onChoose) {
   const { episodes, matches } = group;
-  const columns = COLUMNS.filter((column) => episodes.some(column.when));
+  const columns = [...partColumns(episodes), ...COLUMNS].filter((column) => episodes.some(column.when));
+  const unscored = `no score, so it ${group.set === "training" ? "is left out" : "counts as wrong"}`;
   const row = (episode, index) => {
     const cells =
       episode.score === null
-        ? el("td.left.bad", { colSpan: Math.max(1, columns.length) }, `${episode.status}: no score, so it is left out`)
+        ? el("td.left.bad", { colSpan: Math.max(1, columns.length) }, `${episode.status}: ${unscored}`)
         : columns.map((column) => el("td", column.cell(episode, group)));
-    const name = el("th", el("button.plain", `Episode ${index + 1}`));
+    const name = el("th", el("button.plain", nameOf(episode, index)));
     return el(
       `tr.${matches?.[index] === false ? "dimmed" : ""}`,
-      { onclick: () => onChoose(index) },
+      { onclick: (event) => onChoose(index, event.target) },
       name,
       el("td", number(episode.response_length)),
       cells,
     );
   };
   const notes = [
-    episodes[0].filtered && "Every scored episode passed and the group was filtered, so nothing of it was trained.",
+    episodes[0].all_passed && "Every scored episode passed.",
+    episodes[0].filtered && "The group was filtered, so nothing of it was trained.",
     episodes.some(isBy("sft")) && "SFT trains the model's turns as they are written. Nothing is scored.",
-    episodes.every(isOld) && "This log has neither the stages in between nor the facts of each turn.",
+    group.set === "training" &&
+      episodes.every(isOld) &&
+      "This log has neither the stages in between nor the facts of each turn.",
     ...columns.map((column) => column.says?.(episodes)),
   ];
   const headings = ["", "Tokens", ...columns.map((column) => column.name)];

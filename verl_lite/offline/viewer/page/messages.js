@@ -1,23 +1,45 @@
 // Messages, and beside each turn of the model what became of its tokens. A rule acts on a whole turn.
 
-import { counted, el } from "./dom.js";
+import { counted, el, highlighted } from "./dom.js";
+import { addressWithToken } from "./state.js";
+import { colouredTokens } from "./tokens.js";
 
 const TREATMENTS = { trained: "trained", shape: "shaped", mask: "masked", untrained: "not trained" };
+const PLACEHOLDER = /(\[image [0-9a-f]{24}\])/;
 const text = (value) => (typeof value === "string" ? value : JSON.stringify(value));
 
 /** Of the messages from `start`. One that none of `turns` points to was read by the model, and is not trained. */
-export function conversation(messages, turns = [], start = 0) {
+export function conversation(group, messages, turns = [], start = 0) {
   return messages.slice(start).map((message, offset) => {
     const index = start + offset;
     const messageTurns = turns.filter((turn) => turn.message === index);
+    const isColoured = group.colour && messageTurns.some((turn) => turn.logged);
     return el(
       `.message.${messageTurns[0]?.treatment ?? ""}`,
       messageTurns.length ? messageTurns.map(turnHeading) : el(".role", roleOf(messages, index)),
-      message.reasoning_content && el("pre.reasoning", text(message.reasoning_content)),
-      message.content ? el("pre", text(message.content)) : null,
-      message.tool_calls?.map(toolCall),
+      isColoured ? messageTurns.map((turn) => turn.logged && colouredTokens(group, turn)) : bodyOf(group, message),
     );
   });
+}
+
+function bodyOf(group, message) {
+  return [
+    message.reasoning_content && el("pre.reasoning", highlighted(text(message.reasoning_content), group.text)),
+    message.content ? el("pre", withImages(group, text(message.content), message.images ?? [])) : null,
+    message.tool_calls?.map((call) => toolCall(call, group.text)),
+  ];
+}
+
+/** A placeholder becomes its image only if it is among `images`, so one that a model wrote stays text. */
+export function withImages(group, content, images) {
+  const pieceOf = (piece) => (images.includes(piece) ? image(group, piece) : highlighted(piece, group.text));
+  return images.length ? content.split(PLACEHOLDER).map(pieceOf) : highlighted(content, group.text);
+}
+
+function image({ run, set, step }, placeholder) {
+  const src = addressWithToken(`runs/${run}/images/${step}/${placeholder.slice("[image ".length, -1)}`, { set });
+  const alt = "An image, which shows only if it fitted into trainer.logged_image_mb";
+  return el("img", { src, alt, loading: "lazy", onclick: (event) => event.target.classList.toggle("enlarged") });
 }
 
 function roleOf(messages, index) {
@@ -28,11 +50,13 @@ function roleOf(messages, index) {
   return name ? `result of ${name}` : "result";
 }
 
-function toolCall({ function: { name, arguments: given } }) {
+function toolCall({ function: { name, arguments: given } }, wanted) {
   return el(
     ".call",
-    el("b", name),
-    given.map(([key, value]) => el("pre", el("span.muted", `${key}: `), value)),
+    el("b", highlighted(name, wanted)),
+    given.map(([key, value]) =>
+      el("pre", el("span.muted", highlighted(key, wanted), ": "), highlighted(value, wanted)),
+    ),
   );
 }
 
