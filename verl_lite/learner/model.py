@@ -36,6 +36,7 @@ from verl_lite.models.experts import count_experts
 from verl_lite.models.families import family_of
 from verl_lite.models.loading import CausalLM, build_skeleton, compute_dtype, load_model
 from verl_lite.models.lora import add_adapters, is_adapter
+from verl_lite.models.norms import fuse_norms
 from verl_lite.models.routing import Routing
 from verl_lite.models.state import weights_of
 from verl_lite.models.vision import freeze_vision
@@ -83,6 +84,8 @@ class ShardedModel:
 
         # Each of these steps wraps the forward methods that the steps before it have left, so their order matters.
         recomputes = model.enable_gradient_checkpointing or model.enable_activation_offload
+        if device.type == "cuda":
+            fuse_norms(self.lm)
         self.routing = Routing(self.lm)
         self.expert_load = ExpertLoad(self.routing)
         if model.mlp_tile_tokens:

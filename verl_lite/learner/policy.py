@@ -72,7 +72,7 @@ class Policy(nn.Module):
         for number, (hidden, rows, targets, candidates) in enumerate(chunks, start=1):
             # The backward pass begins with the last chunk, so only that one keeps its logits. The rest recompute them.
             if number == len(hidden_chunks):
-                chunk_logprobs, chunk_entropy = self.score(hidden, rows, targets, candidates)
+                chunk_logprobs, chunk_entropy = self._score_chunk(hidden, rows, targets, candidates)
             else:
                 chunk_logprobs, chunk_entropy = checkpoint(
                     self._trim_and_score,
@@ -107,6 +107,23 @@ class Policy(nn.Module):
         logprobs = picked[:, 0] - candidate_logits.logsumexp(-1)
         return logprobs, self._entropy(candidate_logits.log_softmax(-1))
 
+    @staticmethod
+    def has_logprob_kernel(device: torch.device) -> bool:
+        return device.type == "cuda"
+
+    def _score_chunk(
+        self, hidden: Tensor, rows: Tensor, targets: Tensor, candidates: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        """Return what `score` does. Where it can, this uses a kernel that makes no fp32 copy of the logits."""
+        if candidates is not None or self._logit_cap or not self.has_logprob_kernel(hidden.device):
+            return self.score(hidden, rows, targets, candidates)
+
+        from verl_lite.learner.logprob_kernel import logprobs_and_entropy  # Only a CUDA torch has Triton.
+
+        logits = self.lm.get_output_embeddings()(hidden[rows])
+        logprobs, entropy = logprobs_and_entropy(logits, targets, self._logit_scale / self._temperature)
+        return logprobs, entropy if self._entropy_has_gradient else entropy.detach()
+
     def _trim_and_score(
         self, hidden: Tensor, rows: Tensor, targets: Tensor, candidates: Tensor | None
     ) -> tuple[Tensor, Tensor]:
@@ -114,7 +131,7 @@ class Policy(nn.Module):
         # without this the heap would grow with each chunk.
         if hidden.is_cpu:
             trim_heap()
-        return self.score(hidden, rows, targets, candidates)
+        return self._score_chunk(hidden, rows, targets, candidates)
 
     def _hidden_states(self, batch: MicroBatch) -> Tensor:
         """Return the input of the head, as [inputs, hidden]."""

@@ -23,6 +23,9 @@ class Family:
     # The model takes images. Image tokens attend causally, and meet the vision tower only at the embeddings.
     takes_images: bool = False
 
+    # Its RMS norms multiply by 1 + weight, where those of other families multiply by the weight.
+    norms_add_one: bool = False
+
     # At most how many times larger the KV cache is than the config's count of KV heads implies.
     kv_cache_factor: int = 1
 
@@ -44,13 +47,13 @@ _GATE_UP = ".mlp.experts.gate_up_proj"  # [experts, 2 × width, hidden], with th
 _DOWN = ".mlp.experts.down_proj"  # [experts, hidden, width]
 _SAME_NAMES = {_GATE_UP: _GATE_UP, _DOWN: _DOWN}
 _MIXTRAL_NAMES = {_GATE_UP: ".block_sparse_moe.experts.w13", _DOWN: ".block_sparse_moe.experts.w2"}
-_DELTA_RULE = Family(packable=True, has_delta_rule=True, vllm_lora="works")
+_DELTA_RULE = Family(packable=True, has_delta_rule=True, norms_add_one=True, vllm_lora="works")
 
 FAMILIES = {
     "deepseek_v2": Family(vllm_lora="fails"),
     "deepseek_v3": Family(vllm_lora="fails"),
     "gemma2": Family(vllm_lora="works"),
-    "gemma3_text": Family(packable=True, vllm_lora="works"),
+    "gemma3_text": Family(packable=True, norms_add_one=True, vllm_lora="works"),
     "glm4_moe": Family(vllm_lora="works", vllm_experts=_SAME_NAMES),
     "gpt_oss": Family(vllm_reloads=False),
     "granite": Family(packable=True, vllm_lora="works"),

@@ -32,6 +32,9 @@ class Decoder(Protocol):
     Both kinds of pass return the logits of the next tokens, [sequences, vocabulary], in the order of their argument.
     """
 
+    def expect(self, sequences: int, longest: int) -> None:
+        """Take note, before a prefill, of how many sequences will be live and how long the longest may become."""
+
     def prefill(self, prompts: dict[int, Ints], images: dict[int, tuple[ImageSpan, ...]] | None = None) -> Tensor:
         """Read the prompts of new sequences. `images` has an entry for each prompt that has any."""
 
@@ -168,6 +171,7 @@ class Batcher:
             self._decoder.forget()
         self._in_waves = in_waves
         self.running = self.running + jobs
+        self._decoder.expect(len(self.running), max(job.max_length for job in self.running))
         prompts = {job.id: job.request.token_ids for job in jobs}
         images = {job.id: job.request.images for job in jobs if job.request.images}
         self._sample(jobs, self._decoder.prefill(prompts, images))

@@ -41,6 +41,9 @@ class CohortDecoder:
         self._forward_parameters = inspect.signature(model.forward).parameters
         self._cache_name = "cache_params" if "cache_params" in self._forward_parameters else "past_key_values"
 
+    def expect(self, sequences: int, longest: int) -> None:
+        """Do nothing, since transformers' cache grows by itself."""
+
     def prefill(self, prompts: dict[int, Ints], images: dict[int, tuple[ImageSpan, ...]] | None = None) -> Tensor:
         images = images or {}
         by_length_and_images: dict[tuple[int, tuple[ImageSpan, ...]], list[int]] = {}

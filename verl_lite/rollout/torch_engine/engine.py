@@ -20,6 +20,7 @@ from verl_lite.models.attention import decodes_with_layouts
 from verl_lite.models.cache_sizes import kv_numbers_a_token, layer_configs
 from verl_lite.models.families import family_of
 from verl_lite.models.loading import compute_dtype, load_model
+from verl_lite.models.norms import fuse_norms
 from verl_lite.models.routing import Routing
 from verl_lite.models.state import Bucket, weights_of
 from verl_lite.rollout.protocol import EngineSpec, Request
@@ -66,8 +67,7 @@ class TorchEngine:
     async def start(self) -> None:
         dtype = compute_dtype(self._device)
         self._model = await self._run(lambda: load_model(self._spec.model, dtype).to(self._device))
-        if not self._spec.on_gpu:
-            await self._run(tune_for_cpu, self._model)
+        await self._run(fuse_norms if self._spec.on_gpu else tune_for_cpu, self._model)
         self._routing = Routing(self._model) if self._spec.rollout.enable_rollout_routing_replay else None
         cache_tokens = self._kv_bytes() // _kv_bytes_a_token(self._model.config.get_text_config(), dtype)
         kept_tokens = int(_KEPT_SHARE * cache_tokens) if decodes_with_layouts(self._model.config) else 0
@@ -113,12 +113,22 @@ class TorchEngine:
         self._wake_loop()
 
     async def sleep(self) -> None:
-        await self._run(lambda: self._model.to("cpu"))
+        if not self._spec.on_gpu:
+            return
+        if self._has_frozen_base:
+            await self._run(lambda: self._model.to("cpu"))
+        else:  # All weights will be sent again, so copying them to the host would be wasted.
+            for parameter in self._model.parameters():
+                parameter.untyped_storage().resize_(0)
         torch.cuda.empty_cache()
 
     async def wake_up(self, tag: Literal["weights", "kv_cache"]) -> None:
-        if tag == "weights":  # The KV cache grows again by itself.
-            await self._run(lambda: self._model.to(self._device))
+        if tag != "weights":  # The KV cache grows again by itself.
+            return
+        for parameter in self._model.parameters():
+            if not parameter.untyped_storage().nbytes():
+                parameter.untyped_storage().resize_(parameter.nbytes)
+        await self._run(lambda: self._model.to(self._device))
 
     async def init_weight_transfer(self, init_info: dict[str, Any]) -> None:
         # Buckets arrive as arguments, so there is nothing to connect. But a new trainer sends its base again.

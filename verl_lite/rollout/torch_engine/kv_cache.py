@@ -29,11 +29,13 @@ class SlotCache:
         self._layers: dict[int, list[Tensor]] = {}
         self._slots = 0
         self._length = 0
+        self.allocations = 0  # how often the tensors have been replaced
 
     def reserve(self, slots: int, length: int) -> None:
         """Make room for `slots` sequences of `length` tokens. If one dimension must grow, the other may shrink."""
         if slots <= self._slots and length <= self._length:
             return
+        self.allocations += 1
         self._slots = slots_for(slots)
         self._length = _round_up(length, _LENGTH_STEP)
         for tensors in self._layers.values():

@@ -5,7 +5,6 @@ from array import array
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
 
 from verl_lite.core.trajectory import ImageSpan, Ints
 from verl_lite.models.attention import AttentionLayer
@@ -14,6 +13,8 @@ from verl_lite.models.loading import CausalLM
 from verl_lite.models.packing import Packing
 from verl_lite.models.routing import Routing
 from verl_lite.models.transfers import to_device
+from verl_lite.rollout.torch_engine.decode_step import decode_step
+from verl_lite.rollout.torch_engine.graphs import DecodeGraphs, can_replay
 from verl_lite.rollout.torch_engine.kv_cache import EndedTurns, SequenceCache, SlotCache, longest_match
 
 # The cache keeps the routes as one more layer, with the model's layers in the place of heads. That way they are moved
@@ -36,6 +37,11 @@ class SlotDecoder:
         self._ended = EndedTurns(kept_tokens)
         self._tokens: dict[int, array[int]] = {}  # for each live sequence, its tokens that are in the cache
         self._slots: list[int] = []  # the sequence in each slot
+        self._graphs = DecodeGraphs(model, self._cache) if can_replay(model) else None
+
+    def expect(self, sequences: int, longest: int) -> None:
+        if self._graphs:  # Each growth of the cache would make them record again.
+            self._cache.reserve(sequences, longest)
 
     def prefill(self, prompts: dict[int, Ints], images: dict[int, tuple[ImageSpan, ...]] | None = None) -> Tensor:
         assert not images, "Prefixes are matched by their ids alone, so no family that takes images is packable."
@@ -67,17 +73,11 @@ class SlotDecoder:
         lengths = [len(self._tokens[sequence]) for sequence in self._slots]
         self._cache.reserve(slots=len(self._slots), length=max(lengths))
 
+        token_ids = [tokens[sequence] for sequence in self._slots]
+        positions = [length - 1 for length in lengths]
+        logits = self._graphs.step(token_ids, positions) if self._graphs else self._step(token_ids, positions)
         slot_of = {sequence: slot for slot, sequence in enumerate(self._slots)}
-        numbers = [*lengths, *(tokens[sequence] for sequence in self._slots), *map(slot_of.__getitem__, tokens)]
-        counts, input_ids, slots_in_order = to_device(numbers, torch.long, self._device).view(3, -1)
-        positions = counts - 1
-        layout = _DecodeLayout(self._cache, positions, longest=max(lengths))
-        output = self._model(input_ids[:, None], position_ids=positions[:, None], layout=layout, use_cache=False)
-        if self._routing:
-            [routes] = self._cache.layer(_ROUTES_LAYER)
-            routes[layout.slots, :, positions] = self._routing.routes()
-        logits: Tensor = output.logits[slots_in_order, 0]
-        return logits
+        return logits[to_device([slot_of[sequence] for sequence in tokens], torch.long, self._device)]
 
     def routes(self, sequence: int) -> Tensor:
         [routes] = self._cache.layer(_ROUTES_LAYER)
@@ -99,6 +99,16 @@ class SlotDecoder:
 
     def forget(self) -> None:
         self._ended.entries.clear()
+
+    def _step(self, token_ids: list[int], positions: list[int]) -> Tensor:
+        """Add a token to each live slot, and return the logits in the order of the slots."""
+        inputs = to_device(token_ids + positions, torch.long, self._device).view(2, -1)
+        logits = decode_step(self._model, self._cache, inputs)
+        if self._routing:
+            [routes] = self._cache.layer(_ROUTES_LAYER)
+            slots = torch.arange(len(positions), device=self._device)
+            routes[slots, :, inputs[1]] = self._routing.routes()
+        return logits
 
     def _lay_out(self, rows: list[Ints]) -> "_PrefillLayout":
         """Find the longest cached prefix of each new prompt, and pack what remains of the prompts into one line."""
@@ -165,46 +175,3 @@ class _PrefillLayout(Packing):
         for cached, whole in zip(self._cache.layer(layer, *whole_tensors), whole_tensors, strict=True):
             cached[self._slots, :, self._positions] = whole[0].transpose(0, 1)[self._places]
         return whole_tensors
-
-
-class _DecodeLayout:
-    """The attention layout of one decode step, in which each slot gets one new token."""
-
-    def __init__(self, cache: SlotCache, positions: Tensor, longest: int) -> None:
-        self._cache = cache
-        self._positions = positions  # [slots], those of the new tokens
-        self._longest = longest
-        self.slots = torch.arange(len(positions), device=positions.device)
-        self._masks: dict[int | None, Tensor] = {}  # by the size of the sliding window
-
-    def attend(self, layer: AttentionLayer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        """Return the attention's output as [slots, 1, heads, dim]. The inputs are [slots, heads, 1, dim]."""
-        slot_count, heads, _, dim = query.shape
-        kv_heads = key.shape[1]
-        cached_keys, cached_values = self._cache.layer(layer.index, key, value)
-        keys = cached_keys[:slot_count, :, : self._longest]
-        values = cached_values[:slot_count, :, : self._longest]
-        keys[self.slots, :, self._positions] = key[:, :, 0]
-        values[self.slots, :, self._positions] = value[:, :, 0]
-
-        # The query heads that share a KV head pose as that head's query positions, so the cache is never repeated.
-        grouped = query.reshape(slot_count, kv_heads, -1, dim)
-        mask = self._mask(layer.window, like=query)
-        if layer.sinks is not None:
-            sinks = layer.sinks.view(kv_heads, -1, 1).expand(slot_count, -1, -1, -1)
-            scores = grouped @ keys.mT * layer.scale + mask
-            weights = torch.cat([scores, sinks], dim=-1).softmax(-1)
-            output = weights[..., :-1] @ values
-        elif query.is_cpu:  # For so few queries, the fused kernel takes about twice as long there.
-            output = ((grouped * layer.scale) @ keys.mT).add_(mask).softmax(-1) @ values
-        else:
-            output = scaled_dot_product_attention(grouped, keys, values, mask, scale=layer.scale)
-        return output.reshape(slot_count, 1, heads, -1)
-
-    def _mask(self, window: int | None, like: Tensor) -> Tensor:
-        """Return [slots, 1, 1, longest], with −∞ for the keys after a slot's new token and before its window."""
-        if window not in self._masks:
-            distance = self._positions[:, None] - torch.arange(self._longest, device=like.device)
-            is_hidden = (distance < 0) | (distance >= (window or self._longest))
-            self._masks[window] = like.new_zeros(is_hidden.shape).masked_fill_(is_hidden, -torch.inf)[:, None, None]
-        return self._masks[window]
