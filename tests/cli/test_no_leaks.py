@@ -1,10 +1,6 @@
 """Real commands with over thirty planted secrets, whose plug-ins print and quote them."""
 
 import contextlib
-import os
-import re
-import signal
-import subprocess
 import sys
 from pathlib import Path
 from urllib.request import urlopen
@@ -17,22 +13,21 @@ from omegaconf import OmegaConf
 from tests.support import notes_server, planted
 from tests.support.planted import ARGUMENTS, COMMAND_VARIABLE, ENVIRONMENT, leaks, leaks_under, planted_settings
 from tests.support.runs import episodes_of, in_process, metrics_of, quick_ray, read_lines, settings
+from tests.support.viewer import serving
 from verl_lite.config.sources import parse_config
 from verl_lite.offline.evaluation.files import EvalFiles
 from verl_lite.preflight.settings.compose import compose
 
 
 def pages_of(run):
-    """All that the viewer serves of the run's first step."""
-    line = [sys.executable, "-m", "verl_lite", "view", "--port=0", run]
-    with subprocess.Popen(line, stdout=subprocess.PIPE, text=True) as server:
-        try:
-            [(url, token)] = re.findall(r"(http://\S+)\?(token=\w+)", server.stdout.readline())
-            group = episodes_of(run, 1)[0]["sample_id"]
-            routes = "", "/0/settings", "/0/curves", "/0/groups", f"/0/groups/1/{group}"
-            return b"".join(urlopen(f"{url}api/runs{route}?{token}", timeout=60).read() for route in routes)
-        finally:
-            os.kill(server.pid, signal.SIGTERM)
+    """Return all that the viewer tells of a run."""
+    group = episodes_of(run, 1)[0]["sample_id"]
+    routes = "settings", "curves", "alarms", "results", "groups", f"groups/1/{group}", "export/sft", "export/tasks"
+    with serving(run) as viewer:
+        [run_id] = viewer.ids().values()
+        paths = "", *(f"/{run_id}/{route}" for route in routes)
+        addresses = [f"{viewer.url}api/runs{path}?token={viewer.token}" for path in paths]
+        return b"".join(urlopen(address, timeout=60).read() for address in addresses)
 
 
 @pytest.mark.slow
@@ -82,7 +77,7 @@ def test_an_evaluation_redacts_its_episodes_and_leaves_a_conversation_with_a_sec
     with contextlib.ExitStack() as stack:
         files = EvalFiles(config, stack)
         for text in ("Done", f"DB={planted.SECRETS['variable']}"):
-            files.add_episode({"response": text})
+            files.add_episode({"response": text}, images=[])
             files.add_sft({"messages": [{"role": "assistant", "content": text}]})
     assert [line["response"] for line in read_lines(tmp_path / "eval/1/episodes.jsonl")] == [
         "Done",
