@@ -93,7 +93,9 @@ def gradients(path, batch, cases):
         ]
         objective = Objective(trainer.method, 0, CPU)
         trainer.backward(rows, objective)
-        results.append(({name: whole(p.grad) for name, p in trainer.trained.items()}, objective.metrics(1)))
+        metrics = objective.metrics(1)
+        del metrics["perf/update_flops"]  # It depends on the cut, since only the rows of a micro-batch share prefixes.
+        results.append(({name: whole(p.grad) for name, p in trainer.trained.items()}, metrics))
     return results
 
 

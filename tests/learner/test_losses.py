@@ -174,7 +174,7 @@ def test_the_critics_advantages_and_gradient_are_the_plain_ones_and_it_resumes(
             weight = torch.cat([torch.full((len(row.positions),), row.weight) for row in own])
             (0.5 * weight * torch.maximum((now - returns) ** 2, (held - returns) ** 2)).sum().backward()
         assert_same_gradient(gradient, {n: p.grad for n, p in model.named_parameters() if p.grad is not None})
-    everything = np.concatenate(gaps)
+    everything = np.concatenate(gaps * 2)  # Both mini-batches have every episode.
     np.testing.assert_allclose(
         np.concatenate(advantages[0]), (gaps[0] - everything.mean()) / everything.std(ddof=1), atol=1e-3
     )
