@@ -125,13 +125,13 @@ def test_a_long_prompt_keeps_its_end_in_training_and_validation(model_path, tmp_
 
 def test_a_users_estimator_gets_the_seams_of_the_built_in_ones(model_path, tmp_path):
     source = "import verl_lite\n\n@verl_lite.whitened\ndef lead(rewards, greedy_reward, batch_rewards):\n"
-    source += "    return (rewards - greedy_reward) / batch_rewards.std()\n"
+    source += "    return (rewards - greedy_reward) / (batch_rewards.std() + 0.1)\n"
     overrides = {"algorithm.adv_estimator": plugin(tmp_path, source), "trainer.total_training_steps": 1}
     lines = episodes_of(train(settings(tmp_path, model_path("dense"), UNFILTERED | overrides)), 1)
     deviation = np.std([line["reward"] for line in lines])
     for line in lines:
         credit = line["credit"]
-        assert credit["relative"] == pytest.approx((line["score"] - credit["greedy_reward"]) / deviation)
+        assert credit["relative"] == pytest.approx((line["score"] - credit["greedy_reward"]) / (deviation + 0.1))
         assert credit["whitened"] == line["advantage"] != credit["relative"]
 
 

@@ -1,4 +1,7 @@
+import itertools
+import re
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
@@ -65,6 +68,17 @@ def test_best_metric_must_be_one_that_the_run_logs(name, refusal):
     else:
         check_best_metric(config, tasks)
         assert name.startswith("val-") == is_refused(config, [])
+
+
+def test_any_training_metric_of_the_manual_may_be_the_best_metric():
+    page = (Path(__file__).parents[2] / "docs/reference/metrics.md").read_text()
+    names = []
+    for pattern in re.findall(r"`([a-z_]+/[^`* ]+)`", page):
+        choices = [part.split(",") for part in re.split("[{}]", pattern)]
+        names += map("".join, itertools.product(*choices))
+    assert {"dynsam/score/stderr", "critic/rewards/length_correlation", "moe/NAME/mean"} < set(names)
+    refused = [name for name in names if is_refused(make_config({"trainer.best_metric": name}), [])]
+    assert refused == ["acc/stderr"]  # The manual gives only the end of this name of validation.
 
 
 def is_refused(config, tasks):

@@ -9,15 +9,16 @@ from verl_lite.config.schema import Config
 from verl_lite.core.errors import UsageError
 from verl_lite.core.task import Task
 from verl_lite.core.trajectory import Draw, Sample, Verdict
-from verl_lite.metrics.batch_metrics import batch_metrics, validation_metrics
+from verl_lite.metrics.alarms import LENGTH_CORRELATION
+from verl_lite.metrics.batch_metrics import batch_metrics, unscored_metrics, validation_metrics
 from verl_lite.schedule.plan import BatchItem
 
 _KEY = "trainer.best_metric"
 # These names have parts that a plug-in, a harness or a player chooses, or that only the workers know.
 _OPEN_NAMES = re.compile(
     r"reward_extra/.+/mean|critic/(vf_\w+|values/mean|returns/mean|grad_norm|lr|skipped_steps|weights_changed)"
-    r"|(actor|agent|curriculum|dispatch|distill|faults|gar|grs|harness|judge|ledger|length_penalty|mixer|penalty|perf"
-    r"|player|rollout|source|timing_s|train_infer_diff)/.+"
+    r"|(actor|agent|curriculum|dispatch|distill|faults|gar|grs|harness|judge|ledger|length_penalty|mixer|moe|penalty"
+    r"|perf|player|rollout|source|timing_s|train_infer_diff)/.+"
 )
 _OPEN_VALIDATION_NAMES = re.compile(r"val-aux/(.+?)/(harness|harness_gap|player)/.+")
 
@@ -39,16 +40,17 @@ def check_best_metric(config: Config, validation: list[Task]) -> None:
 
 
 def _validation_names(config: Config, sources: list[str]) -> list[str]:
-    if config.batch_source == "transcripts":
-        return [f"val-core/{source}/logprob/mean" for source in sources]
     two_tasks_each = [_example_group(source, config.rollout.val_kwargs.n) for source in sources * 2]
+    if config.batch_source == "transcripts":
+        return [*(f"val-core/{source}/logprob/mean" for source in sources), *unscored_metrics(two_tasks_each)]
     return list(validation_metrics(two_tasks_each))
 
 
 def _training_names() -> list[str]:
     group = _example_group("example", 2)
     items = [BatchItem(group.draw, episode, advantage=0.0, weight=1.0) for episode in group.episodes]
-    return list(batch_metrics([group], [], [items], version=0))
+    # A standard error needs two groups. The correlation with length needs more episodes than these.
+    return [*batch_metrics([group, group], [], [items], version=0), LENGTH_CORRELATION]
 
 
 def _example_group(source: str, size: int) -> Sample:
