@@ -181,7 +181,8 @@ def test_a_search_counts_sorts_and_has_its_match_in_view(visit):
     page = visit("first", tab="episodes")
     page.get_by_label("Search").press_sequentially("needle")
     expect(page.locator(".count")).to_have_text("1 episode in 1 group")
-    expect(page.locator(".groups mark")).to_have_text("Needle")
+    expect(page.locator(".groups mark")).to_have_text(["Needle"])
+    expect(page.locator(".message mark")).to_have_text(["Needle"])  # The open group arrives after the list.
     assert page.locator(".message pre:has(mark)").evaluate("pre => pre.scrollTop") > 0
     page.go_back()  # All that was typed is one step back.
     expect(page.get_by_label("Search")).to_have_value("")
