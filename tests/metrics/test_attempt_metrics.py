@@ -1,11 +1,10 @@
 import itertools
 import re
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 
-from tests.support.config import make_config
+from tests.support.config import ROOT, make_config
 from tests.support.episodes import episode
 from verl_lite.core.errors import UsageError
 from verl_lite.core.task import Task
@@ -71,7 +70,7 @@ def test_best_metric_must_be_one_that_the_run_logs(name, refusal):
 
 
 def test_any_training_metric_of_the_manual_may_be_the_best_metric():
-    page = (Path(__file__).parents[2] / "docs/reference/metrics.md").read_text()
+    page = (ROOT / "docs/reference/metrics.md").read_text()
     names = []
     for pattern in re.findall(r"`([a-z_]+/[^`* ]+)`", page):
         choices = [part.split(",") for part in re.split("[{}]", pattern)]

@@ -173,7 +173,8 @@ def episode_fields(sequence: Sequence, verdict: Verdict) -> dict[str, Any]:
     tools = next((branch.tools for branch in sequence.conversations if branch.messages == sequence.messages), ())
     if tools:
         fields["tools"] = tools
-    other_tools = [branch.tools for branch in other_conversations(sequence)]
+    others = other_conversations(sequence)
+    other_tools = [branch.tools for branch in others]
     if any(own != tools for own in other_tools):
         fields["other_tools"] = other_tools
     if _has_secret(sequence):
@@ -191,7 +192,7 @@ def episode_fields(sequence: Sequence, verdict: Verdict) -> dict[str, Any]:
         "turns": sequence.turns,
         "counts": activity.counts,
         "agent_output": activity.agent_output,
-        "other_conversations": [conversation.messages for conversation in other_conversations(sequence)],
+        "other_conversations": [conversation.messages for conversation in others],
         "artifacts": {name: _start_of(artifact) for name, artifact in sequence.artifacts.items()},
     }
 
@@ -207,8 +208,7 @@ def images_in_line(sequence: Sequence) -> list[Image]:
 def _has_secret(sequence: Sequence) -> bool:
     """Return whether the log will have a placeholder in any of the episode's conversations."""
     branches = [(branch.messages, branch.tools) for branch in sequence.conversations]
-    text = json.dumps([sequence.messages, branches], default=str)
-    return SECRETS.redact_result(text) != text
+    return SECRETS.found_in(json.dumps([sequence.messages, branches], default=str))
 
 
 def _start_of(artifact: str | bytes) -> str:

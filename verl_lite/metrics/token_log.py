@@ -74,8 +74,7 @@ def _turn_record(
 ) -> dict[str, list[Any]]:
     assert segment.sampled
     texts = texts_of(segment.token_ids.tolist())
-    whole_text = "".join(texts)
-    if SECRETS.redact_result(whole_text) != whole_text:  # In pieces, no later redaction would recognise the secret.
+    if SECRETS.found_in("".join(texts)):  # In pieces, no later redaction would recognise the secret.
         texts = [_HIDDEN_TOKEN] * len(texts)
     numbers = {"sampler_logprob": segment.sampled.logprobs, **columns}
     return {

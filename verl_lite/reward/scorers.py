@@ -115,7 +115,7 @@ class Scorers:
         ids = []
         for message in completion_messages(task, sequence):
             ids += [*self._chat.encode(message["content"]), *self._chat.stop_ids[:1]]
-        return ids[:-1] if sequence.ending == "length" else ids
+        return ids[:-1] if sequence.truncated else ids
 
     @functools.cached_property
     def _chat(self) -> "ChatTemplate":

@@ -93,6 +93,10 @@ class Secrets:
         """Remove only the likely secrets."""
         return self._replace(text, likely_only=True)
 
+    def found_in(self, text: str) -> bool:
+        """Return whether the text holds a likely secret."""
+        return self.redact_result(text) != text
+
     def redact_record(self, value: Any, *, is_message: bool = False) -> Any:
         """Redact each text within an episode's line or a summary. The names of its fields stay."""
         if isinstance(value, str):

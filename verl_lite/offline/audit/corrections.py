@@ -120,7 +120,7 @@ class SftFile:
     def add(self, row: dict[str, Any] | None) -> None:
         """Add a row, unless it holds a secret. Redacted, it would teach a model to write the placeholder."""
         line = json.dumps(row, default=str) + "\n"
-        if row is None or SECRETS.redact_result(line) != line:
+        if row is None or SECRETS.found_in(line):
             self._left_out += 1
             return
         try:

@@ -39,6 +39,12 @@ class Finding:
         """Return a finding that has nothing against the task yet."""
         return cls(task_key(task), task.source, name_of(task.prompt, task.extra_info))
 
+    def verdict(self, good: str, bad: str) -> str:
+        """Return the word for the outcome. `good` and `bad` are those for a task without and with causes."""
+        if self.is_unchecked:
+            return "unchecked"
+        return bad if self.causes else good
+
 
 def name_of(prompt: list[Message], fields: dict[str, object]) -> str:
     """Return a short name by which a person can recognise a task: its id, or else the start of its question."""
@@ -51,8 +57,7 @@ def print_table(findings: list[Finding], good: str, bad: str) -> None:
     columns = list(dict.fromkeys(name for finding in findings for name in finding.cells))
     table = Table("Source", "Task", *columns, "Verdict", box=None)
     for finding in findings:
-        word = "unchecked" if finding.is_unchecked else bad
-        lines = [f"{word}: {cause}" for cause in finding.causes]
+        lines = [f"{finding.verdict(good, bad)}: {cause}" for cause in finding.causes]
         lines = lines or [f"{good} after a repair: {repair}" for repair in finding.repairs] or [good]
         verdict = "\n".join(_one_line(line, _CAUSE_CHARS) for line in lines)
         cells = [finding.cells.get(column) for column in columns]
@@ -91,7 +96,7 @@ def write_report(list_url: str, findings: Iterable[Finding], good: str, bad: str
     """Write the table of `print_table` beside the list, for the viewer."""
     rows = []
     for finding in findings:
-        verdict = "unchecked" if finding.is_unchecked else bad if finding.causes else good
+        verdict = finding.verdict(good, bad)
         row = {"task": finding.task, "source": finding.source, "name": finding.name, "verdict": verdict}
         rows.append(row | {"cells": finding.cells, "causes": finding.causes or finding.repairs})
     folder, _, name = list_url.rpartition("/")

@@ -43,11 +43,11 @@ class EvalFiles:
         if not self._sft:
             return
         text = json.dumps(line, default=str) + "\n"
-        if SECRETS.redact_result(text) == text:
+        if SECRETS.found_in(text):
+            self._left_out += 1
+        else:
             self._add(self._sft, text)
             self.sft_lines += 1
-        else:
-            self._left_out += 1
 
     def _report_left_out(self) -> None:
         if self._left_out:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import IO
 
 from verl_lite.core.images import Image, images_of, in_openai_form
-from verl_lite.offline.viewer.lines import conversations_of, ending_of
+from verl_lite.offline.viewer.lines import conversations_of, ending_of, is_truncated
 from verl_lite.offline.viewer.logs import Log, Logs
 from verl_lite.offline.viewer.records import Json, parse_line
 from verl_lite.offline.viewer.search import Filter, Search
@@ -93,8 +93,7 @@ def _trained_messages(line: Json, messages: list[Json], conversation: int | None
     # An evaluation and an earlier release log no turns. Replies that the task's prompt had come before the model's.
     replies = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
     own_replies = replies[max(0, len(replies) - line.get("turns", 1)) :]
-    has_cut_turn = "overlong" in line.get("flags", ()) or line.get("truncated")
-    return set() if has_cut_turn or ending_of(line) == "length" else set(own_replies)
+    return set() if is_truncated(line) or ending_of(line) == "length" else set(own_replies)
 
 
 def _with_images(message: Json, images: dict[str, Image]) -> Json:

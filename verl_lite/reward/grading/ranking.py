@@ -99,7 +99,7 @@ def _describe(review: _Review) -> str:
 
 
 def _quality_of(review: _Review) -> Review:
-    marks = (review.approach, review.precision, review.minimality, review.side_effects, review.consistency)
+    marks = tuple(getattr(review, name) for name in _MARKS)
     is_unsound = "unrequested_rewrite" in review.problems or "test_specific_workaround" in review.problems
     return Review(marks, is_unsound, has_problem=bool(review.problems))
 
