@@ -49,13 +49,14 @@ def serving(*arguments, python=()):
 
 
 @contextlib.contextmanager
-def browsing(width=1100, height=600):
-    """Yield a page, and a list that gets its errors and its requests to any other host."""
+def browsing(viewer, width=1100, height=600):
+    """Yield a page, and a list that gets its errors and its requests to any other server."""
     with pages.browsing(width, height) as page:
         faults = []
         page.on("pageerror", lambda error: faults.append(error.message))
         page.on("console", lambda message: message.type == "error" and faults.append(message.text))
-        page.on("request", lambda request: "http://127.0.0.1:" in request.url[:22] or faults.append(request.url))
+        own = viewer.url, f"blob:{viewer.url}"  # An export is saved from a blob.
+        page.on("request", lambda request: request.url.startswith(own) or faults.append(request.url))
         expect.set_options(timeout=30_000)
         yield page, faults
 

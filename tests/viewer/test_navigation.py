@@ -51,7 +51,7 @@ def root(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def loaded(root):
-    with serving(*(root / name for name in RUNS)) as viewer, browsing() as (page, faults):
+    with serving(*(root / name for name in RUNS)) as viewer, browsing(viewer) as (page, faults):
         page.goto(viewer.address(tab="compare"))
         yield viewer, page, faults
 

@@ -40,7 +40,7 @@ def witness(logprobs, sampler_logprobs, advantages, entropy, lengths):
 
 @contextlib.contextmanager
 def viewing(run, **state):
-    with serving(run) as viewer, browsing() as (page, faults):
+    with serving(run) as viewer, browsing(viewer) as (page, faults):
         page.goto(viewer.address(**state))
         yield page
     assert not faults

@@ -23,7 +23,7 @@ def test_a_run_in_s3_is_followed_while_it_trains(model_path, tmp_path, monkeypat
     (tmp_path / "s3").mkdir()
     with loopback_s3(tmp_path / "s3", monkeypatch), quick_ray():
         run = train(values | {"trainer.total_training_steps": 1})
-        with serving(run) as viewer, browsing() as (page, faults):
+        with serving(run) as viewer, browsing(viewer) as (page, faults):
             page.goto(viewer.address(tab="episodes", text="+ 7?", colour="entropy"))
             expect(page.locator(".count")).to_have_text("8 episodes in 2 groups")
             assert float(numbers_of(page, page.locator(".tokens pre span").first)["entropy"]) > 0

@@ -77,7 +77,7 @@ def served(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def loaded(served):
-    with browsing() as (page, faults):
+    with browsing(served) as (page, faults):
         page.goto(served.address(tab="compare"))
         yield page, faults
 
