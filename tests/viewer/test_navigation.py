@@ -160,6 +160,7 @@ def test_a_zoom_and_a_hidden_run_outlast_a_reload_and_back_undoes_each(visit):
             page.wait_for_timeout(50)
 
     page = visit("first", "second", tab="curves", metric="avg@n")
+    expect(page.locator(".legend .name")).to_have_text(["first", "second"])  # Until then, an earlier chart may stand.
     expect(page.locator(".scatterlayer .trace")).to_have_count(2)
     box = page.locator(".nsewdrag").bounding_box()
     page.mouse.move(box["x"] + box["width"] / 2, box["y"] + 40)
